@@ -1,0 +1,76 @@
+"""What every model of the API shares. A field's docstring is its text in `kubectl explain`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+JsonObject = dict[str, Any]
+
+DnsLabel = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
+DnsName = Annotated[
+    str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$")
+]
+ShortText = Annotated[str, Field(min_length=1, max_length=253)]
+Location = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One constraint, in CEL for the API server and in Python for everywhere else."""
+
+    message: str
+    cel: str
+    holds: Callable[[Any], bool] | None
+    """None for a rule that compares with the stored object, which only the API server has."""
+
+
+class Model(BaseModel):
+    """Input from a user: as strict about types and spelling as the API server is."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    rules: ClassVar[tuple[Rule, ...]] = ()
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if rule.holds and not rule.holds(self):
+                raise ValueError(rule.message)
+        return self
+
+    def as_written(self) -> JsonObject:
+        """Returns the JSON form, with only the fields that were set."""
+        return self.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+
+
+class Record(Model):
+    """Written by a program that may be of a later release, so unknown fields are passed over."""
+
+    model_config = ConfigDict(extra="ignore", strict=False)
+
+    def to_json(self) -> JsonObject:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+def no_url(field: str) -> Rule:
+    """A URL would otherwise be taken for a folder called `s3:`."""
+    return Rule(
+        f"{field} cannot be a URL: put the files on a volume",
+        f"!has(self.{field}) || !self.{field}.contains('://')",
+        lambda model: "://" not in (getattr(model, field) or ""),
+    )

@@ -1,0 +1,145 @@
+"""Generates the CustomResourceDefinitions from the models."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from finetune_api import names
+from finetune_api.base import JsonObject, Model
+from finetune_api.job import FineTuneJob, JobSpec
+from finetune_api.runtime import FineTuneRuntime, RuntimeSpec
+
+_STORED_DEFAULTS = (JobSpec, RuntimeSpec)
+
+
+class _WithRules(GenerateJsonSchema):
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        result = super().model_schema(schema)
+        model = schema["cls"]
+        if model.rules:
+            result["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
+        for field in result["properties"].values():
+            if field.get("default") is None:
+                field.pop("default", None)
+            elif model not in _STORED_DEFAULTS:
+                field["described-default"] = field.pop("default")
+        return result
+
+
+def _int_or_string(options: list[JsonObject]) -> JsonObject:
+    merged = {key: value for option in options for key, value in option.items() if key != "type"}
+    if "const" in merged:
+        merged["pattern"] = f"^{merged.pop('const')}$"
+    return {"x-kubernetes-int-or-string": True, **merged}
+
+
+def _structural(schema: JsonObject, definitions: JsonObject) -> JsonObject:
+    """Rewrites JSON Schema as the subset that Kubernetes takes: no references, unions or nulls."""
+    schema = {key: value for key, value in schema.items() if key != "title"}
+    if reference := schema.pop("$ref", None):
+        return _structural(definitions[reference.rsplit("/", 1)[1]] | schema, definitions)
+    if union := schema.pop("anyOf", None):
+        options = [option for option in union if option.get("type") != "null"]
+        return _structural((_int_or_string(options) if options[1:] else options[0]) | schema, definitions)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        if exclusive in schema:
+            schema[bound], schema[exclusive] = schema[exclusive], True
+    if "description" in schema:
+        schema["description"] = " ".join(schema["description"].split())
+    if "described-default" in schema:
+        schema["description"] += f" Default: {schema.pop('described-default')}."
+    if "items" in schema:
+        schema["items"] = _structural(schema["items"], definitions)
+    if "properties" in schema:
+        schema["properties"] = {
+            name: _structural(field, definitions) for name, field in schema["properties"].items()
+        }
+        for field in schema["properties"].values():
+            field.setdefault("description", "As in a pod.")
+    others = schema.pop("additionalProperties", False)
+    if others is True:
+        schema["x-kubernetes-preserve-unknown-fields"] = True
+    elif others:
+        schema["additionalProperties"] = _structural(others, definitions)
+    return schema
+
+
+def schema_of(model: type[Model]) -> JsonObject:
+    generated = model.model_json_schema(schema_generator=_WithRules)
+    definitions = generated.pop("$defs")
+    schema = _structural(generated, definitions)
+    schema["properties"] |= {
+        "apiVersion": {"type": "string"},
+        "kind": {"type": "string"},
+        "metadata": {"type": "object"},
+    }
+    schema["required"] = ["spec"]
+    return schema
+
+
+def _column(name: str, kind: str, path: str, *, wide: bool = False) -> JsonObject:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+
+
+def _definition(
+    model: type[Model], plural: str, short_name: str, scope: str, **version: Any
+) -> JsonObject:
+    kind = model.__name__
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{plural}.{names.GROUP}",
+            # Deleting a CRD deletes every job, so `helm uninstall` must leave it.
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {
+            "group": names.GROUP,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower(), "shortNames": [short_name]},
+            "versions": [
+                {
+                    "name": names.VERSION,
+                    "served": True,
+                    "storage": True,
+                    **version,
+                    "schema": {"openAPIV3Schema": schema_of(model)},
+                }
+            ],
+        },
+    }
+
+
+def definitions() -> list[JsonObject]:
+    age = _column("Age", "date", ".metadata.creationTimestamp")
+    job_columns = [
+        _column("Phase", "string", ".status.phase"),
+        _column("Nodes", "integer", ".spec.nodes"),
+        _column("Progress", "string", ".status.progress.summary"),
+        _column("Loss", "number", ".status.progress.loss"),
+        _column("Restarts", "integer", ".status.restarts"),
+        age,
+        _column("Message", "string", '.status.conditions[?(@.type=="Running")].message', wide=True),
+    ]
+    runtime_columns = [
+        _column("Image", "string", ".spec.image"),
+        _column("Accelerator", "string", ".spec.accelerator"),
+        _column("Default", "boolean", ".spec.default"),
+        age,
+    ]
+    return [
+        _definition(
+            FineTuneJob,
+            names.JOB_PLURAL,
+            "ftj",
+            "Namespaced",
+            subresources={"status": {}},
+            additionalPrinterColumns=job_columns,
+        ),
+        _definition(
+            FineTuneRuntime, names.RUNTIME_PLURAL, "ftr", "Cluster", additionalPrinterColumns=runtime_columns
+        ),
+    ]

@@ -1,0 +1,98 @@
+"""The FineTuneJob resource."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from finetune_api.base import DnsLabel, DnsName, Location, Model, Rule, no_url
+from finetune_api.metadata import Metadata
+from finetune_api.pod_template import KEYED_BY_NAME, NAMES_DIFFER, Env, Image, PodTemplate, Resources
+from finetune_api.quantity import Quantity
+from finetune_api.recipe import Recipe
+from finetune_api.status import JobStatus
+
+
+class Parallelstore(Model):
+    cpu_limit: Quantity | None = None
+    """The CPU limit of the driver's sidecar. 0 lifts the limit."""
+    memory_limit: Quantity | None = None
+    """The memory limit of the driver's sidecar. 0 lifts the limit."""
+
+
+class Volume(Model):
+    name: DnsLabel
+    """The volume's name in the pod, and for `finetune run --volume`."""
+    claim_name: DnsName
+    """A PersistentVolumeClaim in the job's namespace."""
+    mount_path: Annotated[str, Field(max_length=1024, pattern=r"^/.+")]
+    """The absolute path at which every node sees the volume."""
+    sub_path: Location | None = None
+    """Mounts this folder of the volume in place of its root."""
+    read_only: bool | None = None
+    """Mounts the volume read-only."""
+    parallelstore: Parallelstore | None = None
+    """Marks the claim as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough."""
+
+
+def _changes_with_run_id(field: str) -> Rule:
+    return Rule(
+        f"{field} can change only together with runId, which starts the job again",
+        f"self.?runId != oldSelf.?runId || self.?{field} == oldSelf.?{field}",
+        holds=None,
+    )
+
+
+class JobSpec(Model):
+    recipe: Recipe
+    """The task, the model, the data and the training settings."""
+    runtime: DnsName | None = None
+    """A FineTuneRuntime. Unset, it is the default one for the accelerator in `resources`."""
+    image: Image | None = None
+    """Replaces the runtime's image."""
+    nodes: Annotated[int, Field(ge=1, le=4096)] = 1
+    """The number of pods."""
+    processes_per_node: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = "auto"
+    """Training processes in each pod. `auto` is one for each GPU, or one on a CPU."""
+    resources: Resources | None = None
+    """The resources of each node, as in a pod, merged over the runtime's."""
+    env: Env | None = None
+    """The trainer's environment variables. Values are plain text: `$(NAME)` is not expanded."""
+    service_account_name: DnsName | None = None
+    """The pods' service account. Unless it is `default`, the runtime or the chart must allow it."""
+    volumes: Annotated[list[Volume], Field(max_length=32), KEYED_BY_NAME, NAMES_DIFFER] | None = None
+    """Claims to mount on every node."""
+    output: Location | None = None
+    """A folder on a volume for `model/` and `predictions.jsonl`. Without it nothing is kept."""
+    run_id: Annotated[str, Field(max_length=253)] | None = None
+    """Any text. Changing it starts the job again, also a finished one."""
+    backoff_limit: Annotated[int, Field(ge=0, le=1000)] = 3
+    """Retries for the job's own faults. Evicted and deleted pods cost none."""
+    pod_template: PodTemplate | None = None
+    """Merged over the runtime's template, lists by `name`."""
+
+    rules = (
+        no_url("output"),
+        _changes_with_run_id("recipe"),
+        _changes_with_run_id("output"),
+        _changes_with_run_id("volumes"),
+    )
+
+
+class FineTuneJob(Model):
+    """Fine-tunes a transformer on one or more nodes."""
+
+    api_version: Literal["finetune.dev/v1"]
+    kind: Literal["FineTuneJob"]
+    metadata: Metadata
+    spec: JobSpec
+    """What to train, and on which machines."""
+    status: JobStatus | None = None
+    """What has happened so far. The operator writes it."""
+
+    rules = (
+        Rule(
+            "metadata.name must have at most 63 characters",
+            "self.metadata.name.size() <= 63",
+            lambda job: len(job.metadata.name) <= 63,
+        ),
+    )

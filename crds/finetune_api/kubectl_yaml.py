@@ -1,0 +1,110 @@
+"""Parses YAML to the values that kubectl would send, within limits."""
+
+import codecs
+import re
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+
+class InvalidYaml(ValueError):
+    pass
+
+
+_TAG = "tag:yaml.org,2002:"
+# PyYAML alone takes 2e-5 for a string, 12:30 for a number and 2026-01-01 for a date.
+_PLAIN_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"[yYnN]|yes|Yes|YES|no|No|NO|true|True|TRUE|false|False|FALSE|on|On|ON|off|Off|OFF",
+    "int": r"[-+]?(0[0-7_]*|[1-9][0-9_]*|0x[0-9a-fA-F_]+|0b[01_]+)",
+    "float": r"[-+]?(\.[0-9]+|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        None: [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _PLAIN_SCALARS.items()]
+    }
+    bool_values = yaml.SafeLoader.bool_values | {"y": True, "n": False}
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self._depth >= MAX_DEPTH:
+            raise InvalidYaml(f"line {self.line + 1}: nested more than {MAX_DEPTH} levels deep")
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_expansion(node)
+        return super().construct_document(node)
+
+
+def _check_expansion(root: yaml.Node) -> None:
+    """Follows aliases, with which a small file can stand for a huge or endless one."""
+    pending = [(root, 1)]
+    for _ in range(MAX_VALUES):
+        if not pending:
+            return
+        node, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise InvalidYaml(f"line {node.start_mark.line + 1}: nested more than {MAX_DEPTH} levels deep")
+        if isinstance(node, yaml.MappingNode):
+            _check_keys_differ(node)
+            pending += [(child, depth + 1) for pair in node.value for child in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(child, depth + 1) for child in node.value]
+    raise InvalidYaml(f"holds more than {MAX_VALUES:,} values")
+
+
+def _check_keys_differ(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise InvalidYaml(f"line {key.start_mark.line + 1}: a key must be plain text")
+        if key.value in seen:
+            raise InvalidYaml(f"line {key.start_mark.line + 1}: {key.value} is set twice")
+        seen.add(key.value)
+
+
+def _as_sent(value: Any) -> Any:
+    """kubectl sends 2.0 as 2, and a field that is null counts as unset."""
+    if isinstance(value, dict):
+        return {str(key): _as_sent(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_as_sent(item) for item in value]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
+
+
+def _decode(content: bytes) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InvalidYaml(f"line {line}: the text is not UTF-8; save the file as UTF-8") from None
+
+
+def parse_documents(content: bytes) -> list[Any]:
+    if len(content) > MAX_BYTES:
+        raise InvalidYaml(f"is larger than {MAX_BYTES // 2**20} MiB")
+    text = _decode(content)
+    try:
+        return [_as_sent(document) for document in yaml.load_all(text, _Loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in (error.problem or "") else ""
+        raise InvalidYaml(f"{where}{error.problem}{hint}") from None
+    except InvalidYaml:
+        raise
+    except (yaml.YAMLError, ValueError, KeyError) as error:
+        raise InvalidYaml(f"is not YAML: {' '.join(str(error).split())}") from None

@@ -1,0 +1,66 @@
+"""What the operator and a trainer tell each other.
+
+A running job keeps its image while the operator is upgraded, so the two may be of different releases.
+A new optional field keeps the version. A change of meaning needs a new one.
+"""
+
+from typing import Literal, Self
+
+from pydantic import ValidationError
+
+from finetune_api.base import JsonObject, Record
+from finetune_api.status import Progress, Result
+
+MAX_MESSAGE_BYTES = 4096  # where Kubernetes cuts a termination message
+
+INVALID_INPUT = "InvalidInput"
+DIVERGED = "Diverged"
+TRAINER_ERROR = "TrainerError"
+OUT_OF_MEMORY = "OutOfMemory"
+PEER_LOST = "PeerLost"
+
+
+class Message(Record):
+    version: Literal[1] = 1
+
+    def encode(self) -> str:
+        return self.model_dump_json(exclude_none=True)
+
+    @classmethod
+    def decode(cls, text: str | bytes) -> Self | None:
+        """Returns None for anything else: a user's image can write what it likes."""
+        if len(text) > MAX_MESSAGE_BYTES:
+            return None
+        try:
+            return cls.model_validate_json(text)
+        except ValidationError:
+            return None
+
+
+class Assignment(Record):
+    """From the operator to every node, in an environment variable."""
+
+    version: Literal[1] = 1
+    recipe: JsonObject
+    accelerator: str | None = None
+
+
+class ProgressReport(Message):
+    """From node 0, on its progress port. It is empty until training starts."""
+
+    progress: Progress | None = None
+
+
+class Fault(Record):
+    reason: str
+    message: str
+    time: float
+    """Seconds since the epoch, to tell the first fault from those that followed."""
+
+
+class Outcome(Message):
+    """From every node, as its termination message. Only node 0 has a result."""
+
+    result: Result | None = None
+    progress: Progress | None = None
+    fault: Fault | None = None

@@ -1,0 +1,41 @@
+"""Names that the operator, the trainer and users' tools agree on."""
+
+GROUP = "finetune.dev"
+VERSION = "v1"
+API_VERSION = f"{GROUP}/{VERSION}"
+JOB_PLURAL = "finetunejobs"
+RUNTIME_PLURAL = "finetuneruntimes"
+
+JOB_LABEL = f"{GROUP}/job"
+JOB_UID_LABEL = f"{GROUP}/job-uid"
+ATTEMPT_LABEL = f"{GROUP}/attempt"
+NODE_LABEL = f"{GROUP}/node"
+
+TRAINER_CONTAINER = "trainer"
+MASTER_PORT = 29500
+PROGRESS_PORT = 29501
+PROGRESS_PATH = "/progress"
+
+ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
+# A pod leaves these two unset. Nodes that share one machine need a place each.
+PROGRESS_ADDRESS_VARIABLE = "FINETUNE_PROGRESS_ADDRESS"
+OUTCOME_FILE_VARIABLE = "FINETUNE_OUTCOME_FILE"
+
+RESERVED_VARIABLES = (
+    "WORLD_SIZE",
+    "RANK",
+    "LOCAL_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PET_NNODES",
+    "PET_NPROC_PER_NODE",
+    "PET_NODE_RANK",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+    "FINETUNE_JOB",
+    "FINETUNE_ATTEMPT",
+    "FINETUNE_OUTPUT",
+    ASSIGNMENT_VARIABLE,
+    PROGRESS_ADDRESS_VARIABLE,
+    OUTCOME_FILE_VARIABLE,
+)

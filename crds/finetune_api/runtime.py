@@ -1,0 +1,30 @@
+"""The FineTuneRuntime resource."""
+
+from typing import Literal
+
+from finetune_api.base import Model, ShortText
+from finetune_api.metadata import Metadata
+from finetune_api.pod_template import Image, PodTemplate
+
+
+class RuntimeSpec(Model):
+    image: Image
+    """The trainer image."""
+    launcher: Literal["torchrun"] = "torchrun"
+    """How a node starts: `torchrun` is the bundled launcher around torchrun."""
+    accelerator: ShortText | None = None
+    """The resource that the image trains on, such as `nvidia.com/gpu`. Unset for the CPU."""
+    default: bool = False
+    """Chooses this runtime for jobs that ask for its accelerator and name no runtime."""
+    pod_template: PodTemplate | None = None
+    """The pod that a job's own settings are merged over."""
+
+
+class FineTuneRuntime(Model):
+    """An image and a pod template that jobs run with. It belongs to the platform team."""
+
+    api_version: Literal["finetune.dev/v1"]
+    kind: Literal["FineTuneRuntime"]
+    metadata: Metadata
+    spec: RuntimeSpec
+    """The image, and the pod around it."""

@@ -1,0 +1,148 @@
+"""The `status` of a FineTuneJob."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from finetune_api.base import JsonObject, Record
+
+Phase = Literal["Pending", "Running", "Restarting", "Complete", "Failed"]
+NodePhase = Literal["Pending", "Running", "Succeeded", "Failed"]
+Tally = Annotated[int, Field(ge=0, le=2**53)]
+
+
+class Condition(Record):
+    type: str
+    """`Running`, `Complete` or `Failed`."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, as one word for programs."""
+    message: str
+    """The cause, for people."""
+    last_transition_time: datetime
+    """When `status` last changed."""
+    observed_generation: int | None = None
+    """The generation of the spec that the condition is about."""
+
+
+class Attempt(Record):
+    number: int
+    """Counts from 1, and goes on counting when `runId` changes."""
+    nodes: int
+    """The attempt's number of pods."""
+    device: str
+    """`cpu`, or the name of the accelerator."""
+    device_count: int
+    """Accelerators on each node. On a CPU, the CPU limit, or without one the processes."""
+    spec_digest: str
+    """Identifies the settings that the pods were made from."""
+    launched: bool = False
+    """Every pod has been seen, so one that is missing from now on was deleted."""
+    start_time: datetime
+    """When the attempt began."""
+    end_time: datetime | None = None
+    """When it ended."""
+    reason: str | None = None
+    """Why it ended, as one word."""
+    message: str | None = None
+    """Why it ended, for people."""
+
+
+class NodeStatus(Record):
+    name: str
+    """`node-0`, `node-1` and so on."""
+    pod: str
+    """The node's pod in the latest attempt."""
+    phase: NodePhase
+    """The state of the pod's `trainer` container."""
+    device: str
+    """`cpu`, or the name of the accelerator."""
+    device_count: int
+    """Accelerators on the node. On a CPU, the CPU limit, or without one the processes."""
+
+
+class Progress(Record):
+    step: Tally
+    """Optimizer steps done."""
+    total_steps: Tally
+    """Optimizer steps in all."""
+    epoch: float
+    """Passes over the data so far."""
+    loss: float | None = None
+    """The mean training loss of the last 10 steps."""
+    examples_per_second: float | None = None
+    """The mean speed, over all nodes."""
+    eta_seconds: Tally | None = None
+    """The training time that is left at that speed."""
+    summary: Annotated[str, Field(max_length=64)] | None = None
+    """`step/totalSteps`, for `kubectl get`."""
+
+
+class Result(Record):
+    model: Annotated[str, Field(max_length=2048)] | None = None
+    """The folder of the exported model."""
+    metrics: Annotated[dict[str, float], Field(max_length=32)] | None = None
+    """The scores on the evaluation examples."""
+    train_examples: Tally
+    """Examples in the training set."""
+    eval_examples: Tally
+    """Examples evaluated."""
+    train_seconds: float
+    """Wall time of the training steps. Loading, evaluating and saving are outside it."""
+
+
+class RecordedRuntime(Record):
+    name: str
+    """The FineTuneRuntime."""
+    request: str
+    """What the job asked for. The runtime is chosen again only when this changes."""
+    spec: JsonObject
+    """The runtime's spec when it was chosen."""
+
+
+class JobStatus(Record):
+    observed_generation: int | None = None
+    """The generation of the spec that this status is about."""
+    phase: Phase = "Pending"
+    """The job's state in one word."""
+    conditions: list[Condition] = Field(
+        default_factory=list,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """`Running` always gives the present cause. `Complete` or `Failed` joins it at the end."""
+    run_id: str | None = None
+    """The `spec.runId` of the run that this status is about."""
+    runtime: RecordedRuntime | None = None
+    """The runtime as it was at the start, so that editing it changes no running job."""
+    start_time: datetime | None = None
+    """When the run's first attempt began."""
+    completion_time: datetime | None = None
+    """When the job completed or failed."""
+    retry_time: datetime | None = None
+    """When the next attempt may begin, after a failure."""
+    restarts: int = 0
+    """Attempts of this run after its first."""
+    failures: int = 0
+    """Attempts of this run that count against `backoffLimit`."""
+    attempts: list[Attempt] = Field(default_factory=list)
+    """The latest 5 attempts."""
+    ready_nodes: int = 0
+    """Nodes whose trainer is running."""
+    nodes: list[NodeStatus] = Field(default_factory=list)
+    """At most 16 nodes, troubled ones first."""
+    progress: Progress | None = None
+    """How far training is."""
+    result: Result | None = None
+    """What a complete job made."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Complete", "Failed")
+
+    @property
+    def cause(self) -> Condition | None:
+        """The condition that says why the job is in its phase."""
+        wanted = self.phase if self.finished else "Running"
+        return next((condition for condition in self.conditions if condition.type == wanted), None)
