@@ -6,10 +6,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from finetune_api import names
-from finetune_api.base import JsonObject, Model
+from finetune_api.base import JsonObject, Model, Record
 from finetune_api.job import FineTuneJob, JobSpec
 from finetune_api.runtime import FineTuneRuntime, RuntimeSpec
 
+# The other defaults are only described: see recipe.py.
 _STORED_DEFAULTS = (JobSpec, RuntimeSpec)
 
 
@@ -20,10 +21,13 @@ class _WithRules(GenerateJsonSchema):
         if model.rules:
             result["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
         for field in result["properties"].values():
-            if field.get("default") is None:
-                field.pop("default", None)
-            elif model not in _STORED_DEFAULTS:
-                field["described-default"] = field.pop("default")
+            # Only the parts of a pod go without a docstring.
+            field["description"] = " ".join(field.get("description", "As in a pod.").split())
+            default = field.pop("default", None)
+            if default is not None and model in _STORED_DEFAULTS:
+                field["default"] = default
+            elif default is not None and not issubclass(model, Record):
+                field["description"] += f" Default: {default}."
         return result
 
 
@@ -47,18 +51,10 @@ def _structural(schema: JsonObject, definitions: JsonObject) -> JsonObject:
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if exclusive in schema:
             schema[bound], schema[exclusive] = schema[exclusive], True
-    if "description" in schema:
-        schema["description"] = " ".join(schema["description"].split())
-    if "described-default" in schema:
-        schema["description"] += f" Default: {schema.pop('described-default')}."
     if "items" in schema:
         schema["items"] = _structural(schema["items"], definitions)
     if "properties" in schema:
-        schema["properties"] = {
-            name: _structural(field, definitions) for name, field in schema["properties"].items()
-        }
-        for field in schema["properties"].values():
-            field.setdefault("description", "As in a pod.")
+        schema["properties"] = {name: _structural(field, definitions) for name, field in schema["properties"].items()}
     others = schema.pop("additionalProperties", False)
     if others is True:
         schema["x-kubernetes-preserve-unknown-fields"] = True
@@ -84,9 +80,7 @@ def _column(name: str, kind: str, path: str, *, wide: bool = False) -> JsonObjec
     return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
 
 
-def _definition(
-    model: type[Model], plural: str, short_name: str, scope: str, **version: Any
-) -> JsonObject:
+def _definition(model: type[Model], plural: str, short_name: str, scope: str, **version: Any) -> JsonObject:
     kind = model.__name__
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -139,7 +133,5 @@ def definitions() -> list[JsonObject]:
             subresources={"status": {}},
             additionalPrinterColumns=job_columns,
         ),
-        _definition(
-            FineTuneRuntime, names.RUNTIME_PLURAL, "ftr", "Cluster", additionalPrinterColumns=runtime_columns
-        ),
+        _definition(FineTuneRuntime, names.RUNTIME_PLURAL, "ftr", "Cluster", additionalPrinterColumns=runtime_columns),
     ]

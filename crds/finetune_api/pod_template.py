@@ -21,9 +21,7 @@ def _names_differ(items: list[Any]) -> list[Any]:
     return items
 
 
-KEYED_BY_NAME = Field(
-    json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
-)
+KEYED_BY_NAME = Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]})
 NAMES_DIFFER = AfterValidator(_names_differ)
 
 Objects = Annotated[list[JsonObject], Field(max_length=128)]
@@ -108,9 +106,7 @@ class InitContainer(Container):
 
 class PodSpec(Model):
     containers: Annotated[list[Container], Field(max_length=16), KEYED_BY_NAME, NAMES_DIFFER] | None = None
-    init_containers: (
-        Annotated[list[InitContainer], Field(max_length=16), KEYED_BY_NAME, NAMES_DIFFER] | None
-    ) = None
+    init_containers: Annotated[list[InitContainer], Field(max_length=16), KEYED_BY_NAME, NAMES_DIFFER] | None = None
     volumes: Objects | None = None
     affinity: JsonObject | None = None
     node_selector: dict[str, str] | None = None

@@ -106,8 +106,9 @@ class Training(Model):
         Rule(
             "docStride must be less than maxLength",
             "!has(self.docStride) || !has(self.maxLength) || self.docStride < self.maxLength",
-            lambda training: None in (training.doc_stride, training.max_length)
-            or training.doc_stride < training.max_length,
+            lambda training: (
+                None in (training.doc_stride, training.max_length) or training.doc_stride < training.max_length
+            ),
         ),
     )
 
