@@ -1,0 +1,1 @@
+"""What runs in a training pod: launcher, then torchrun, then workers. Nothing here is public."""

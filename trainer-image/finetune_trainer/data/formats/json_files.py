@@ -1,0 +1,100 @@
+"""JSON Lines, a JSON list, and nested SQuAD JSON. The content tells them apart, since names often lie."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from finetune_api.base import JsonObject
+from finetune_trainer.data.record import Record
+from finetune_trainer.data.text_file import check_decoded, open_text
+from finetune_trainer.errors import InvalidInput
+
+# One JSON value is parsed in memory, where it takes several times its size.
+MAX_VALUE_CHARACTERS = 256 * 2**20
+
+
+def read_json(path: Path) -> Iterator[Record]:
+    with open_text(path) as file:
+        lines = _lines(file, path)
+        number, first = next(lines, (0, ""))
+        if not first:
+            return
+        if not _is_whole_value(first):
+            rest = file.read(MAX_VALUE_CHARACTERS + 1 - len(first))
+            yield from _records(_parse(first + rest, path, number), "", path)
+            return
+        yield from _records(_parse(first, path, number), f"line {number}", path)
+        for number, line in lines:
+            yield from _records(_parse(line, path, number), f"line {number}", path)
+
+
+def _lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_VALUE_CHARACTERS + 1), ""), 1):
+        # Files joined with `cat` have a byte-order mark in the middle, and DOS ends one with Ctrl-Z.
+        if line.strip(" \t\r\n\ufeff\x1a"):
+            yield number, line.lstrip("\ufeff")
+
+
+def _is_whole_value(line: str) -> bool:
+    """A line that is broken before its end counts as whole, so that the error stays on that line."""
+    if len(line) > MAX_VALUE_CHARACTERS:
+        return True
+    try:
+        json.loads(line)
+    except json.JSONDecodeError as error:
+        return error.pos < len(line.rstrip())
+    except (RecursionError, ValueError):
+        return True
+    return True
+
+
+def _parse(text: str, path: Path, first_line: int) -> Any:
+    if len(text) > MAX_VALUE_CHARACTERS:
+        raise InvalidInput(
+            f"{path}, line {first_line}: one JSON value has more than {MAX_VALUE_CHARACTERS:,} characters. "
+            "Write the file as JSON Lines, which has no limit."
+        )
+    check_decoded(text, path, first_line)
+    try:
+        return json.loads(text.rstrip())
+    except json.JSONDecodeError as error:
+        found = text[error.pos : error.pos + 20].strip()
+        raise InvalidInput(
+            f"{path}, line {first_line + error.lineno - 1}, column {error.colno}: not valid JSON: "
+            f"{error.msg.removesuffix(' at')} (found {repr(found) if found else 'the end'})."
+        ) from None
+    except RecursionError:
+        raise InvalidInput(f"{path}, line {first_line}: the JSON is nested too deeply.") from None
+    except ValueError:
+        raise InvalidInput(f"{path}, line {first_line}: a number has too many digits.") from None
+
+
+def _records(value: Any, place: str, path: Path) -> Iterator[Record]:
+    is_wrapper = isinstance(value, dict) and isinstance(value.get("data"), list)
+    if is_wrapper and all(isinstance(item, dict) for item in value["data"]) and _is_metadata(value):
+        value = value["data"]
+    if not isinstance(value, list):
+        yield from _flatten(value, place or "the file", path)
+        return
+    for position, item in enumerate(value, 1):
+        yield from _flatten(item, f"item {position}", path)
+
+
+def _is_metadata(wrapper: JsonObject) -> bool:
+    """Tells SQuAD's and pandas' wrappers from a row that happens to have a column called `data`."""
+    return wrapper.keys() <= {"data", "version", "schema"}
+
+
+def _flatten(item: Any, place: str, path: Path) -> Iterator[Record]:
+    if not isinstance(item, dict):
+        raise InvalidInput(f"{path}, {place}: expected an object with columns, found {json.dumps(item)[:40]}.")
+    inner = next((key for key in ("paragraphs", "qas") if isinstance(item.get(key), list)), None)
+    if inner is None:
+        yield Record(place, item)
+        return
+    # SQuAD nests questions in paragraphs in articles. A question inherits its paragraph's context.
+    inherited = {"context": item["context"]} if "context" in item else {}
+    for position, child in enumerate(item[inner], 1):
+        where = f"{place}, {'paragraph' if inner == 'paragraphs' else 'question'} {position}"
+        yield from _flatten(inherited | child if isinstance(child, dict) else child, where, path)

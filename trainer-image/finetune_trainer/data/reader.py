@@ -1,0 +1,47 @@
+"""How a task turns the values of a record into one of its examples."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from finetune_api.base import JsonObject
+from finetune_trainer.data.columns import Column
+from finetune_trainer.data.store import T
+
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Skip(Exception):
+    """The record is left out and counted. The message completes "skipped 3 rows ..."."""
+
+
+class Suspect(Skip):
+    """A skip of which there may be only a few, since many mean that the file is misread."""
+
+
+class BadValue(Exception):
+    """A value is of a kind that cannot be meant, so the job fails."""
+
+
+@dataclass(frozen=True)
+class Reader(Generic[T]):
+    example: type[T]
+    columns: tuple[Column, ...]
+    parse: Callable[[str, JsonObject, Callable[[str], None]], T]
+    """Takes the id as JSON, the values by role, and a function that counts a repair."""
+    stratify_by: str | None = None
+
+
+def well_formed(text: str) -> str:
+    """JSON can hold half an emoji, and Arrow cannot. The length stays, and with it every offset."""
+    return _LONE_SURROGATE.sub("\ufffd", text)
+
+
+def as_text(value: Any, role: str) -> str | None:
+    if isinstance(value, list | dict):
+        raise BadValue(f"the {role} should be text, but is {json.dumps(value)[:40]}")
+    if value is None or value != value:  # NaN is how pandas writes a missing text
+        return None
+    return well_formed(value) if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,27 @@
+"""Names the reason for an exception in a rank."""
+
+import re
+
+import torch
+import torch.distributed as dist
+
+from finetune_api import messages
+from finetune_trainer.errors import FinalError
+
+# gloo raises a plain RuntimeError when its peer goes away.
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Timed out waiting")
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory")
+
+
+def explain(error: BaseException, speaker: str) -> tuple[str, str]:
+    """Returns the reason and the message for the job's status."""
+    if isinstance(error, FinalError):
+        return error.reason, str(error)
+    text = str(error).strip().partition("\n")[0]
+    is_runtime_error = isinstance(error, RuntimeError)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (is_runtime_error and _NO_MEMORY.search(text)):
+        advice = "Lower training.microBatchSize or training.maxLength."
+        return messages.OUT_OF_MEMORY, f"{speaker} ran out of memory. {advice}"
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (is_runtime_error and _LOST_PEER.search(text)):
+        return messages.PEER_LOST, f"{speaker} lost its connection to another node."
+    return messages.TRAINER_ERROR, f"{speaker} raised {type(error).__name__}: {text.rstrip('.')}."

@@ -1,0 +1,1 @@
+"""The first process of a pod: it runs torchrun, serves progress, and reports the outcome."""

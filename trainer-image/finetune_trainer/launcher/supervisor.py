@@ -1,0 +1,112 @@
+"""Runs one node."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from finetune_api import names
+from finetune_api.messages import PEER_LOST, TRAINER_ERROR, Outcome
+from finetune_trainer.launcher import threads
+from finetune_trainer.launcher.progress_server import serving_progress
+from finetune_trainer.logs import start_logging
+from finetune_trainer.mailbox import FOLDER_VARIABLE, Mailbox
+
+log = logging.getLogger(__name__)
+
+JOIN_SECONDS = 1800
+_TORCHRUN = [sys.executable, "-m", "finetune_trainer.torchrun", "--module", "finetune_trainer.worker"]
+_TICK_SECONDS = 0.1
+
+
+class _StopRequest:
+    """Set by SIGTERM or SIGINT, or, outside a pod, by the death of whoever started the launcher."""
+
+    def __init__(self) -> None:
+        self._signalled = False
+        self._parent = os.getppid()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+
+    def _on_signal(self, *_: object) -> None:
+        self._signalled = True
+
+    def __bool__(self) -> bool:
+        return self._signalled or os.getppid() != self._parent
+
+
+def launch() -> int:
+    stop = _StopRequest()
+    start_logging("launcher")
+    host, _, port = os.environ.get(names.PROGRESS_ADDRESS_VARIABLE, f":{names.PROGRESS_PORT}").rpartition(":")
+    with tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True) as scratch:
+        mailbox = Mailbox(Path(scratch))
+        with serving_progress(mailbox, host, int(port)):
+            code = _run_torchrun(mailbox, stop) if _await_master(mailbox, stop) else 1
+        if code and stop:
+            code = 128 + signal.SIGTERM
+            mailbox.post_fault("launcher", TRAINER_ERROR, "the launcher was told to stop.")
+        elif code and not mailbox.first_fault():
+            mailbox.post_fault("launcher", TRAINER_ERROR, f"torchrun ended with code {code}. See the log.")
+        outcome = Outcome(
+            result=mailbox.result(),
+            progress=mailbox.progress().progress,
+            fault=mailbox.first_fault() if code else None,
+        )
+    outcome_file = Path(os.environ.get(names.OUTCOME_FILE_VARIABLE, "/dev/termination-log"))
+    outcome_file.write_text(outcome.encode(), encoding="utf-8")
+    return code
+
+
+def _await_master(mailbox: Mailbox, stop: _StopRequest) -> bool:
+    """Waits for node 0's name to resolve. torchrun would too, but its pauses grow to a minute."""
+    master = os.environ["PET_MASTER_ADDR"]
+    started, told = time.monotonic(), False
+    while not stop:
+        try:
+            socket.getaddrinfo(master, None)
+        except OSError as error:
+            waited = time.monotonic() - started
+            if waited > JOIN_SECONDS:
+                mailbox.post_fault("launcher", PEER_LOST, f"the name {master} does not resolve: {error}.")
+                return False
+            if not told:
+                log.info("Waiting for the name %s to resolve", master)
+                told = True
+            time.sleep(0.5)
+        else:
+            return True
+    return False
+
+
+def _run_torchrun(mailbox: Mailbox, stop: _StopRequest) -> int:
+    processes = int(os.environ["PET_NPROC_PER_NODE"])
+    count = threads.threads_per_process(threads.cpu_limit(), threads.usable_cores(), processes)
+    torchrun = subprocess.Popen(_TORCHRUN, env=worker_environment(os.environ, mailbox.folder, count))
+    while torchrun.poll() is None and not stop:
+        time.sleep(_TICK_SECONDS)
+    torchrun.terminate()
+    code = torchrun.wait()
+    return code if code >= 0 else 128 - code
+
+
+def worker_environment(given: Mapping[str, str], scratch: Path, thread_count: int) -> dict[str, str]:
+    count = given.get("OMP_NUM_THREADS", str(thread_count))
+    defaults = {
+        "OMP_NUM_THREADS": count,
+        "RAYON_NUM_THREADS": count,  # the tokenizer's
+        "PET_RDZV_CONF": f"timeout={JOIN_SECONDS}",
+        "PET_LOG_DIR": str(scratch / "torchrun"),
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        # Otherwise torch looks up the user's name, and the UID may have none.
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+    }
+    if not os.access(given.get("HOME", "/nonexistent"), os.W_OK):
+        defaults["HF_HOME"] = str(scratch / "huggingface")
+    return {**defaults, **given, FOLDER_VARIABLE: str(scratch)}

@@ -1,0 +1,62 @@
+"""Reads labelled texts."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pyarrow as pa
+
+from finetune_api.base import JsonObject
+from finetune_trainer.data.columns import Column
+from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect, as_text
+
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
+_UNLABELLED = ("", "-1")
+
+
+@dataclass(frozen=True)
+class LabelledText:
+    id: str
+    text: str
+    text_pair: str | None
+    label: str
+    """The same for 1, 1.0 and "1"."""
+    spelling: str
+    """The label as the file has it, in JSON."""
+
+    schema: ClassVar[pa.Schema] = pa.schema(
+        dict.fromkeys(("id", "text", "text_pair", "label", "spelling"), pa.string())
+    )
+
+
+def label_key(value: object) -> str:
+    text = (as_text(value, "label") or "").strip()
+    whole = _WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def _parse(name: str, values: JsonObject, _repaired: Callable[[str], None]) -> LabelledText:
+    text, label = as_text(values["text"], "text"), label_key(values["label"])
+    if isinstance(values["label"], float) and label and not values["label"].is_integer():
+        raise BadValue(f"the label {label} is a score, and classification needs classes")
+    if label in _UNLABELLED:
+        raise Skip("with no label, or the label -1")
+    if text is None:
+        raise Suspect("with no text")
+    pair = (as_text(values["textPair"], "second text") or "") if "textPair" in values else None
+    spelling = label if isinstance(values["label"], str) and label == values["label"].strip() else values["label"]
+    return LabelledText(name, text, pair, label, json.dumps(spelling))
+
+
+READER = Reader(
+    LabelledText,
+    (
+        Column("text", ("text", "sentence1", "text1", "premise", "question1", "sentence", "review", "content")),
+        Column("textPair", ("textPair", "sentence2", "text2", "hypothesis", "question2"), required=False),
+        Column("label", ("label", "labels", "category", "class", "target", "sentiment", "intent")),
+    ),
+    _parse,
+    stratify_by="label",
+)

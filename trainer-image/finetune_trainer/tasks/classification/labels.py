@@ -1,0 +1,70 @@
+"""Settles the classes: their order, their names, and how the data spells them."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from finetune_trainer.errors import InvalidInput
+from finetune_trainer.tasks.classification.examples import label_key
+
+MAX_CLASSES = 10_000
+_INTEGER = re.compile(r"-?[0-9]{1,18}")
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    spelling: Any
+
+    @property
+    def key(self) -> str:
+        return label_key(self.spelling)
+
+
+def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None) -> list[Label]:
+    """`spellings` has the JSON of each label in the training file, by its key."""
+    if len(spellings) > MAX_CLASSES:
+        raise InvalidInput(
+            f"The training data has {len(spellings):,} different labels, and the limit is {MAX_CLASSES:,}. "
+            "Is data.columns.label the right column?"
+        )
+    numeric = all(_INTEGER.fullmatch(key) for key in spellings)
+    keys = sorted(spellings, key=int) if numeric else sorted(spellings)
+    found = {key: json.loads(spellings[key]) for key in keys}
+    if names:
+        return _named(found, names)
+    if len(found) < 2:
+        raise InvalidInput(f"Every training example has the label {keys[0]}. Two classes are the least.")
+    return [Label(key, spelling) for key, spelling in found.items()]
+
+
+def _named(found: Mapping[str, Any], names: Sequence[str]) -> list[Label]:
+    if len(set(names)) < len(names):
+        raise InvalidInput("data.labelNames has one name twice.")
+    if found.keys() <= set(names):
+        return [Label(name, found.get(name, name)) for name in names]
+    numbers = [str(number) for number in range(len(names))]
+    if found.keys() <= set(numbers):
+        spell = str if isinstance(next(iter(found.values())), str) else int
+        return [Label(name, found.get(key, spell(key))) for key, name in zip(numbers, names, strict=True)]
+    raise InvalidInput(
+        f"data.labelNames names the labels 0 to {len(names) - 1}, but the data has {listed(list(found))}."
+    )
+
+
+def positive_class(labels: Sequence[Label], choice: int | str | None) -> int | None:
+    """Returns None where there are more than two classes, and F1 is their mean."""
+    if choice is None:
+        return 1 if len(labels) == 2 else None
+    if len(labels) != 2:
+        raise InvalidInput(f"data.positiveLabel needs two classes, but the data has {len(labels)}.")
+    for index, label in enumerate(labels):
+        if label_key(choice) in (label.key, label.name):
+            return index
+    raise InvalidInput(f"data.positiveLabel is {choice}, but the labels are {listed([x.name for x in labels])}.")
+
+
+def listed(labels: Sequence[str]) -> str:
+    return ", ".join(label[:40] for label in labels[:10]) + (", ..." if labels[10:] else "")

@@ -1,0 +1,112 @@
+"""The text-classification task."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+
+from finetune_api.base import JsonObject
+from finetune_api.recipe import Recipe
+from finetune_trainer.data.examples import Examples
+from finetune_trainer.errors import InvalidInput
+from finetune_trainer.tasks.classification.examples import READER, LabelledText, label_key
+from finetune_trainer.tasks.classification.labels import Label, listed, positive_class, settle_labels
+from finetune_trainer.tasks.classification.metrics import classification_metrics
+from finetune_trainer.tasks.task import Batch, Encoded, Row, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    label: int
+    probability: float
+
+
+@dataclass(frozen=True)
+class Classification(Task[LabelledText, Choice]):
+    labels: Sequence[Label]
+    positive: int | None
+    pairs: bool
+
+    name = "text-classification"
+    auto_model = AutoModelForSequenceClassification
+    default_max_length = 512
+    reader = READER
+
+    @classmethod
+    def for_recipe(
+        cls, recipe: Recipe, examples: Examples[LabelledText], tokenizer: PreTrainedTokenizerBase, max_length: int
+    ) -> Self:
+        known = examples.train_file
+        # Reversed, so that the first spelling of a label wins.
+        spellings = dict(zip(known.column("label")[::-1], known.column("spelling")[::-1], strict=True))
+        labels = settle_labels(spellings, recipe.data.label_names)
+        if strangers := sorted(set(examples.eval.column("label")) - {label.key for label in labels}):
+            raise InvalidInput(f"The evaluation data has labels that the training data lacks: {listed(strangers)}.")
+        pairs = known[0].text_pair is not None
+        if len(examples.eval) and (examples.eval[0].text_pair is not None) != pairs:
+            raise InvalidInput("Only one of the training and evaluation files has a column for a second text.")
+        counts = Counter(examples.train.column("label"))
+        log.info("Training labels: %s", listed([f"{label.name} ({counts[label.key]})" for label in labels]))
+        return cls(tokenizer, max_length, labels, positive_class(labels, recipe.data.positive_label), pairs)
+
+    @classmethod
+    def from_settings(cls, settings: JsonObject, tokenizer: PreTrainedTokenizerBase) -> Self:
+        labels = [Label(label["name"], label["value"]) for label in settings["labels"]]
+        return cls(tokenizer, settings["maxLength"], labels, None, settings["pairs"])
+
+    def settings(self) -> JsonObject:
+        return {"labels": [{"name": x.name, "value": x.spelling} for x in self.labels], "pairs": self.pairs}
+
+    def config_changes(self) -> JsonObject:
+        return {
+            "id2label": {index: label.name for index, label in enumerate(self.labels)},
+            "label2id": {label.name: index for index, label in enumerate(self.labels)},
+            "problem_type": "single_label_classification",
+        }
+
+    @cached_property
+    def _index_of(self) -> dict[str, int]:
+        return {label.key: index for index, label in enumerate(self.labels)}
+
+    def example_from(self, inputs: Mapping[str, str]) -> LabelledText:
+        if inputs.keys() != ({"text", "textPair"} if self.pairs else {"text"}):
+            raise InvalidInput(f"This model classifies texts. Give it --text{' and --text-pair' * self.pairs} alone.")
+        return LabelledText("0", inputs["text"], inputs.get("textPair"), self.labels[0].key, "")
+
+    def encode(self, examples: Sequence[LabelledText], first_index: int) -> Encoded:
+        tokens = self.tokenizer(
+            [example.text for example in examples],
+            [example.text_pair or "" for example in examples] if self.pairs else None,
+            truncation=True,
+            max_length=self.max_length,
+        )
+        types = tokens.get("token_type_ids")
+        rows = [
+            Row(first_index + i, len(ids), ids, types[i] if types else None, [self._index_of[example.label]])
+            for i, (example, ids) in enumerate(zip(examples, tokens["input_ids"], strict=True))
+        ]
+        return Encoded(rows, {"of the texts are cut": sum(row.length == self.max_length for row in rows)})
+
+    def losses(self, output: Any, batch: Batch) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(output.logits.float(), batch.targets[:, 0], reduction="none")
+
+    def guesses(self, output: Any, batch: Batch) -> list[Choice]:
+        probabilities, labels = output.logits.float().softmax(-1).max(-1)
+        return list(map(Choice, labels.tolist(), probabilities.tolist()))
+
+    def describe(self, example: LabelledText, guesses: Sequence[Choice]) -> JsonObject:
+        (choice,) = guesses
+        label = self.labels[choice.label]
+        return {"prediction": label.spelling, "label": label.name, "score": round(choice.probability, 4)}
+
+    def metrics(self, examples: Iterable[LabelledText], predictions: Sequence[Any]) -> dict[str, float]:
+        truth = [self._index_of[example.label] for example in examples]
+        predicted = [self._index_of[label_key(prediction)] for prediction in predictions]
+        return classification_metrics(truth, predicted, self.positive)

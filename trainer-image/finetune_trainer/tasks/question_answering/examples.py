@@ -1,0 +1,89 @@
+"""Reads questions, and places their answers in the context."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pyarrow as pa
+
+from finetune_api.base import JsonObject
+from finetune_trainer.data.columns import Column, normalised
+from finetune_trainer.data.reader import BadValue, Reader, Suspect, as_text
+
+# An offset this close is taken for a slip in counting, also where the text occurs again elsewhere.
+_NEAR = 3
+
+
+@dataclass(frozen=True)
+class Question:
+    id: str
+    question: str
+    context: str
+    answers: list[str]
+    """Every answer that counts as right. Empty if the context holds none."""
+    start: int
+    end: int
+    """`context[start:end]` is the answer to train on."""
+
+    schema: ClassVar[pa.Schema] = pa.schema(
+        dict.fromkeys(("id", "question", "context"), pa.string())
+        | {"answers": pa.list_(pa.string()), "start": pa.int32(), "end": pa.int32()}
+    )
+
+
+def _answers(value: Any) -> list[tuple[str, int | None]]:
+    """Takes a list of objects, an object of lists, one object, or bare texts."""
+    found = []
+    for item in _as_list(value):
+        fields = {normalised(key): field for key, field in item.items()} if isinstance(item, dict) else {"text": item}
+        if fields and "text" not in fields:
+            raise BadValue(f"an answer needs a text, but is {json.dumps(item)[:60]}")
+        starts = _as_list(fields.get("answerstart", fields.get("start")))
+        for position, text in enumerate(_as_list(fields.get("text"))):
+            start = str(starts[position]).removesuffix(".0") if position < len(starts) else ""
+            is_offset = start.isdecimal() and len(start) < 10
+            found.append((as_text(text, "answer") or "", int(start) if is_offset else None))
+    return [(text, start) for text, start in found if text.strip()]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _place(text: str, start: int | None, context: str) -> int | None:
+    """Returns where the answer is, if that is plain."""
+    if start is not None:
+        for shift in sorted(range(-_NEAR, _NEAR + 1), key=abs):
+            if start + shift >= 0 and context.startswith(text, start + shift):
+                return start + shift
+    first = context.find(text)
+    return first if first >= 0 and context.find(text, first + 1) < 0 else None
+
+
+def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Question:
+    question, context = as_text(values["question"], "question"), as_text(values["context"], "context")
+    if question is None or context is None:
+        raise Suspect("with no question or no context")
+    answers = _answers(values["answers"])
+    texts = [text.strip() for text, _ in answers]
+    if not answers:
+        return Question(name, question.strip(), context, [], 0, 0)
+    for (text, given), bare in zip(answers, texts, strict=True):
+        expected = None if given is None else given + text.index(bare)
+        if (start := _place(bare, expected, context)) is not None:
+            if start != expected:
+                repaired("whose answer_start is off or missing")
+            return Question(name, question.strip(), context, texts, start, start + len(bare))
+    raise Suspect("whose answer has no plain place in the context")
+
+
+READER = Reader(
+    Question,
+    (
+        Column("question", ("question", "query")),
+        Column("context", ("context", "passage", "paragraph")),
+        Column("answers", ("answers", "answer")),
+    ),
+    _parse,
+)

@@ -1,0 +1,85 @@
+"""The question-answering task."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForQuestionAnswering, PreTrainedTokenizerBase
+
+from finetune_api.base import JsonObject
+from finetune_api.recipe import Recipe
+from finetune_trainer.data.examples import Examples
+from finetune_trainer.errors import InvalidInput
+from finetune_trainer.tasks.question_answering.decoding import Span, best_span, choose
+from finetune_trainer.tasks.question_answering.examples import READER, Question
+from finetune_trainer.tasks.question_answering.metrics import squad_metrics
+from finetune_trainer.tasks.question_answering.windows import encode_windows, fit_stride
+from finetune_trainer.tasks.task import Batch, Encoded, Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class QuestionAnswering(Task[Question, Span]):
+    stride: int
+    may_abstain: bool
+
+    name = "question-answering"
+    auto_model = AutoModelForQuestionAnswering
+    default_max_length = 384
+    reader = READER
+
+    @classmethod
+    def for_recipe(
+        cls, recipe: Recipe, examples: Examples[Question], tokenizer: PreTrainedTokenizerBase, max_length: int
+    ) -> Self:
+        known = examples.train_file
+        unanswerable = int((known.column("end") == 0).sum())
+        if unanswerable == len(known):
+            raise InvalidInput(f"No question in {recipe.data.train} has an answer.")
+        if unanswerable:
+            log.info("%d of %d questions have no answer, so the model may give none", unanswerable, len(known))
+        return cls(
+            tokenizer, max_length, fit_stride(recipe.training.doc_stride, max_length, tokenizer), unanswerable > 0
+        )
+
+    @classmethod
+    def from_settings(cls, settings: JsonObject, tokenizer: PreTrainedTokenizerBase) -> Self:
+        return cls(tokenizer, settings["maxLength"], settings["docStride"], settings["mayAbstain"])
+
+    def settings(self) -> JsonObject:
+        return {"docStride": self.stride, "mayAbstain": self.may_abstain}
+
+    def example_from(self, inputs: Mapping[str, str]) -> Question:
+        if inputs.keys() != {"question", "context"}:
+            raise InvalidInput("This model answers questions. Give it --question and --context alone.")
+        return Question("0", inputs["question"].strip(), inputs["context"], [], 0, 0)
+
+    def encode(self, examples: Sequence[Question], first_index: int) -> Encoded:
+        return encode_windows(examples, first_index, self.tokenizer, self.max_length, self.stride)
+
+    def losses(self, output: Any, batch: Batch) -> torch.Tensor:
+        # The stock head lets padding into the softmax, so its loss changes with the batch.
+        padding = batch.inputs["attention_mask"] == 0
+        logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()  # (rows, tokens, 2)
+        masked = logits.masked_fill(padding[..., None], -math.inf)
+        return torch.nn.functional.cross_entropy(masked, batch.targets, reduction="none").mean(-1)
+
+    def guesses(self, output: Any, batch: Batch) -> list[Span]:
+        starts, ends = output.start_logits.float().cpu(), output.end_logits.float().cpu()
+        return list(map(best_span, starts, ends, (row.offsets for row in batch.rows)))
+
+    def describe(self, example: Question, guesses: Sequence[Span]) -> JsonObject:
+        span = choose(guesses, may_abstain=self.may_abstain)
+        if span is None:
+            return {"prediction": ""}
+        # A SentencePiece token takes in the space before it.
+        text = example.context[span.start : span.end]
+        start = span.end - len(text.lstrip())
+        return {"prediction": text.strip(), "start": start, "end": start + len(text.strip())}
+
+    def metrics(self, examples: Iterable[Question], predictions: Sequence[Any]) -> dict[str, float]:
+        return squad_metrics((example.answers for example in examples), predictions)

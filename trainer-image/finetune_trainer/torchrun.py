@@ -1,0 +1,44 @@
+"""torchrun itself, with a worker's death by a signal reported in place of its long traceback."""
+
+import signal
+import sys
+import traceback
+
+from torch.distributed import run
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from finetune_api.messages import TRAINER_ERROR
+from finetune_trainer.faults import explain
+from finetune_trainer.mailbox import Mailbox
+
+
+def _death(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with code {exit_code}."
+    name = signal.Signals(-exit_code).name
+    return f"was killed by {name}" + (", which can mean out of memory." if name == "SIGKILL" else ".")
+
+
+def main() -> int:
+    mailbox = Mailbox.from_environment()
+    try:
+        run.run(run.parse_args(sys.argv[1:]))
+    except ChildFailedError as error:
+        # torchrun itself sends SIGTERM to the survivors, so that counts only if nothing else happened.
+        deaths = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        causes = {rank: code for rank, code in deaths.items() if code != -signal.SIGTERM} or deaths
+        for rank, code in causes.items():
+            mailbox.post_fault(f"rank-{rank}", TRAINER_ERROR, f"rank {rank} {_death(code)}")
+        return 1
+    except SignalException as error:
+        return 128 + error.sigval
+    except Exception as error:
+        traceback.print_exc()
+        mailbox.post_fault("torchrun", *explain(error, "torchrun"))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

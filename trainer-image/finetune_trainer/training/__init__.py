@@ -1,0 +1,1 @@
+"""The loop, and what it stands on. It knows nothing of any one task."""

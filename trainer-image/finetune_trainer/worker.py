@@ -1,0 +1,64 @@
+"""One rank, as torchrun starts it."""
+
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+
+from finetune_api.messages import PEER_LOST, Assignment
+from finetune_api.names import ASSIGNMENT_VARIABLE
+from finetune_api.recipe import Recipe
+from finetune_api.validation import parse
+from finetune_trainer.errors import FinalError, InvalidInput
+from finetune_trainer.faults import explain
+from finetune_trainer.logs import start_logging
+from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.run_recipe import run_recipe
+from finetune_trainer.training.world import joined_world
+
+log = logging.getLogger("finetune_trainer.worker")
+
+
+def _read_assignment() -> tuple[Recipe, str | None]:
+    try:
+        assignment = Assignment.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
+        return parse(Recipe, assignment.recipe), assignment.accelerator
+    except ValueError as error:
+        raise InvalidInput(f"The trainer image is too old for this job. Use a newer one. ({error})") from None
+
+
+def _exit_with_parent() -> None:
+    """torchrun gives each worker its own session, so outside a container nothing else would end it."""
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def main() -> int:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    rank = os.environ["RANK"]
+    start_logging(f"rank {rank}")
+    log.info(" ".join(f"{name}={os.environ[name]}" for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK")))
+    if rank != "0":
+        logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # it would repeat rank 0
+    mailbox = Mailbox.from_environment()
+    try:
+        recipe, accelerator = _read_assignment()
+        with joined_world(accelerator) as world:
+            run_recipe(recipe, os.environ.get("FINETUNE_OUTPUT") or None, world, mailbox)
+    except Exception as error:
+        reason, message = explain(error, f"rank {rank}")
+        mailbox.post_fault(f"rank-{rank}", reason, message)
+        if not isinstance(error, FinalError) and reason != PEER_LOST:
+            traceback.print_exc()
+        log.error(message)
+        # A normal exit can hang on a collective that the other ranks never join.
+        os._exit(1)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
