@@ -1,0 +1,1 @@
+"""The operator: a pure planner, and the kopf shell that carries out its plans. Nothing here is public."""

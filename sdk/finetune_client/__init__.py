@@ -1,0 +1,1 @@
+"""The `finetune` command. Its commands and flags are public; nothing that can be imported here is."""

@@ -1,0 +1,36 @@
+"""What the planner asks a shell to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from finetune_api.base import JsonObject
+from finetune_api.status import JobStatus
+from finetune_operator.planner.observation import Pod
+
+
+@dataclass(frozen=True)
+class Event:
+    type: Literal["Normal", "Warning"]
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A shell stores `status` first, and does the rest only if that worked.
+
+    A crash at any point then leaves a record from which the next plan follows, so that no attempt is
+    doubled or counted twice.
+    """
+
+    status: JobStatus
+    events: Sequence[Event] = ()
+    create: Sequence[JsonObject] = ()
+    delete: Sequence[str] = ()
+    stop: Sequence[str] = ()
+    """Pods whose containers are to end, while their logs stay."""
+    poll: Pod | None = None
+    """The pod to ask for progress."""
+    wake_at: datetime | None = None

@@ -1,0 +1,89 @@
+"""Settles, from a job and its runtime, what the pods of an attempt are."""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from finetune_api import FineTuneRuntime
+from finetune_api.base import JsonObject
+from finetune_api.job import JobSpec
+from finetune_api.names import GROUP
+from finetune_api.quantity import parse_quantity
+from finetune_api.runtime import RuntimeSpec
+from finetune_api.status import RecordedRuntime
+from finetune_operator.planner.policy import Policy, refused_demands
+from finetune_operator.planner.reasons import INVALID_SPEC, NOT_ALLOWED, Blocked
+from finetune_operator.planner.runtimes import choose_runtime
+from finetune_operator.planner.template import job_template, runtime_template, trainer_of
+from finetune_operator.planner.volumes import outlives_pod
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    runtime: RecordedRuntime
+    template: JsonObject
+    accelerator: str | None
+    device_count: int
+    processes: int
+
+
+def spec_digest(spec: JobSpec) -> str:
+    """Covers what the user wrote and not the pods made of it, so that an upgrade restarts nothing."""
+    written = spec.model_dump(mode="json", exclude_defaults=True, exclude={"backoff_limit", "run_id"})
+    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def draw_blueprint(
+    spec: JobSpec,
+    runtimes: Sequence[FineTuneRuntime],
+    recorded: RecordedRuntime | None,
+    policy: Policy | None,
+) -> Blueprint:
+    """Raises Blocked if there can be no pods. There is no policy where nodes are the user's processes."""
+    runtime = choose_runtime(spec, runtimes, recorded)
+    runtime_spec = RuntimeSpec.model_validate(runtime.spec)
+    template = job_template(spec, runtime_spec)
+    _check_operator_fields(template)
+    if policy:
+        _check_policy(template, runtime_template(runtime_spec), policy)
+        _check_output(spec.output, template)
+
+    limits = trainer_of(template).get("resources", {}).get("limits", {})
+    accelerator = runtime_spec.accelerator
+    devices = math.ceil(parse_quantity(limits.get(accelerator or "cpu", 0)))
+    automatic = devices if accelerator else 1
+    processes = automatic if spec.processes_per_node == "auto" else spec.processes_per_node
+    if accelerator and not devices:
+        raise Blocked(INVALID_SPEC, f"spec.resources.limits needs {accelerator} for the runtime {runtime.name}.")
+    if accelerator and processes > devices:
+        raise Blocked(INVALID_SPEC, f"spec.processesPerNode is {processes}, but a node has {devices} of {accelerator}.")
+    return Blueprint(runtime, template, accelerator, devices or processes, processes)
+
+
+def _check_operator_fields(template: JsonObject) -> None:
+    for field in ("command", "args"):
+        if field in trainer_of(template):
+            raise Blocked(INVALID_SPEC, f"podTemplate cannot set the trainer's {field}: it runs the recipe.")
+    for label in template["metadata"].get("labels", {}):
+        if label.startswith(f"{GROUP}/"):
+            raise Blocked(INVALID_SPEC, f"podTemplate cannot set the label {label}: the operator does.")
+
+
+def _check_policy(template: JsonObject, granted: JsonObject, policy: Policy) -> None:
+    if refused := refused_demands(template, granted, policy):
+        raise Blocked(
+            NOT_ALLOWED,
+            f"The job may not ask for {'; '.join(map(str, refused))}. Remove that, or ask the platform "
+            "team to set it in a runtime or to allow it in the chart's values.",
+        )
+
+
+def _check_output(output: str | None, template: JsonObject) -> None:
+    if output and not outlives_pod(output, template["spec"], trainer_of(template)):
+        raise Blocked(
+            INVALID_SPEC,
+            f"spec.output {output} is not under the mountPath of a volume, so the model would be lost with "
+            "its pod. Change the output or the volumes, and runId with them.",
+        )

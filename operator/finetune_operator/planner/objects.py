@@ -1,0 +1,75 @@
+"""Builds the Service and the pods of a job."""
+
+from finetune_api import FineTuneJob, names
+from finetune_api.base import JsonObject
+from finetune_operator.planner.blueprint import Blueprint
+from finetune_operator.planner.environment import node_environment
+from finetune_operator.planner.merge import merge
+from finetune_operator.planner.naming import pod_name, service_name
+
+_LAUNCHER = ["python", "-m", "finetune_trainer.launcher"]
+
+
+def build_service(job: FineTuneJob) -> JsonObject:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _metadata(job, service_name(job)),
+        "spec": {
+            "clusterIP": "None",
+            # Nodes must find each other before any of them is ready.
+            "publishNotReadyAddresses": True,
+            "selector": {names.JOB_UID_LABEL: job.metadata.uid},
+            "ports": [{"name": "rendezvous", "port": names.MASTER_PORT}],
+        },
+    }
+
+
+def build_pod(job: FineTuneJob, blueprint: Blueprint, attempt: int, node: int) -> JsonObject:
+    name = pod_name(job, attempt, node)
+    trainer = {
+        "name": names.TRAINER_CONTAINER,
+        "command": _LAUNCHER,
+        "env": node_environment(
+            job, attempt=attempt, node=node, processes=blueprint.processes, accelerator=blueprint.accelerator
+        ),
+        "ports": [
+            {"name": "rendezvous", "containerPort": names.MASTER_PORT},
+            {"name": "progress", "containerPort": names.PROGRESS_PORT},
+        ],
+        # If the launcher cannot even start, the end of the log is the only explanation.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    return merge(
+        {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, name)},
+        blueprint.template,
+        {
+            "metadata": {
+                "labels": {names.ATTEMPT_LABEL: str(attempt), names.NODE_LABEL: str(node)},
+                "annotations": {"kubectl.kubernetes.io/default-container": names.TRAINER_CONTAINER},
+            },
+            "spec": {
+                "restartPolicy": "Never",
+                "hostname": name,
+                "subdomain": service_name(job),
+                "containers": [trainer],
+            },
+        },
+    )
+
+
+def _metadata(job: FineTuneJob, name: str) -> JsonObject:
+    owner = {
+        "apiVersion": job.api_version,
+        "kind": job.kind,
+        "name": job.metadata.name,
+        "uid": job.metadata.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    return {
+        "name": name,
+        "namespace": job.metadata.namespace,
+        "labels": {names.JOB_LABEL: job.metadata.name, names.JOB_UID_LABEL: job.metadata.uid},
+        "ownerReferences": [owner],
+    }

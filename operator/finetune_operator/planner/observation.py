@@ -1,0 +1,76 @@
+"""What the planner is told about the world."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from finetune_api import FineTuneJob, FineTuneRuntime
+from finetune_api.messages import Outcome
+from finetune_api.status import NodePhase, Progress
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a pod's trainer container ended."""
+
+    code: int
+    time: datetime
+    message: str = ""
+    out_of_memory: bool = False
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return Outcome.decode(self.message)
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    attempt: int
+    node: int
+    scheduled: bool = True
+    started: bool = False
+    exit: Exit | None = None
+    active: bool = True
+    """Some container, the trainer or another, runs or may yet run."""
+    waiting: Problem | None = None
+    failure: str | None = None
+    """Why the pod failed as a whole, apart from its trainer."""
+    disruption: str | None = None
+    """Why the cluster is taking the pod away."""
+    deletion_deadline: datetime | None = None
+    memory_limit: str | None = None
+    progress_address: str | None = None
+
+    @property
+    def phase(self) -> NodePhase:
+        if self.exit:
+            return "Succeeded" if self.exit.code == 0 else "Failed"
+        if self.failure:
+            return "Failed"
+        return "Running" if self.started else "Pending"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The progress that a pod last gave."""
+
+    pod: str
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class Observation:
+    job: FineTuneJob
+    runtimes: Sequence[FineTuneRuntime]
+    pods: Sequence[Pod] = ()
+    has_service: bool = False
+    report: Report | None = None
+    refusal: str | None = None
+    """What the API server said when it last refused to create one of the job's objects."""

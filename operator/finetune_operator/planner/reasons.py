@@ -1,0 +1,39 @@
+"""The reasons in conditions, attempts and Events. `docs/status.md` explains each."""
+
+from finetune_api.messages import DIVERGED, INVALID_INPUT, OUT_OF_MEMORY, PEER_LOST, TRAINER_ERROR
+
+__all__ = ["DIVERGED", "INVALID_INPUT", "OUT_OF_MEMORY", "PEER_LOST", "TRAINER_ERROR"]
+
+# All is well.
+STARTING = "Starting"
+TRAINING = "Training"
+SUCCEEDED = "Succeeded"
+SPEC_CHANGED = "SpecChanged"
+RUN_ID_CHANGED = "RunIdChanged"
+NORMAL = frozenset({STARTING, TRAINING, SUCCEEDED, SPEC_CHANGED, RUN_ID_CHANGED})
+
+# The job waits until someone mends the cause.
+RUNTIME_UNUSABLE = "RuntimeUnusable"
+NOT_ALLOWED = "NotAllowed"
+INVALID_SPEC = "InvalidSpec"
+POD_REFUSED = "PodRefused"
+UNSCHEDULABLE = "Unschedulable"
+CONTAINER_WAITING = "ContainerWaiting"
+
+# An attempt ended, for a cause that the trainer does not report itself.
+DISRUPTED = "Disrupted"
+POD_FAILED = "PodFailed"
+BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
+
+# Warnings about a job that goes on.
+CHANGE_NOT_APPLIED = "ChangeNotApplied"
+NO_OUTPUT = "NoOutput"
+
+
+class Blocked(Exception):
+    """No pods can be made for the job as things stand."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+        self.message = message

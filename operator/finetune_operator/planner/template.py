@@ -1,0 +1,86 @@
+"""Builds the pod template that all nodes of an attempt share."""
+
+from finetune_api.base import JsonObject
+from finetune_api.job import JobSpec
+from finetune_api.names import TRAINER_CONTAINER
+from finetune_api.pod_template import PodTemplate
+from finetune_api.runtime import RuntimeSpec
+from finetune_operator.planner.environment import as_literal
+from finetune_operator.planner.merge import merge
+from finetune_operator.planner.volumes import claims_layer
+
+_BASE: JsonObject = {
+    "spec": {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [
+            {
+                "name": TRAINER_CONTAINER,
+                "volumeMounts": [
+                    {"name": "finetune-shm", "mountPath": "/dev/shm"},
+                    {"name": "finetune-tmp", "mountPath": "/tmp"},
+                ],
+            }
+        ],
+        "volumes": [
+            {"name": "finetune-shm", "emptyDir": {"medium": "Memory"}},
+            {"name": "finetune-tmp", "emptyDir": {}},
+        ],
+    }
+}
+_RESTRICTED_CONTAINER = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
+# The API server refuses a privileged container that also forbids escalation.
+_PRIVILEGED_CONTAINER = {"securityContext": {"capabilities": {"drop": ["ALL"]}}}
+
+
+def runtime_template(runtime: RuntimeSpec) -> JsonObject:
+    """The pod as the platform team gives it, before a job has changed anything."""
+    return _restricted(_runtime_layers(runtime))
+
+
+def job_template(spec: JobSpec, runtime: RuntimeSpec) -> JsonObject:
+    layers = _written(spec.pod_template), _spec_layer(spec), claims_layer(spec.volumes or [])
+    return _restricted(merge(_runtime_layers(runtime), *layers))
+
+
+def trainer_of(template: JsonObject) -> JsonObject:
+    """The trainer is first in the lowest layer, and merging keeps the order."""
+    trainer: JsonObject = template["spec"]["containers"][0]
+    return trainer
+
+
+def _runtime_layers(runtime: RuntimeSpec) -> JsonObject:
+    image = {"spec": {"containers": [{"name": TRAINER_CONTAINER, "image": runtime.image}]}}
+    return merge(_BASE, _written(runtime.pod_template), image)
+
+
+def _written(template: PodTemplate | None) -> JsonObject:
+    return template.as_written() if template else {}
+
+
+def _spec_layer(spec: JobSpec) -> JsonObject:
+    trainer = {
+        "name": TRAINER_CONTAINER,
+        "image": spec.image,
+        "resources": spec.resources and spec.resources.as_written(),
+        "env": [
+            variable.as_written() | ({"value": as_literal(variable.value)} if variable.value else {})
+            for variable in spec.env or []
+        ],
+    }
+    return {"spec": {"serviceAccountName": spec.service_account_name, "containers": [trainer]}}
+
+
+def _restricted(template: JsonObject) -> JsonObject:
+    """Gives every container, sidecars too, what the `restricted` Pod Security level needs."""
+    pod = dict(template["spec"])
+    for field in ("containers", "initContainers"):
+        if field in pod:
+            pod[field] = [container | merge(_security_floor(container), container) for container in pod[field]]
+    return template | {"spec": pod}
+
+
+def _security_floor(container: JsonObject) -> JsonObject:
+    privileged = container.get("securityContext", {}).get("privileged")
+    return _PRIVILEGED_CONTAINER if privileged else _RESTRICTED_CONTAINER

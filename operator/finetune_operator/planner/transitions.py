@@ -1,0 +1,116 @@
+"""The changes that a status can go through."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from finetune_api import FineTuneJob
+from finetune_api.status import Attempt, Condition, JobStatus, NodeStatus, Phase, Progress
+from finetune_operator.planner import reasons
+from finetune_operator.planner.blueprint import Blueprint, spec_digest
+from finetune_operator.planner.naming import node_name, pod_name
+from finetune_operator.planner.observation import Pod
+
+KEPT_ATTEMPTS = 5
+LISTED_NODES = 16
+MAX_MESSAGE_LENGTH = 1000  # an Event's message ends at 1,024
+_TROUBLED_FIRST = {"Failed": 0, "Pending": 1, "Running": 2, "Succeeded": 3}
+
+
+def live_attempt(status: JobStatus) -> Attempt | None:
+    return next((attempt for attempt in status.attempts[-1:] if attempt.end_time is None), None)
+
+
+def with_phase(status: JobStatus, phase: Phase, reason: str, message: str, now: datetime) -> JobStatus:
+    previous = {condition.type: condition for condition in status.conditions}
+
+    def condition(kind: str) -> Condition:
+        holds = kind == phase
+        before = previous.get(kind)
+        unchanged = before is not None and (before.status == "True") == holds
+        return Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=reason,
+            message=_clipped(message),
+            last_transition_time=before.last_transition_time if before and unchanged else now,
+            observed_generation=status.observed_generation,
+        )
+
+    status = status.replace(phase=phase, conditions=[condition("Running")])
+    if not status.finished:
+        return status
+    return status.replace(conditions=[*status.conditions, condition(phase)], completion_time=now)
+
+
+def waiting(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
+    is_first_attempt = status.start_time is None or (status.restarts == 0 and live_attempt(status))
+    return with_phase(status, "Pending" if is_first_attempt else "Restarting", reason, message, now)
+
+
+def new_run(status: JobStatus, run_id: str | None, now: datetime) -> JobStatus:
+    """Forgets all but the attempts, whose numbers keep the new pods' names apart from the old."""
+    message = "runId changed, so the job starts again."
+    if live_attempt(status):
+        status = end_attempt(status, reasons.RUN_ID_CHANGED, message, now)
+    fresh = JobStatus(observed_generation=status.observed_generation, run_id=run_id, attempts=status.attempts)
+    return waiting(fresh, reasons.RUN_ID_CHANGED, message, now) if status.conditions else fresh
+
+
+def begin_attempt(status: JobStatus, job: FineTuneJob, blueprint: Blueprint, now: datetime) -> JobStatus:
+    attempt = Attempt(
+        number=status.attempts[-1].number + 1 if status.attempts else 1,
+        nodes=job.spec.nodes,
+        device=blueprint.accelerator or "cpu",
+        device_count=blueprint.device_count,
+        spec_digest=spec_digest(job.spec),
+        start_time=now,
+    )
+    return status.replace(
+        attempts=[*status.attempts, attempt][-KEPT_ATTEMPTS:],
+        runtime=blueprint.runtime,
+        restarts=status.restarts + (status.start_time is not None),
+        start_time=status.start_time or now,
+        retry_time=None,
+        progress=None,
+    )
+
+
+def end_attempt(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
+    """The attempt's nodes that have not ended are about to be stopped, so they are no longer listed."""
+    ended = status.attempts[-1].replace(end_time=now, reason=reason, message=_clipped(message))
+    nodes = [node for node in status.nodes if node.phase in ("Succeeded", "Failed")]
+    return status.replace(attempts=[*status.attempts[:-1], ended], nodes=nodes, ready_nodes=0)
+
+
+def with_nodes(status: JobStatus, job: FineTuneJob, pods: Mapping[int, Pod]) -> JobStatus:
+    attempt = status.attempts[-1]
+    phases = [
+        pods[node].phase if node in pods else "Failed" if attempt.launched else "Pending"
+        for node in range(attempt.nodes)
+    ]
+    listed = sorted(range(attempt.nodes), key=lambda node: _TROUBLED_FIRST[phases[node]])[:LISTED_NODES]
+    nodes = [
+        NodeStatus(
+            name=node_name(node),
+            pod=pod_name(job, attempt.number, node),
+            phase=phases[node],
+            device=attempt.device,
+            device_count=attempt.device_count,
+        )
+        for node in listed
+    ]
+    attempt = attempt.replace(launched=attempt.launched or len(pods) == attempt.nodes)
+    return status.replace(nodes=nodes, ready_nodes=phases.count("Running"), attempts=[*status.attempts[:-1], attempt])
+
+
+def with_progress(status: JobStatus, progress: Progress | None) -> JobStatus:
+    if progress is None:
+        return status
+    return status.replace(progress=progress.replace(summary=f"{progress.step}/{progress.total_steps}"))
+
+
+def _clipped(message: str) -> str:
+    """Keeps both ends, since the cause comes first and the advice last."""
+    if len(message) <= MAX_MESSAGE_LENGTH:
+        return message
+    return f"{message[: MAX_MESSAGE_LENGTH - 203]}...{message[-200:]}"

@@ -1,0 +1,3 @@
+from finetune_client.cli import main
+
+main(prog_name="finetune")

@@ -1,0 +1,79 @@
+"""Fits a job to this machine: paths move out of the volumes, and cluster-only fields are named."""
+
+import posixpath
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from finetune_api import FineTuneJob, FineTuneRuntime
+from finetune_api.job import JobSpec
+from finetune_api.validation import InvalidResource, parse
+from finetune_client.errors import Unusable
+from finetune_client.job_file import JobFile
+from finetune_operator.planner.blueprint import draw_blueprint
+from finetune_operator.planner.reasons import Blocked
+
+MAX_PROCESSES = 64
+
+
+@dataclass(frozen=True)
+class LocalJob:
+    job: FineTuneJob
+    runtimes: list[FineTuneRuntime]
+    notes: list[str]
+
+
+def adapt(file: JobFile, folders: Mapping[str, Path]) -> LocalJob:
+    spec = file.job.spec
+    volumes = {volume.name: volume for volume in spec.volumes or []}
+    if unknown := sorted(folders.keys() - volumes.keys()):
+        raise Unusable(f"--volume {unknown[0]}: the job has no such volume (it has {', '.join(volumes) or 'none'})")
+    mounts = {PurePosixPath(volume.mount_path): folders.get(name) for name, volume in volumes.items()}
+
+    document = file.job.as_written()
+    written, recipe = document["spec"], document["spec"]["recipe"]
+    places = [(written, "output"), (recipe, "model"), (recipe["data"], "train"), (recipe["data"], "eval")]
+    for parent, field in places + [(variable, "value") for variable in written.get("env", [])]:
+        if field in parent:
+            parent[field] = _on_this_machine(parent[field], mounts)
+    has_runtime = any(runtime.metadata.name == spec.runtime for runtime in file.runtimes)
+    if not has_runtime:
+        written.pop("runtime", None)
+    try:
+        job = parse(FineTuneJob, document)
+        blueprint = draw_blueprint(job.spec, file.runtimes, None, None)
+    except (InvalidResource, Blocked) as error:
+        raise Unusable(f"{file.name}: {error}") from None
+    if (count := spec.nodes * blueprint.processes) > MAX_PROCESSES:
+        raise Unusable(f"{file.name}: spec.nodes makes {count} processes, and one machine runs {MAX_PROCESSES} at most")
+
+    notes = [
+        f"paths under {volume.mount_path} are used as they are. To map them, add --volume {name}=DIR."
+        for name, volume in volumes.items()
+        if name not in folders
+    ]
+    if ignored := list(_ignored_fields(spec, has_runtime, blueprint.accelerator)):
+        notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
+    return LocalJob(job, file.runtimes, notes)
+
+
+def _on_this_machine(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+    path = PurePosixPath(posixpath.normpath(text))
+    innermost = max(filter(path.is_relative_to, mounts), key=lambda mount: len(mount.parts), default=None)
+    folder = mounts[innermost] if innermost else None
+    return str(folder / path.relative_to(innermost)) if innermost and folder else text
+
+
+def _ignored_fields(spec: JobSpec, has_runtime: bool, accelerator: str | None) -> Iterator[str]:
+    written = spec.as_written()
+    if spec.runtime and not has_runtime:
+        yield "runtime"
+    yield from (field for field in ("image", "serviceAccountName") if field in written)
+    if spec.pod_template:
+        yield "podTemplate (but for the trainer's env and GPUs)"
+    for kind, amounts in written.get("resources", {}).items():
+        yield from (f"resources.{kind}.{name}" for name in amounts if name != accelerator)
+    yield from (f"env.{variable.name}.valueFrom" for variable in spec.env or [] if variable.value_from)
+    for volume in written.get("volumes", []):
+        fields = ("subPath", "readOnly", "parallelstore")
+        yield from (f"volumes.{volume['name']}.{field}" for field in fields if field in volume)
