@@ -23,7 +23,7 @@ lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/python hack/generate.py --check
 
 test-unit: $(VENV) ## The tests that need no cluster, real training included

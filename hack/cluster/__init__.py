@@ -1,0 +1,1 @@
+"""A throwaway Kubernetes control plane for tests. Run it with `python -m hack.cluster COMMAND`."""

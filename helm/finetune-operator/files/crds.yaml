@@ -1,0 +1,1884 @@
+# Written by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetunejobs.finetune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: finetune.dev
+  scope: Namespaced
+  names:
+    kind: FineTuneJob
+    plural: finetunejobs
+    singular: finetunejob
+    shortNames:
+    - ftj
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Nodes
+      type: integer
+      jsonPath: .spec.nodes
+    - name: Progress
+      type: string
+      jsonPath: .status.progress.summary
+    - name: Loss
+      type: number
+      jsonPath: .status.progress.loss
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Running")].message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: Fine-tunes a transformer on one or more nodes.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              recipe:
+                properties:
+                  task:
+                    description: What the model learns.
+                    enum:
+                    - question-answering
+                    - text-classification
+                    type: string
+                  model:
+                    description: 'The model to start from: its name on the Hugging Face hub, or a folder.'
+                    maxLength: 1024
+                    minLength: 1
+                    type: string
+                  revision:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: A branch, tag or commit of the model on the hub.
+                  data:
+                    properties:
+                      train:
+                        description: 'The training file: JSON Lines, a JSON list or nested SQuAD JSON, plain or compressed.'
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      eval:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: The evaluation file. With neither this nor `evalFraction`, no evaluation is done.
+                      evalFraction:
+                        exclusiveMaximum: true
+                        exclusiveMinimum: true
+                        type: number
+                        description: A seeded random share of `train` that is held out for evaluation, stratified by class.
+                        minimum: 0
+                        maximum: 1
+                      maxTrainExamples:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: Trains on a seeded random sample of this size, taken after the split.
+                      maxEvalExamples:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: Evaluates on a seeded random sample of this size, taken after the split.
+                      columns:
+                        properties:
+                          text:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Classification: the text.'
+                          textPair:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Classification: the second text of a pair.'
+                          label:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Classification: the class.'
+                          question:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Question answering: the question.'
+                          context:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Question answering: the passage that holds the answer.'
+                          answers:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Question answering: the answers, each with `text` and `answer_start`.'
+                          id:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: What names an example in predictions.jsonl. Without one, its position in the file does.
+                        type: object
+                        description: The columns to read, each by name or by position from 0. Those left out are found by name.
+                      labelNames:
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 1000
+                        minItems: 2
+                        type: array
+                        description: 'Classification: names for the labels 0, 1 and so on, or the order of labels that are words.'
+                      positiveLabel:
+                        x-kubernetes-int-or-string: true
+                        maxLength: 253
+                        minLength: 1
+                        description: 'Classification: the class that a binary F1 is about. Unset, it is the second of the two.'
+                    required:
+                    - train
+                    type: object
+                    x-kubernetes-validations:
+                    - message: 'train cannot be a URL: put the files on a volume'
+                      rule: '!has(self.train) || !self.train.contains(''://'')'
+                    - message: 'eval cannot be a URL: put the files on a volume'
+                      rule: '!has(self.eval) || !self.eval.contains(''://'')'
+                    - message: set eval or evalFraction, not both
+                      rule: '!(has(self.eval) && has(self.evalFraction))'
+                    - message: maxEvalExamples needs eval or evalFraction
+                      rule: '!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFraction)'
+                    description: The examples to train and evaluate on.
+                  training:
+                    properties:
+                      epochs:
+                        description: 'Passes over the training data. 0 only evaluates. Default: 3.'
+                        maximum: 10000
+                        minimum: 0
+                        type: number
+                      maxSteps:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: Optimizer steps, in place of `epochs`. 0 only evaluates.
+                      globalBatchSize:
+                        description: 'Rows in one optimizer step, over all processes. Default: 32.'
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                      microBatchSize:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: The most rows in one pass of one process. It changes the memory needed, not the gradient.
+                      learningRate:
+                        description: 'The peak learning rate of AdamW. Default: 5e-05.'
+                        exclusiveMinimum: true
+                        type: number
+                        minimum: 0
+                      weightDecay:
+                        description: 'AdamW''s weight decay. Biases and normalisation weights have none. Default: 0.01.'
+                        minimum: 0
+                        type: number
+                      warmupRatio:
+                        description: 'The share of the steps over which the learning rate rises to its peak. Default: 0.'
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                      schedule:
+                        description: 'How the learning rate falls after the warm-up. Default: linear.'
+                        enum:
+                        - linear
+                        - cosine
+                        - constant
+                        type: string
+                      maxGradNorm:
+                        description: 'Gradients are clipped to this norm. 0 turns clipping off. Default: 1.'
+                        minimum: 0
+                        type: number
+                      maxLength:
+                        maximum: 1000000
+                        minimum: 16
+                        type: integer
+                        description: 'Tokens in a row. Unset: 384 for question answering, else 512, or the model''s limit if lower.'
+                      docStride:
+                        maximum: 1000000
+                        minimum: 0
+                        type: integer
+                        description: 'Question answering: tokens that two windows share. Unset: 128, or a third of a shorter row.'
+                      dropout:
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        description: Replaces every dropout probability of the model.
+                        maximum: 1
+                      seed:
+                        description: 'Seeds the split, the samples, the order of rows, the new head and dropout. Default: 42.'
+                        maximum: 4294967295
+                        minimum: 0
+                        type: integer
+                      logEverySteps:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: Steps between two lines in the log. Unset, there is a line every 10 seconds.
+                    type: object
+                    x-kubernetes-validations:
+                    - message: set epochs or maxSteps, not both
+                      rule: '!(has(self.epochs) && has(self.maxSteps))'
+                    - message: docStride must be less than maxLength
+                      rule: '!has(self.docStride) || !has(self.maxLength) || self.docStride < self.maxLength'
+                    description: The settings of the optimizer and the batches.
+                required:
+                - task
+                - model
+                - data
+                type: object
+                x-kubernetes-validations:
+                - message: 'model cannot be a URL: put the files on a volume'
+                  rule: '!has(self.model) || !self.model.contains(''://'')'
+                - message: training.docStride is only for the task question-answering
+                  rule: self.task == 'question-answering' || !(has(self.training) && has(self.training.docStride))
+                - message: data.columns.question is only for the task question-answering
+                  rule: self.task == 'question-answering' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.question))
+                - message: data.columns.context is only for the task question-answering
+                  rule: self.task == 'question-answering' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.context))
+                - message: data.columns.answers is only for the task question-answering
+                  rule: self.task == 'question-answering' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.answers))
+                - message: data.columns.text is only for the task text-classification
+                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
+                - message: data.columns.textPair is only for the task text-classification
+                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.textPair))
+                - message: data.columns.label is only for the task text-classification
+                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.label))
+                - message: data.labelNames is only for the task text-classification
+                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.labelNames))
+                - message: data.positiveLabel is only for the task text-classification
+                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.positiveLabel))
+                description: The task, the model, the data and the training settings.
+              runtime:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                description: A FineTuneRuntime. Unset, it is the default one for the accelerator in `resources`.
+              image:
+                maxLength: 512
+                pattern: ^\S+$
+                type: string
+                description: Replaces the runtime's image.
+              nodes:
+                default: 1
+                description: The number of pods.
+                maximum: 4096
+                minimum: 1
+                type: integer
+              processesPerNode:
+                x-kubernetes-int-or-string: true
+                maximum: 256
+                minimum: 1
+                pattern: ^auto$
+                default: auto
+                description: Training processes in each pod. `auto` is one for each GPU, or one on a CPU.
+              resources:
+                properties:
+                  limits:
+                    maxProperties: 32
+                    type: object
+                    description: The most that a node may use, such as `cpu`, `memory` and `nvidia.com/gpu`.
+                    additionalProperties:
+                      allOf:
+                      - not:
+                          enum:
+                          - true
+                          - false
+                      - maxItems: 0
+                        maxProperties: 0
+                        minItems: 1
+                        minProperties: 1
+                      maxLength: 32
+                      minimum: 0
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                      x-kubernetes-preserve-unknown-fields: true
+                  requests:
+                    maxProperties: 32
+                    type: object
+                    description: What the scheduler reserves for a node.
+                    additionalProperties:
+                      allOf:
+                      - not:
+                          enum:
+                          - true
+                          - false
+                      - maxItems: 0
+                        maxProperties: 0
+                        minItems: 1
+                        minProperties: 1
+                      maxLength: 32
+                      minimum: 0
+                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                      x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: The resources of each node, as in a pod, merged over the runtime's.
+              env:
+                items:
+                  properties:
+                    name:
+                      description: The variable's name.
+                      maxLength: 253
+                      pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                      type: string
+                    value:
+                      maxLength: 32768
+                      pattern: ^[^\x00]*$
+                      type: string
+                      description: Its value.
+                    valueFrom:
+                      properties:
+                        secretKeyRef:
+                          properties:
+                            name:
+                              description: The object's name.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key to read.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Lets the pod start without the object or the key.
+                          required:
+                          - name
+                          - key
+                          type: object
+                          description: A key of a Secret.
+                        configMapKeyRef:
+                          properties:
+                            name:
+                              description: The object's name.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              type: string
+                            key:
+                              description: The key to read.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Lets the pod start without the object or the key.
+                          required:
+                          - name
+                          - key
+                          type: object
+                          description: A key of a ConfigMap.
+                        fieldRef:
+                          type: object
+                          description: A field of the pod.
+                          x-kubernetes-preserve-unknown-fields: true
+                        resourceFieldRef:
+                          type: object
+                          description: A limit or request of the container.
+                          x-kubernetes-preserve-unknown-fields: true
+                      type: object
+                      description: Where the kubelet reads its value.
+                  required:
+                  - name
+                  type: object
+                  x-kubernetes-validations:
+                  - message: name is one that the operator sets, for the rendezvous or the trainer
+                    rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                  - message: set value or valueFrom, not both
+                    rule: '!(has(self.value) && has(self.valueFrom))'
+                maxItems: 128
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+                description: 'The trainer''s environment variables. Values are plain text: `$(NAME)` is not expanded.'
+              serviceAccountName:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                description: The pods' service account. Unless it is `default`, the runtime or the chart must allow it.
+              volumes:
+                items:
+                  properties:
+                    name:
+                      description: The volume's name in the pod, and for `finetune run --volume`.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    claimName:
+                      description: A PersistentVolumeClaim in the job's namespace.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    mountPath:
+                      description: The absolute path at which every node sees the volume.
+                      maxLength: 1024
+                      pattern: ^/.+
+                      type: string
+                    subPath:
+                      maxLength: 1024
+                      minLength: 1
+                      type: string
+                      description: Mounts this folder of the volume in place of its root.
+                    readOnly:
+                      type: boolean
+                      description: Mounts the volume read-only.
+                    parallelstore:
+                      properties:
+                        cpuLimit:
+                          allOf:
+                          - not:
+                              enum:
+                              - true
+                              - false
+                          - maxItems: 0
+                            maxProperties: 0
+                            minItems: 1
+                            minProperties: 1
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: The CPU limit of the driver's sidecar. 0 lifts the limit.
+                        memoryLimit:
+                          allOf:
+                          - not:
+                              enum:
+                              - true
+                              - false
+                          - maxItems: 0
+                            maxProperties: 0
+                            minItems: 1
+                            minProperties: 1
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: The memory limit of the driver's sidecar. 0 lifts the limit.
+                      type: object
+                      description: Marks the claim as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough.
+                  required:
+                  - name
+                  - claimName
+                  - mountPath
+                  type: object
+                maxItems: 32
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+                description: Claims to mount on every node.
+              output:
+                maxLength: 1024
+                minLength: 1
+                type: string
+                description: A folder on a volume for `model/` and `predictions.jsonl`. Without it nothing is kept.
+              runId:
+                maxLength: 253
+                type: string
+                description: Any text. Changing it starts the job again, also a finished one.
+              backoffLimit:
+                default: 3
+                description: Retries for the job's own faults. Evicted and deleted pods cost none.
+                maximum: 1000
+                minimum: 0
+                type: integer
+              podTemplate:
+                properties:
+                  metadata:
+                    properties:
+                      labels:
+                        type: object
+                        description: As in a pod.
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        type: object
+                        description: As in a pod.
+                        additionalProperties:
+                          type: string
+                    type: object
+                    description: Labels and annotations for every pod.
+                  spec:
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            name:
+                              description: As in a pod.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            image:
+                              maxLength: 512
+                              pattern: ^\S+$
+                              type: string
+                              description: As in a pod.
+                            imagePullPolicy:
+                              type: string
+                              description: As in a pod.
+                            command:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            args:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            workingDir:
+                              type: string
+                              description: As in a pod.
+                            env:
+                              items:
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    type: string
+                                  value:
+                                    maxLength: 32768
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                    description: Its value.
+                                  valueFrom:
+                                    properties:
+                                      secretKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a Secret.
+                                      configMapKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a ConfigMap.
+                                      fieldRef:
+                                        type: object
+                                        description: A field of the pod.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        type: object
+                                        description: A limit or request of the container.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    type: object
+                                    description: Where the kubelet reads its value.
+                                required:
+                                - name
+                                type: object
+                                x-kubernetes-validations:
+                                - message: name is one that the operator sets, for the rendezvous or the trainer
+                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                - message: set value or valueFrom, not both
+                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                              maxItems: 128
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - name
+                              x-kubernetes-list-type: map
+                              description: As in a pod.
+                            envFrom:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            ports:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            resources:
+                              properties:
+                                limits:
+                                  maxProperties: 32
+                                  type: object
+                                  description: The most that a node may use, such as `cpu`, `memory` and `nvidia.com/gpu`.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                requests:
+                                  maxProperties: 32
+                                  type: object
+                                  description: What the scheduler reserves for a node.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              description: As in a pod.
+                            volumeMounts:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            securityContext:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                        description: As in a pod.
+                      initContainers:
+                        items:
+                          properties:
+                            name:
+                              description: As in a pod.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            image:
+                              maxLength: 512
+                              pattern: ^\S+$
+                              type: string
+                              description: As in a pod.
+                            imagePullPolicy:
+                              type: string
+                              description: As in a pod.
+                            command:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            args:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            workingDir:
+                              type: string
+                              description: As in a pod.
+                            env:
+                              items:
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    type: string
+                                  value:
+                                    maxLength: 32768
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                    description: Its value.
+                                  valueFrom:
+                                    properties:
+                                      secretKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a Secret.
+                                      configMapKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a ConfigMap.
+                                      fieldRef:
+                                        type: object
+                                        description: A field of the pod.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        type: object
+                                        description: A limit or request of the container.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    type: object
+                                    description: Where the kubelet reads its value.
+                                required:
+                                - name
+                                type: object
+                                x-kubernetes-validations:
+                                - message: name is one that the operator sets, for the rendezvous or the trainer
+                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                - message: set value or valueFrom, not both
+                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                              maxItems: 128
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - name
+                              x-kubernetes-list-type: map
+                              description: As in a pod.
+                            envFrom:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            ports:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            resources:
+                              properties:
+                                limits:
+                                  maxProperties: 32
+                                  type: object
+                                  description: The most that a node may use, such as `cpu`, `memory` and `nvidia.com/gpu`.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                requests:
+                                  maxProperties: 32
+                                  type: object
+                                  description: What the scheduler reserves for a node.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              description: As in a pod.
+                            volumeMounts:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            securityContext:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            restartPolicy:
+                              type: string
+                              description: As in a pod.
+                          required:
+                          - name
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                        description: As in a pod.
+                      volumes:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      affinity:
+                        type: object
+                        description: As in a pod.
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        type: object
+                        description: As in a pod.
+                        additionalProperties:
+                          type: string
+                      tolerations:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      topologySpreadConstraints:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      priorityClassName:
+                        type: string
+                        description: As in a pod.
+                      schedulerName:
+                        type: string
+                        description: As in a pod.
+                      schedulingGates:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      runtimeClassName:
+                        type: string
+                        description: As in a pod.
+                      imagePullSecrets:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      serviceAccountName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: As in a pod.
+                      automountServiceAccountToken:
+                        type: boolean
+                        description: As in a pod.
+                      enableServiceLinks:
+                        type: boolean
+                        description: As in a pod.
+                      securityContext:
+                        type: object
+                        description: As in a pod.
+                        x-kubernetes-preserve-unknown-fields: true
+                      shareProcessNamespace:
+                        type: boolean
+                        description: As in a pod.
+                      dnsConfig:
+                        type: object
+                        description: As in a pod.
+                        x-kubernetes-preserve-unknown-fields: true
+                      dnsPolicy:
+                        type: string
+                        description: As in a pod.
+                      hostAliases:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      hostPID:
+                        type: boolean
+                        description: As in a pod.
+                      hostIPC:
+                        type: boolean
+                        description: As in a pod.
+                      hostUsers:
+                        type: boolean
+                        description: As in a pod.
+                    type: object
+                    description: As in a pod. The main container is called `trainer`.
+                type: object
+                description: Merged over the runtime's template, lists by `name`.
+            required:
+            - recipe
+            type: object
+            x-kubernetes-validations:
+            - message: 'output cannot be a URL: put the files on a volume'
+              rule: '!has(self.output) || !self.output.contains(''://'')'
+            - message: recipe can change only together with runId, which starts the job again
+              rule: self.?runId != oldSelf.?runId || self.?recipe == oldSelf.?recipe
+            - message: output can change only together with runId, which starts the job again
+              rule: self.?runId != oldSelf.?runId || self.?output == oldSelf.?output
+            - message: volumes can change only together with runId, which starts the job again
+              rule: self.?runId != oldSelf.?runId || self.?volumes == oldSelf.?volumes
+            description: What to train, and on which machines.
+          status:
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status is about.
+              phase:
+                description: The job's state in one word.
+                enum:
+                - Pending
+                - Running
+                - Restarting
+                - Complete
+                - Failed
+                type: string
+              conditions:
+                description: '`Running` always gives the present cause. `Complete` or `Failed` joins it at the end.'
+                items:
+                  properties:
+                    type:
+                      description: '`Running`, `Complete` or `Failed`.'
+                      type: string
+                    status:
+                      description: Whether the condition holds.
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      description: The cause, as one word for programs.
+                      type: string
+                    message:
+                      description: The cause, for people.
+                      type: string
+                    lastTransitionTime:
+                      description: When `status` last changed.
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                      description: The generation of the spec that the condition is about.
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              runId:
+                type: string
+                description: The `spec.runId` of the run that this status is about.
+              runtime:
+                properties:
+                  name:
+                    description: The FineTuneRuntime.
+                    type: string
+                  request:
+                    description: What the job asked for. The runtime is chosen again only when this changes.
+                    type: string
+                  spec:
+                    description: The runtime's spec when it was chosen.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - name
+                - request
+                - spec
+                type: object
+                description: The runtime as it was at the start, so that editing it changes no running job.
+              startTime:
+                format: date-time
+                type: string
+                description: When the run's first attempt began.
+              completionTime:
+                format: date-time
+                type: string
+                description: When the job completed or failed.
+              retryTime:
+                format: date-time
+                type: string
+                description: When the next attempt may begin, after a failure.
+              restarts:
+                description: Attempts of this run after its first.
+                type: integer
+              failures:
+                description: Attempts of this run that count against `backoffLimit`.
+                type: integer
+              attempts:
+                description: The latest 5 attempts.
+                items:
+                  properties:
+                    number:
+                      description: Counts from 1, and goes on counting when `runId` changes.
+                      type: integer
+                    nodes:
+                      description: The attempt's number of pods.
+                      type: integer
+                    device:
+                      description: '`cpu`, or the name of the accelerator.'
+                      type: string
+                    deviceCount:
+                      description: Accelerators on each node. On a CPU, the CPU limit, or without one the processes.
+                      type: integer
+                    specDigest:
+                      description: Identifies the settings that the pods were made from.
+                      type: string
+                    launched:
+                      description: Every pod has been seen, so one that is missing from now on was deleted.
+                      type: boolean
+                    startTime:
+                      description: When the attempt began.
+                      format: date-time
+                      type: string
+                    endTime:
+                      format: date-time
+                      type: string
+                      description: When it ended.
+                    reason:
+                      type: string
+                      description: Why it ended, as one word.
+                    message:
+                      type: string
+                      description: Why it ended, for people.
+                  required:
+                  - number
+                  - nodes
+                  - device
+                  - deviceCount
+                  - specDigest
+                  - startTime
+                  type: object
+                type: array
+              readyNodes:
+                description: Nodes whose trainer is running.
+                type: integer
+              nodes:
+                description: At most 16 nodes, troubled ones first.
+                items:
+                  properties:
+                    name:
+                      description: '`node-0`, `node-1` and so on.'
+                      type: string
+                    pod:
+                      description: The node's pod in the latest attempt.
+                      type: string
+                    phase:
+                      description: The state of the pod's `trainer` container.
+                      enum:
+                      - Pending
+                      - Running
+                      - Succeeded
+                      - Failed
+                      type: string
+                    device:
+                      description: '`cpu`, or the name of the accelerator.'
+                      type: string
+                    deviceCount:
+                      description: Accelerators on the node. On a CPU, the CPU limit, or without one the processes.
+                      type: integer
+                  required:
+                  - name
+                  - pod
+                  - phase
+                  - device
+                  - deviceCount
+                  type: object
+                type: array
+              progress:
+                properties:
+                  step:
+                    description: Optimizer steps done.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  totalSteps:
+                    description: Optimizer steps in all.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  epoch:
+                    description: Passes over the data so far.
+                    type: number
+                  loss:
+                    type: number
+                    description: The mean training loss of the last 10 steps.
+                  examplesPerSecond:
+                    type: number
+                    description: The mean speed, over all nodes.
+                  etaSeconds:
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                    description: The training time that is left at that speed.
+                  summary:
+                    maxLength: 64
+                    type: string
+                    description: '`step/totalSteps`, for `kubectl get`.'
+                required:
+                - step
+                - totalSteps
+                - epoch
+                type: object
+                description: How far training is.
+              result:
+                properties:
+                  model:
+                    maxLength: 2048
+                    type: string
+                    description: The folder of the exported model.
+                  metrics:
+                    maxProperties: 32
+                    type: object
+                    description: The scores on the evaluation examples.
+                    additionalProperties:
+                      type: number
+                  trainExamples:
+                    description: Examples in the training set.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  evalExamples:
+                    description: Examples evaluated.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  trainSeconds:
+                    description: Wall time of the training steps. Loading, evaluating and saving are outside it.
+                    type: number
+                required:
+                - trainExamples
+                - evalExamples
+                - trainSeconds
+                type: object
+                description: What a complete job made.
+            type: object
+            description: What has happened so far. The operator writes it.
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: metadata.name must have at most 63 characters
+          rule: self.metadata.name.size() <= 63
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: finetuneruntimes.finetune.dev
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  group: finetune.dev
+  scope: Cluster
+  names:
+    kind: FineTuneRuntime
+    plural: finetuneruntimes
+    singular: finetuneruntime
+    shortNames:
+    - ftr
+  versions:
+  - name: v1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Image
+      type: string
+      jsonPath: .spec.image
+    - name: Accelerator
+      type: string
+      jsonPath: .spec.accelerator
+    - name: Default
+      type: boolean
+      jsonPath: .spec.default
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        description: An image and a pod template that jobs run with. It belongs to the platform team.
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            properties:
+              image:
+                description: The trainer image.
+                maxLength: 512
+                pattern: ^\S+$
+                type: string
+              launcher:
+                default: torchrun
+                description: 'How a node starts: `torchrun` is the bundled launcher around torchrun.'
+                type: string
+                enum:
+                - torchrun
+              accelerator:
+                maxLength: 253
+                minLength: 1
+                type: string
+                description: The resource that the image trains on, such as `nvidia.com/gpu`. Unset for the CPU.
+              default:
+                type: boolean
+                description: Chooses this runtime for jobs that ask for its accelerator and name no runtime.
+                default: false
+              podTemplate:
+                properties:
+                  metadata:
+                    properties:
+                      labels:
+                        type: object
+                        description: As in a pod.
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        type: object
+                        description: As in a pod.
+                        additionalProperties:
+                          type: string
+                    type: object
+                    description: Labels and annotations for every pod.
+                  spec:
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            name:
+                              description: As in a pod.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            image:
+                              maxLength: 512
+                              pattern: ^\S+$
+                              type: string
+                              description: As in a pod.
+                            imagePullPolicy:
+                              type: string
+                              description: As in a pod.
+                            command:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            args:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            workingDir:
+                              type: string
+                              description: As in a pod.
+                            env:
+                              items:
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    type: string
+                                  value:
+                                    maxLength: 32768
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                    description: Its value.
+                                  valueFrom:
+                                    properties:
+                                      secretKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a Secret.
+                                      configMapKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a ConfigMap.
+                                      fieldRef:
+                                        type: object
+                                        description: A field of the pod.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        type: object
+                                        description: A limit or request of the container.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    type: object
+                                    description: Where the kubelet reads its value.
+                                required:
+                                - name
+                                type: object
+                                x-kubernetes-validations:
+                                - message: name is one that the operator sets, for the rendezvous or the trainer
+                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                - message: set value or valueFrom, not both
+                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                              maxItems: 128
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - name
+                              x-kubernetes-list-type: map
+                              description: As in a pod.
+                            envFrom:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            ports:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            resources:
+                              properties:
+                                limits:
+                                  maxProperties: 32
+                                  type: object
+                                  description: The most that a node may use, such as `cpu`, `memory` and `nvidia.com/gpu`.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                requests:
+                                  maxProperties: 32
+                                  type: object
+                                  description: What the scheduler reserves for a node.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              description: As in a pod.
+                            volumeMounts:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            securityContext:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                          required:
+                          - name
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                        description: As in a pod.
+                      initContainers:
+                        items:
+                          properties:
+                            name:
+                              description: As in a pod.
+                              maxLength: 63
+                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              type: string
+                            image:
+                              maxLength: 512
+                              pattern: ^\S+$
+                              type: string
+                              description: As in a pod.
+                            imagePullPolicy:
+                              type: string
+                              description: As in a pod.
+                            command:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            args:
+                              items:
+                                type: string
+                              type: array
+                              description: As in a pod.
+                            workingDir:
+                              type: string
+                              description: As in a pod.
+                            env:
+                              items:
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    maxLength: 253
+                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    type: string
+                                  value:
+                                    maxLength: 32768
+                                    pattern: ^[^\x00]*$
+                                    type: string
+                                    description: Its value.
+                                  valueFrom:
+                                    properties:
+                                      secretKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a Secret.
+                                      configMapKeyRef:
+                                        properties:
+                                          name:
+                                            description: The object's name.
+                                            maxLength: 253
+                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            type: string
+                                          key:
+                                            description: The key to read.
+                                            maxLength: 253
+                                            minLength: 1
+                                            type: string
+                                          optional:
+                                            type: boolean
+                                            description: Lets the pod start without the object or the key.
+                                        required:
+                                        - name
+                                        - key
+                                        type: object
+                                        description: A key of a ConfigMap.
+                                      fieldRef:
+                                        type: object
+                                        description: A field of the pod.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        type: object
+                                        description: A limit or request of the container.
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    type: object
+                                    description: Where the kubelet reads its value.
+                                required:
+                                - name
+                                type: object
+                                x-kubernetes-validations:
+                                - message: name is one that the operator sets, for the rendezvous or the trainer
+                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                - message: set value or valueFrom, not both
+                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                              maxItems: 128
+                              type: array
+                              x-kubernetes-list-map-keys:
+                              - name
+                              x-kubernetes-list-type: map
+                              description: As in a pod.
+                            envFrom:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            ports:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            resources:
+                              properties:
+                                limits:
+                                  maxProperties: 32
+                                  type: object
+                                  description: The most that a node may use, such as `cpu`, `memory` and `nvidia.com/gpu`.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                                requests:
+                                  maxProperties: 32
+                                  type: object
+                                  description: What the scheduler reserves for a node.
+                                  additionalProperties:
+                                    allOf:
+                                    - not:
+                                        enum:
+                                        - true
+                                        - false
+                                    - maxItems: 0
+                                      maxProperties: 0
+                                      minItems: 1
+                                      minProperties: 1
+                                    maxLength: 32
+                                    minimum: 0
+                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    x-kubernetes-preserve-unknown-fields: true
+                              type: object
+                              description: As in a pod.
+                            volumeMounts:
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 128
+                              type: array
+                              description: As in a pod.
+                            securityContext:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              type: object
+                              description: As in a pod.
+                              x-kubernetes-preserve-unknown-fields: true
+                            restartPolicy:
+                              type: string
+                              description: As in a pod.
+                          required:
+                          - name
+                          type: object
+                        maxItems: 16
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                        description: As in a pod.
+                      volumes:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      affinity:
+                        type: object
+                        description: As in a pod.
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        type: object
+                        description: As in a pod.
+                        additionalProperties:
+                          type: string
+                      tolerations:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      topologySpreadConstraints:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      priorityClassName:
+                        type: string
+                        description: As in a pod.
+                      schedulerName:
+                        type: string
+                        description: As in a pod.
+                      schedulingGates:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      runtimeClassName:
+                        type: string
+                        description: As in a pod.
+                      imagePullSecrets:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      serviceAccountName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: As in a pod.
+                      automountServiceAccountToken:
+                        type: boolean
+                        description: As in a pod.
+                      enableServiceLinks:
+                        type: boolean
+                        description: As in a pod.
+                      securityContext:
+                        type: object
+                        description: As in a pod.
+                        x-kubernetes-preserve-unknown-fields: true
+                      shareProcessNamespace:
+                        type: boolean
+                        description: As in a pod.
+                      dnsConfig:
+                        type: object
+                        description: As in a pod.
+                        x-kubernetes-preserve-unknown-fields: true
+                      dnsPolicy:
+                        type: string
+                        description: As in a pod.
+                      hostAliases:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        description: As in a pod.
+                      hostNetwork:
+                        type: boolean
+                        description: As in a pod.
+                      hostPID:
+                        type: boolean
+                        description: As in a pod.
+                      hostIPC:
+                        type: boolean
+                        description: As in a pod.
+                      hostUsers:
+                        type: boolean
+                        description: As in a pod.
+                    type: object
+                    description: As in a pod. The main container is called `trainer`.
+                type: object
+                description: The pod that a job's own settings are merged over.
+            required:
+            - image
+            type: object
+            description: The image, and the pod around it.
+        required:
+        - spec
+        type: object

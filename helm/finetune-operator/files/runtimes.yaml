@@ -1,0 +1,46 @@
+# Written by `make generate`. Do not edit.
+apiVersion: finetune.dev/v1
+kind: FineTuneRuntime
+metadata:
+  name: torch-cpu
+spec:
+  image: finetune-trainer-cpu:0.1.0
+  launcher: torchrun
+  default: true
+  podTemplate:
+    spec:
+      securityContext:
+        runAsUser: 1000
+        runAsGroup: 100
+        fsGroup: 100
+        fsGroupChangePolicy: OnRootMismatch
+      containers:
+        - name: trainer
+          securityContext:
+            readOnlyRootFilesystem: true
+---
+apiVersion: finetune.dev/v1
+kind: FineTuneRuntime
+metadata:
+  name: torch-cuda
+spec:
+  image: finetune-trainer-cuda:0.1.0
+  launcher: torchrun
+  accelerator: nvidia.com/gpu
+  default: true
+  podTemplate:
+    spec:
+      securityContext:
+        runAsUser: 1000
+        runAsGroup: 100
+        fsGroup: 100
+        fsGroupChangePolicy: OnRootMismatch
+      containers:
+        - name: trainer
+          securityContext:
+            readOnlyRootFilesystem: true
+          resources:
+            limits:
+              nvidia.com/gpu: 1
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -1,0 +1,27 @@
+{{- define "finetune.name" -}}
+{{- if contains .Chart.Name .Release.Name }}{{ .Release.Name }}{{ else }}{{ printf "%s-operator" .Release.Name }}{{ end -}}
+{{- end }}
+
+{{- define "finetune.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "finetune.labels" -}}
+{{ include "finetune.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{- define "finetune.metadata" -}}
+name: {{ include "finetune.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels: {{- include "finetune.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* Takes the root context and an image's bare name. */}}
+{{- define "finetune.image" -}}
+{{- $root := index . 0 }}
+{{- with $root.Values.images.registry }}{{ trimSuffix "/" . }}/{{ end }}
+{{- index . 1 }}:{{ $root.Values.images.tag | default $root.Chart.AppVersion }}
+{{- end }}

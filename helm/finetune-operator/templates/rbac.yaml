@@ -1,0 +1,68 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "finetune.metadata" . | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "finetune.name" . }}
+  labels: {{- include "finetune.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [finetune.dev]
+    resources: [finetunejobs]
+    verbs: [get, list, watch]
+  # An owner reference with blockOwnerDeletion needs the right to the owner's finalizers.
+  - apiGroups: [finetune.dev]
+    resources: [finetunejobs/status, finetunejobs/finalizers]
+    verbs: [update]
+  - apiGroups: [finetune.dev]
+    resources: [finetuneruntimes]
+    verbs: [list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch, create]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ include "finetune.name" . }}
+  labels: {{- include "finetune.labels" . | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "finetune.name" . }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "finetune.name" . }}
+    namespace: {{ .Release.Namespace | quote }}
+---
+# Whoever may edit a namespace may run jobs in it, and whoever may view it may see them.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "finetune.name" . }}-edit
+  labels:
+    {{- include "finetune.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+rules:
+  - apiGroups: [finetune.dev]
+    resources: [finetunejobs]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "finetune.name" . }}-view
+  labels:
+    {{- include "finetune.labels" . | nindent 4 }}
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  - apiGroups: [finetune.dev]
+    resources: [finetunejobs]
+    verbs: [get, list, watch]

@@ -1,0 +1,26 @@
+images:
+  # Put before each image's name, such as registry.example.com/ml.
+  registry: ""
+  # The tag of all three images. Empty, it is the chart's appVersion.
+  tag: ""
+  # For the operator's image. A job names its own Secrets in podTemplate.
+  pullSecrets: []
+
+# What a job may ask for beyond what its runtime sets. In a list, "*" stands for any name.
+allow:
+  hostPaths: false
+  hostNamespaces: false
+  privileges: false
+  root: false
+  capabilities: []
+  serviceAccounts: []
+
+# How often the operator asks a running job for its progress, and so how often it writes it.
+progressIntervalSeconds: 15
+
+# For the operator's pod.
+resources:
+  requests: {cpu: 100m, memory: 128Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,3 @@
+from finetune_operator.shell.main import main
+
+main()

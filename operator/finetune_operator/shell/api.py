@@ -1,0 +1,76 @@
+"""Plain JSON requests to the API server.
+
+The client's typed calls are passed by: they refuse a numeric `cpu: 2`, which the server takes.
+"""
+
+import json
+from typing import Any, Self
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from finetune_api.base import JsonObject
+from finetune_operator.shell.metrics import API_ERRORS
+
+_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        """The HTTP status, or 0 if there was no answer."""
+
+
+class Api:
+    def __init__(self, session: client.ApiClient) -> None:
+        self._session = session
+
+    @classmethod
+    async def connect(cls) -> Self:
+        """Uses the pod's service account, or outside a pod the kubeconfig, as kopf does."""
+        settings = client.Configuration()
+        try:
+            config.load_incluster_config(client_configuration=settings)
+        except config.ConfigException:
+            await config.load_kube_config(client_configuration=settings)
+        return cls(client.ApiClient(settings))
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: JsonObject | None = None,
+        *,
+        content_type: str = "application/json",
+        **query: str,
+    ) -> JsonObject:
+        _, url, headers, _, _ = await self._session.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._session.call_api(method, url, headers, body, _request_timeout=_TIMEOUT)
+            content = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            API_ERRORS.labels("none").inc()
+            raise ApiError(0, f"{method} {path}: {error or 'timed out'}") from error
+        if response.status >= 300:
+            API_ERRORS.labels(str(response.status)).inc()
+            raise ApiError(response.status, _message(content))
+        answer: JsonObject = json.loads(content)
+        return answer
+
+
+def _message(content: bytes) -> str:
+    try:
+        status: Any = json.loads(content)
+        return str(status["message"])
+    except (ValueError, KeyError, TypeError):
+        return content.decode(errors="replace")[:200]

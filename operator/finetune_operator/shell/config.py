@@ -1,0 +1,24 @@
+"""The operator's configuration file, which the chart writes."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from finetune_api import FineTuneRuntime
+from finetune_api.base import Model
+from finetune_api.kubectl_yaml import parse_documents
+from finetune_api.validation import parse
+from finetune_operator.planner.policy import Policy
+
+
+class Config(Model):
+    allow: Policy = Field(default_factory=Policy)
+    progress_interval_seconds: Annotated[float, Field(gt=0)] = 15
+    runtimes: list[FineTuneRuntime] = Field(default_factory=list)
+    """Helm cannot create these in the release that creates their CRD, so the operator does."""
+
+
+def load_config(path: Path) -> Config:
+    documents = parse_documents(path.read_bytes())
+    return parse(Config, documents[0] if documents else {})

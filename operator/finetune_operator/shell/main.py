@@ -1,0 +1,78 @@
+"""Starts the operator."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import sys
+from pathlib import Path
+
+import aiohttp
+from kubernetes.aio.config import ConfigException
+
+from finetune_operator.shell import metrics
+from finetune_operator.shell.api import Api, ApiError
+from finetune_operator.shell.cluster import Cluster, JobKey
+from finetune_operator.shell.config import Config, load_config
+from finetune_operator.shell.progress import ProgressPoller
+from finetune_operator.shell.reconcile import Reconciler
+from finetune_operator.shell.server import serve
+from finetune_operator.shell.watches import watch
+from finetune_operator.shell.work_queue import WorkQueue
+
+log = logging.getLogger(__name__)
+
+_WORKERS = 8
+
+
+async def _install_runtimes(cluster: Cluster, config: Config) -> None:
+    """Also waits for the CRDs, which kopf looks up only once."""
+    while True:
+        try:
+            await cluster.check_jobs_are_served()
+            await cluster.runtimes()
+            for runtime in config.runtimes:
+                await cluster.apply_runtime(runtime)
+        except ApiError as error:
+            log.warning("Waiting for the CRDs and the right to use them: %s", error)
+            await asyncio.sleep(2)
+        else:
+            return
+
+
+async def _run(config: Config, port: int) -> None:
+    async with contextlib.aclosing(await Api.connect()) as api, aiohttp.ClientSession() as session:
+        cluster = Cluster(api)
+        await _install_runtimes(cluster, config)
+        queue: WorkQueue[JobKey] = WorkQueue()
+        metrics.QUEUE_DEPTH.set_function(lambda: len(queue))
+        poller = ProgressPoller(session, config.progress_interval_seconds, queue.add)
+        reconciler = Reconciler(cluster, poller, config.allow)
+
+        def runtime_changed() -> None:
+            for key in reconciler.unfinished_jobs():
+                queue.add(key)
+
+        async with serve(port), asyncio.TaskGroup() as tasks:
+            workers = [tasks.create_task(queue.work(reconciler.reconcile)) for _ in range(_WORKERS)]
+            await watch(queue.add, runtime_changed)
+            for worker in workers:
+                worker.cancel()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m finetune_operator", description="Runs FineTuneJobs.")
+    parser.add_argument("--config", type=Path, required=True, help="the file that the chart writes")
+    parser.add_argument("--port", type=int, default=8080, help="for /metrics and /healthz")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # kopf logs a line for every event that it hands over.
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    try:
+        config = load_config(arguments.config)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{arguments.config}: {error}")
+    try:
+        asyncio.run(_run(config, arguments.port))
+    except ConfigException as error:
+        sys.exit(f"There is no cluster to connect to: {error}")

@@ -1,0 +1,78 @@
+"""Reads what the planner needs from a pod as the API server returns it."""
+
+from datetime import datetime
+
+from finetune_api import names
+from finetune_api.base import JsonObject
+from finetune_operator.planner import reasons
+from finetune_operator.planner.observation import Exit, Pod, Problem
+
+_ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
+
+
+def read_pod(pod: JsonObject) -> Pod:
+    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
+    states = {entry["name"]: entry.get("state", {}) for entry in status.get("containerStatuses", [])}
+    trainer = states.get(names.TRAINER_CONTAINER, {})
+    containers = {container["name"]: container for container in spec["containers"]}
+    all_ended = all("terminated" in states.get(name, {}) for name in containers)
+    disruption = conditions.get("DisruptionTarget", {})
+    deadline = metadata.get("deletionTimestamp")
+    return Pod(
+        name=metadata["name"],
+        attempt=int(metadata["labels"][names.ATTEMPT_LABEL]),
+        node=int(metadata["labels"][names.NODE_LABEL]),
+        scheduled="nodeName" in spec,
+        started="running" in trainer,
+        exit=_exit(trainer["terminated"], metadata) if "terminated" in trainer else None,
+        active=status.get("phase") not in ("Succeeded", "Failed") and not all_ended,
+        waiting=_waiting(status, conditions.get("PodScheduled", {})),
+        failure=_failure(status, trainer),
+        disruption=_words(disruption) if disruption.get("status") == "True" else None,
+        deletion_deadline=datetime.fromisoformat(deadline) if deadline else None,
+        memory_limit=containers[names.TRAINER_CONTAINER].get("resources", {}).get("limits", {}).get("memory"),
+        progress_address=_progress_address(status.get("podIP")),
+    )
+
+
+def _exit(terminated: JsonObject, metadata: JsonObject) -> Exit:
+    return Exit(
+        code=terminated["exitCode"],
+        time=datetime.fromisoformat(terminated.get("finishedAt") or metadata["creationTimestamp"]),
+        message=terminated.get("message", ""),
+        out_of_memory=terminated.get("reason") == "OOMKilled",
+    )
+
+
+def _waiting(status: JsonObject, scheduled: JsonObject) -> Problem | None:
+    if scheduled.get("status") == "False":
+        return Problem(reasons.UNSCHEDULABLE, _words(scheduled))
+    for entry in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        waiting = entry.get("state", {}).get("waiting")
+        if waiting and waiting.get("reason") not in _ORDINARY_WAITS:
+            return Problem(reasons.CONTAINER_WAITING, f"container {entry['name']}: {_words(waiting)}")
+    return None
+
+
+def _failure(status: JsonObject, trainer: JsonObject) -> str | None:
+    if status.get("phase") != "Failed":
+        return None
+    if status.get("reason"):
+        return _words(status)
+    if "terminated" in trainer:
+        return None
+    for entry in status.get("initContainerStatuses", []):
+        if code := entry.get("state", {}).get("terminated", {}).get("exitCode"):
+            return f"the init container {entry['name']} exited with code {code}."
+    return "Kubernetes gives no reason."
+
+
+def _words(state: JsonObject) -> str:
+    return str(state.get("message") or state.get("reason") or "Kubernetes gives no reason.")
+
+
+def _progress_address(ip: str | None) -> str | None:
+    if not ip:
+        return None
+    return f"[{ip}]:{names.PROGRESS_PORT}" if ":" in ip else f"{ip}:{names.PROGRESS_PORT}"

@@ -1,0 +1,132 @@
+"""One pass over one job: observe, plan, and carry the plan out."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from finetune_api import FineTuneJob
+from finetune_api.base import JsonObject
+from finetune_api.status import JobStatus, Phase
+from finetune_api.validation import InvalidResource, parse
+from finetune_operator.planner import reasons
+from finetune_operator.planner.actions import Event, Plan
+from finetune_operator.planner.observation import Observation
+from finetune_operator.planner.plan import plan
+from finetune_operator.planner.policy import Policy
+from finetune_operator.shell import metrics
+from finetune_operator.shell.api import ApiError
+from finetune_operator.shell.cluster import Cluster, JobKey
+from finetune_operator.shell.progress import ProgressPoller
+
+log = logging.getLogger(__name__)
+
+# kopf sends no event for an object that vanished while a watch was down.
+RESYNC_SECONDS = 60.0
+FINISHED_RESYNC_SECONDS = 600.0
+# Nothing tells the operator that a quota was raised or a namespace relabelled.
+REFUSAL_RETRY_SECONDS = 5.0
+_REFUSALS = (400, 403, 409, 413, 422)
+_CREATES_AT_ONCE = 16
+
+
+class Reconciler:
+    def __init__(self, cluster: Cluster, poller: ProgressPoller, policy: Policy) -> None:
+        self._cluster = cluster
+        self._poller = poller
+        self._policy = policy
+        self._phases: dict[JobKey, Phase] = {}
+        self._refusals: dict[JobKey, tuple[tuple[str, int], str]] = {}
+
+    def unfinished_jobs(self) -> list[JobKey]:
+        return [key for key, phase in self._phases.items() if phase not in ("Complete", "Failed")]
+
+    async def reconcile(self, key: JobKey) -> float | None:
+        """Returns the seconds until the next pass is due."""
+        with metrics.RECONCILE_SECONDS.time():
+            stored = await self._cluster.job(key)
+            job = await self._parse(stored) if stored else None
+            if job is None:
+                self._forget(key)
+                return None
+            try:
+                return await self._reconcile(key, job)
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise
+                return 0.1  # the job changed or went during the pass
+
+    async def _parse(self, stored: JsonObject) -> FineTuneJob | None:
+        try:
+            return parse(FineTuneJob, stored)
+        except InvalidResource as error:
+            message = f"This release of the operator cannot read the job: {error}"
+            log.warning("%s: %s", stored["metadata"]["name"], message)
+            await self._cluster.post_event(stored, Event("Warning", reasons.INVALID_SPEC, message[:1000]))
+            return None
+
+    async def _reconcile(self, key: JobKey, job: FineTuneJob) -> float:
+        runtimes, pods, has_service = await asyncio.gather(
+            self._cluster.runtimes(), self._cluster.pods(job), self._cluster.has_service(job)
+        )
+        # A refusal is about one version of one job, not about an edit or a namesake.
+        version = job.metadata.uid, job.metadata.generation
+        refused_version, refusal = self._refusals.get(key, (None, None))
+        seen = Observation(job, runtimes, pods, has_service, self._poller.latest(key))
+        if refused_version == version:
+            seen = replace(seen, refusal=refusal)
+
+        decided = plan(seen, self._policy, datetime.now(UTC))
+        await self._record(key, job, decided)
+        self._poller.follow(key, decided.poll)
+        await asyncio.gather(
+            *(self._cluster.delete_pod(job, name) for name in decided.delete),
+            *(self._cluster.stop_pod(job, name) for name in decided.stop),
+        )
+        if refusal := await self._create(job, decided.create):
+            self._refusals[key] = version, refusal
+            return REFUSAL_RETRY_SECONDS if seen.refusal else 0
+        self._refusals.pop(key, None)
+
+        resync = FINISHED_RESYNC_SECONDS if decided.status.finished else RESYNC_SECONDS
+        if decided.wake_at is None:
+            return resync
+        return min(resync, max(0.0, (decided.wake_at - datetime.now(UTC)).total_seconds()))
+
+    async def _record(self, key: JobKey, job: FineTuneJob, decided: Plan) -> None:
+        before, after = job.status or JobStatus(), decided.status
+        if before.to_json() != after.to_json():
+            await self._cluster.write_status(job, after)
+        self._count(key, after.phase)
+        if after.restarts > before.restarts:
+            metrics.RESTARTS.labels(before.attempts[-1].reason).inc()
+        for event in decided.events:
+            log.info("%s: %s: %s", key, event.reason, event.message)
+            await self._cluster.post_event(job.as_written(), event)
+
+    async def _create(self, job: FineTuneJob, manifests: Sequence[JsonObject]) -> str | None:
+        """Returns the server's first refusal. Batches start small, so a refused job costs few requests."""
+        done, size = 0, 1
+        while batch := manifests[done : done + size]:
+            results = await asyncio.gather(
+                *(self._cluster.create(job, manifest) for manifest in batch), return_exceptions=True
+            )
+            for error in filter(None, results):
+                if isinstance(error, ApiError) and error.status in _REFUSALS:
+                    return str(error)
+                raise error
+            done, size = done + size, min(size * 2, _CREATES_AT_ONCE)
+        return None
+
+    def _count(self, key: JobKey, phase: Phase | None) -> None:
+        if previous := self._phases.pop(key, None):
+            metrics.JOBS.labels(previous).dec()
+        if phase:
+            self._phases[key] = phase
+            metrics.JOBS.labels(phase).inc()
+
+    def _forget(self, key: JobKey) -> None:
+        self._count(key, None)
+        self._poller.follow(key, None)
+        self._refusals.pop(key, None)

@@ -1,0 +1,56 @@
+"""A queue that holds each key once, and never gives one key to two workers at a time."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
+
+log = logging.getLogger(__name__)
+
+Key = TypeVar("Key", bound=Hashable)
+_FIRST_RETRY_SECONDS = 0.1
+_LAST_RETRY_SECONDS = 30.0
+
+
+class WorkQueue(Generic[Key]):
+    def __init__(self) -> None:
+        self._ready: asyncio.Queue[Key] = asyncio.Queue()
+        self._dirty: set[Key] = set()
+        self._busy: set[Key] = set()
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+        self._errors: Counter[Key] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._dirty)
+
+    def add(self, key: Key) -> None:
+        if key not in self._dirty and key not in self._busy:
+            self._ready.put_nowait(key)
+        self._dirty.add(key)
+
+    async def work(self, handle: Callable[[Key], Awaitable[float | None]]) -> None:
+        """Runs for ever. `handle` returns the seconds after which it wants the key again, if it does."""
+        while True:
+            key = await self._ready.get()
+            self._dirty.remove(key)
+            self._busy.add(key)
+            if timer := self._timers.pop(key, None):
+                timer.cancel()
+            delay = await self._run(handle, key)
+            self._busy.remove(key)
+            if key in self._dirty:
+                self._ready.put_nowait(key)
+            elif delay is not None:
+                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+
+    async def _run(self, handle: Callable[[Key], Awaitable[float | None]], key: Key) -> float | None:
+        try:
+            delay = await handle(key)
+        except Exception:
+            self._errors[key] += 1
+            delay = min(_FIRST_RETRY_SECONDS * 2.0 ** min(self._errors[key] - 1, 20), _LAST_RETRY_SECONDS)
+            log.exception("%s: trying again in %.1f s", key, delay)
+        else:
+            del self._errors[key]
+        return delay

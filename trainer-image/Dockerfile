@@ -1,0 +1,26 @@
+# From the repository's root:
+#   docker build -f trainer-image/Dockerfile -t finetune-trainer-cpu:0.1.0 .
+#   docker build -f trainer-image/Dockerfile -t finetune-trainer-cuda:0.1.0 --build-arg TORCH_INDEX_URL= .
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS build
+# Empty, torch comes from pip's usual index, whose Linux build carries the CUDA libraries.
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
+# For a mirror, or a folder of wheels.
+ARG PIP_INDEX_URL
+ARG PIP_FIND_LINKS
+ARG PIP_NO_INDEX
+COPY constraints.txt /source/
+# torch has a step of its own, so that a change to the source does not download it again.
+RUN python3 -m venv /opt/venv \
+ && /opt/venv/bin/pip install --no-cache-dir -c /source/constraints.txt \
+      ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch
+COPY . /source
+RUN /opt/venv/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[trainer]'
+
+FROM ${BASE_IMAGE}
+COPY --from=build /opt/venv /opt/venv
+# The root is read-only in a pod, and /tmp is a volume.
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1 HOME=/tmp
+USER 1000:100
+CMD ["python", "-m", "finetune_trainer.launcher"]
