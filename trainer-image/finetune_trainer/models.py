@@ -62,6 +62,7 @@ class Source:
                 output_loading_info=True,
             ),
         )
+        model, report = loaded
         _check_new_weights(self.name, model, {*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])})
         return model
 
