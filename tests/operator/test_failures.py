@@ -1,0 +1,119 @@
+"""The planner, when pods fail."""
+
+import pytest
+
+from simulation import Simulation
+
+
+def test_a_fault_restarts_all_nodes_under_new_names():
+    sim = Simulation().run()
+    old = set(sim.pods)
+    sim.fail(1, "TrainerError", "rank 1 raised KeyError: 'x'.")
+    assert set(sim.step().delete) == old
+    assert (sim.state, sim.status.cause.message) == (
+        ("Restarting", "TrainerError"),
+        "On node-1, rank 1 raised KeyError: 'x'.",
+    )
+    sim.run()
+    assert (len(set(sim.pods) - old), sim.status.restarts, sim.status.failures) == (2, 1, 1)
+
+
+def test_retries_back_off_and_end_at_the_limit():
+    sim = Simulation(backoffLimit=3)
+    delays = []
+    for _ in range(4):
+        sim.run().fail(0, "TrainerError")
+        decided = sim.settle()
+        delays.append((decided.wake_at - sim.now).seconds if decided.wake_at else 0)
+        sim.wait(delays[-1])
+    assert delays == [0, 5, 15, 0]
+    assert (sim.state, sim.status.restarts, sim.status.failures) == (("Failed", "BackoffLimitExceeded"), 3, 4)
+    assert sim.status.cause.message == "On node-0, it broke. No retry is left (backoffLimit is 3)."
+
+
+@pytest.mark.parametrize("reason", ["InvalidInput", "Diverged"])
+def test_what_a_retry_cannot_mend_fails_at_once_and_keeps_the_logs(reason):
+    sim = Simulation(nodes=3).run()
+    sim.fail(0, reason, "The file is missing.")
+    sim.change(2, scheduled=False, started=False)
+    decided = sim.step()
+    assert (sim.state, sim.status.cause.message) == (("Failed", reason), "The file is missing.")
+    assert (decided.stop, decided.delete, sim.status.restarts) == ([sim.pod(1).name], [sim.pod(2).name], 0)
+
+
+@pytest.mark.parametrize(
+    "disrupt",
+    [
+        lambda sim: sim.pods.pop(sim.pod(1).name),
+        lambda sim: sim.change(1, deletion_deadline=sim.now),
+        lambda sim: sim.change(1, disruption="Eviction API: evicting", failure="Evicted"),
+    ],
+    ids=["gone", "terminating", "evicted"],
+)
+def test_a_disruption_is_free(disrupt):
+    sim = Simulation(backoffLimit=0).run()
+    sim.fail(0, "PeerLost")
+    disrupt(sim)
+    sim.run()
+    assert (sim.status.phase, sim.status.restarts, sim.status.failures) == ("Running", 1, 0)
+    assert (sim.status.attempts[0].reason, "node-1" in sim.status.attempts[0].message) == ("Disrupted", True)
+
+
+def test_the_first_fault_is_quoted_and_never_a_lost_peer():
+    sim = Simulation(nodes=3).run()
+    sim.fail(0, "PeerLost", "lost.", time=1)
+    sim.fail(1, "TrainerError", "second.", time=3)
+    sim.fail(2, "TrainerError", "first.", time=2)
+    sim.step()
+    assert sim.status.cause.message == "On node-2, first."
+
+
+def test_a_lost_peer_is_charged_only_when_no_cause_turns_up():
+    sim = Simulation().run()
+    sim.fail(0, "PeerLost")
+    sim.wait(89)
+    assert ((sim.settle().wake_at - sim.now).seconds, sim.status.failures) == (1, 0)
+    assert sim.state == ("Restarting", "PeerLost")
+    sim.wait(1)
+    sim.settle()
+    assert sim.status.failures == 1
+
+
+def test_the_next_attempt_waits_for_old_pods_but_not_for_ever():
+    sim = Simulation().run()
+    sim.fail(0, "TrainerError")
+    sim.step()
+    sim.wait(59)
+    assert not sim.step().create
+    sim.wait(1)
+    assert len(sim.step().create) == 2
+
+
+@pytest.mark.parametrize(
+    ("happen", "reason", "words"),
+    [
+        (lambda sim: sim.end(0, 137, out_of_memory=True), "OutOfMemory", "node-0 ran out of memory, with its limit of 2Gi"),
+        (lambda sim: sim.end(0, 1, "Traceback\nNo module named x\n"), "TrainerError", "code 1: No module named x"),
+        (lambda sim: sim.end(0, 0), "TrainerError", "reported no result"),
+        (lambda sim: sim.change(0, failure="low on disk"), "PodFailed", "low on disk"),
+        (lambda sim: sim.fail(0, "Disrupted"), "TrainerError", "it broke"),
+    ],
+    ids=["memory", "no launcher", "no result", "pod", "a pod cannot claim a free retry"],
+)
+def test_each_own_fault_is_named_and_charged(happen, reason, words):
+    sim = Simulation(nodes=1).run()
+    sim.change(0, memory_limit="2Gi")
+    happen(sim)
+    sim.step()
+    assert (sim.status.cause.reason, sim.status.failures) == (reason, 1)
+    assert words in sim.status.cause.message
+
+
+def test_the_history_and_its_messages_are_bounded():
+    sim = Simulation(backoffLimit=100)
+    for _ in range(8):
+        sim.run().fail(0, "TrainerError", "x" * 3000)
+        sim.settle()
+        sim.wait(300)
+    assert [attempt.number for attempt in sim.status.attempts] == [4, 5, 6, 7, 8]
+    assert {len(attempt.message) for attempt in sim.status.attempts} == {1000}

@@ -1,0 +1,138 @@
+"""The objects that the planner builds."""
+
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from finetune_api.names import RESERVED_VARIABLES
+from finetune_operator.planner.naming import pod_name, service_name
+from jobs import DATA_VOLUME, job, pod_spec, trainer
+from simulation import Simulation
+
+
+def objects(**options):
+    return Simulation(**options).plan().create
+
+
+def container(**options):
+    return objects(**options)[1]["spec"]["containers"][0]
+
+
+def variables(pod):
+    return {variable["name"]: variable.get("value") for variable in pod["spec"]["containers"][0]["env"]}
+
+
+def test_the_rendezvous():
+    service, first, _, third = objects(nodes=3, processesPerNode=4)
+    master = f"{first['spec']['hostname']}.{service['metadata']['name']}"
+    expected = {"WORLD_SIZE": "12", "RANK": "8", "LOCAL_RANK": "0", "MASTER_ADDR": master, "MASTER_PORT": "29500"}
+    expected |= {"PET_NNODES": "3", "PET_NPROC_PER_NODE": "4", "PET_NODE_RANK": "2"}
+    expected |= {"PET_MASTER_ADDR": master, "PET_MASTER_PORT": "29500"}
+    assert expected.items() <= variables(third).items()
+    assert variables(third).keys() <= set(RESERVED_VARIABLES)
+    assert (third["spec"]["subdomain"], third["spec"]["restartPolicy"]) == (service["metadata"]["name"], "Never")
+    assert (service["spec"]["clusterIP"], service["spec"]["publishNotReadyAddresses"]) == ("None", True)
+    assert service["spec"]["selector"].items() <= third["metadata"]["labels"].items()
+    assert third["metadata"]["labels"] == {
+        "finetune.dev/job": "job",
+        "finetune.dev/job-uid": "uid-1",
+        "finetune.dev/attempt": "1",
+        "finetune.dev/node": "2",
+    }
+
+
+def test_a_pod_has_shared_memory_and_no_token():
+    spec = objects()[1]["spec"]
+    (shm,) = (mount["name"] for mount in spec["containers"][0]["volumeMounts"] if mount["mountPath"] == "/dev/shm")
+    assert {"name": shm, "emptyDir": {"medium": "Memory"}} in spec["volumes"]
+    assert spec["automountServiceAccountToken"] is False
+
+
+def test_the_trainer_is_sent_only_what_the_user_set():
+    pod = objects(changes={"spec.recipe.training.seed": 1})[1]
+    assert json.loads(variables(pod)["FINETUNE_ASSIGNMENT"])["recipe"]["training"] == {"seed": 1}
+
+
+def test_dollars_in_users_text_are_doubled():
+    pod = objects(env=[{"name": "A", "value": "$(HOME) $$"}], output="/data/$(X)", changes={"spec.recipe.model": "$m"})[1]
+    assert (variables(pod)["A"], variables(pod)["FINETUNE_OUTPUT"]) == ("$$(HOME) $$$$", "/data/$$(X)")
+    assert '"$$m"' in variables(pod)["FINETUNE_ASSIGNMENT"]
+
+
+@given(st.from_regex(r"[a-z0-9]([a-z0-9-]{0,29}[a-z0-9])?(\.[a-z0-9]{1,31})?", fullmatch=True))
+def test_any_job_name_gives_valid_host_names(name):
+    for host in (service_name(job(name)), pod_name(job(name), 99_999, 4095)):
+        assert re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", host)
+
+
+def test_similar_jobs_get_different_names():
+    jobs = [job("a.b"), job("a-b"), job("a-b", {"metadata.uid": "other"}), job("a" * 63), job("a" * 62)]
+    assert len(set(map(service_name, jobs))) == len(jobs)
+
+
+def test_parallelstore():
+    stores = [
+        DATA_VOLUME | {"parallelstore": {"cpuLimit": "0", "memoryLimit": "1Gi"}},
+        {"name": "b", "claimName": "b", "mountPath": "/b", "parallelstore": {"cpuLimit": 2, "memoryLimit": "900Mi"}},
+    ]
+    assert objects(volumes=stores)[1]["metadata"]["annotations"].items() >= {
+        ("gke-parallelstore/volumes", "true"),
+        ("gke-parallelstore/cpu-limit", "0"),
+        ("gke-parallelstore/memory-limit", "1Gi"),
+    }
+
+
+@pytest.mark.parametrize(("extra", "expected"), [({}, None), ({"parallelstore": {}}, "true")])
+def test_the_sidecar_is_asked_for_only_by_parallelstore(extra, expected):
+    annotations = objects(volumes=[DATA_VOLUME | extra])[1]["metadata"]["annotations"]
+    assert annotations.get("gke-parallelstore/volumes") == expected
+
+
+def test_one_claim_at_two_paths_is_one_volume():
+    again = {"name": "in", "claimName": "data", "mountPath": "/in", "subPath": "sets", "readOnly": True}
+    spec = objects(volumes=[DATA_VOLUME, again])[1]["spec"]
+    assert [volume["name"] for volume in spec["volumes"] if "persistentVolumeClaim" in volume] == ["data"]
+    mount = {"name": "data", "mountPath": "/in", "subPath": "sets", "readOnly": True}
+    assert mount in spec["containers"][0]["volumeMounts"]
+
+
+def test_spec_fields_win_over_the_template_which_wins_over_the_runtime():
+    template = trainer(
+        image="template",
+        env=[{"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}, {"name": "B", "value": "$(A)"}],
+        resources={"limits": {"cpu": 1, "memory": "1Gi"}},
+        securityContext={"readOnlyRootFilesystem": False},
+    )
+    merged = container(podTemplate=template, image="spec", env=[{"name": "A", "value": "a"}], resources={"limits": {"cpu": 2}})
+    assert merged["image"] == "spec"
+    assert merged["env"][:2] == [{"name": "A", "value": "a"}, {"name": "B", "value": "$(A)"}]
+    assert merged["resources"] == {"limits": {"cpu": 2, "memory": "1Gi"}}
+    assert merged["securityContext"]["readOnlyRootFilesystem"] is False
+
+
+def test_a_sidecar_is_restricted_too():
+    pod = objects(podTemplate=pod_spec(containers=[{"name": "side", "image": "x"}]))[1]
+    first, second = pod["spec"]["containers"]
+    assert first["name"] == "trainer"
+    assert second["securityContext"] == {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"output": "/elsewhere"}, "spec.output /elsewhere is not under"),
+        ({"output": "/data/../tmp/out"}, "is not under"),
+        ({"output": "/database"}, "is not under"),
+        ({"output": "relative"}, "is not under"),
+        ({"podTemplate": trainer(command=["sh"])}, "the trainer's command"),
+        ({"podTemplate": {"metadata": {"labels": {"finetune.dev/node": "1"}}}}, "finetune.dev/node"),
+    ],
+)
+def test_a_spec_that_cannot_work_gets_no_pods(options, words):
+    sim = Simulation(**options)
+    sim.settle()
+    assert (sim.state, sim.manifests) == (("Pending", "InvalidSpec"), {})
+    assert words in sim.status.cause.message

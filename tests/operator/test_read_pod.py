@@ -1,0 +1,49 @@
+import pytest
+
+from finetune_operator.shell.pods import read_pod
+from simulation import Simulation
+
+RUNNING = {"running": {}}
+ENDED = {"terminated": {"exitCode": 0, "finishedAt": "2026-01-01T00:00:00Z"}}
+
+
+def read(phase="Running", states=None, sidecar=False, **status):
+    pod = Simulation(resources={"limits": {"memory": "2Gi"}}).plan().create[1]
+    pod["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    pod["spec"]["containers"] = [{"name": "side"}] * sidecar + pod["spec"]["containers"]
+    entries = [{"name": name, "state": state} for name, state in (states or {}).items()]
+    return read_pod(pod | {"status": {"phase": phase, "containerStatuses": entries, **status}})
+
+
+def test_the_trainer_decides_and_not_its_sidecar():
+    pod = read(states={"side": RUNNING, "trainer": ENDED}, sidecar=True)
+    assert (pod.phase, pod.active) == ("Succeeded", True)
+    crashed = {"terminated": {"exitCode": 1}}
+    assert read(states={"side": crashed, "trainer": RUNNING}, sidecar=True).phase == "Running"
+    assert read("Failed", {"side": crashed, "trainer": ENDED}, sidecar=True).phase == "Succeeded"
+
+
+def test_a_pod_is_over_when_its_containers_are_though_its_phase_lags():
+    assert read("Running", {"trainer": ENDED}).active is False
+
+
+def test_out_of_memory():
+    pod = read("Failed", {"trainer": {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}})
+    assert (pod.exit.out_of_memory, pod.memory_limit, pod.failure) == (True, "2Gi", None)
+
+
+def test_pod_level_failures():
+    assert read("Failed", reason="Evicted", message="low on disk").failure == "low on disk"
+    init = [{"name": "fetch", "state": {"terminated": {"exitCode": 3}}}]
+    assert read("Failed", initContainerStatuses=init).failure == "the init container fetch exited with code 3."
+
+
+def test_only_an_unusual_wait_is_a_problem():
+    assert read("Pending", {"trainer": {"waiting": {"reason": "ContainerCreating"}}}).waiting is None
+    pulling = {"waiting": {"reason": "ImagePullBackOff", "message": "no such image"}}
+    assert read("Pending", {"trainer": pulling}).waiting.message == "container trainer: no such image"
+
+
+@pytest.mark.parametrize(("ip", "address"), [("127.0.0.2", "127.0.0.2:29501"), ("::1", "[::1]:29501"), (None, None)])
+def test_progress_address(ip, address):
+    assert read(podIP=ip).progress_address == address

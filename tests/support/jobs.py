@@ -1,0 +1,74 @@
+"""Job documents and small data sets."""
+
+import copy
+import json
+import random
+from pathlib import Path
+
+from finetune_api import FineTuneJob, FineTuneRuntime
+from finetune_api.validation import parse
+
+ROOT = Path(__file__).parents[2]
+DATA_VOLUME = {"name": "data", "claimName": "data", "mountPath": "/data"}
+
+
+def document(name="job", changes=None, **spec):
+    """`changes` sets values by dotted path from the top, such as `spec.recipe.model`. None removes one."""
+    recipe = {"task": "text-classification", "model": "owner/model", "data": {"train": "/data/train.jsonl"}}
+    result = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}}
+    result["spec"] = {"recipe": recipe} | copy.deepcopy(spec)
+    for path, value in (changes or {}).items():
+        *steps, last = path.split(".")
+        parent = result
+        for step in steps:
+            parent = parent.setdefault(step, {})
+        if value is None:
+            del parent[last]
+        else:
+            parent[last] = value
+    return result
+
+
+def job(name="job", changes=None, **spec):
+    return parse(FineTuneJob, document(name, {"metadata.uid": "uid-1"} | (changes or {}), **spec))
+
+
+def pod_spec(**fields):
+    return {"spec": fields}
+
+
+def trainer(**fields):
+    return pod_spec(containers=[{"name": "trainer", **fields}])
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def reviews(count, seed=0):
+    pick = random.Random(seed).choice
+    moods = {0: ["awful", "dull", "terrible", "boring"], 1: ["great", "lovely", "wonderful", "superb"]}
+    return [
+        {"text": f"the {pick(['film', 'plot', 'cast'])} was {'really ' * (i % 5)}{pick(moods[i % 2])}", "label": i % 2}
+        for i in range(count)
+    ]
+
+
+def questions(count, seed=0):
+    """Each context has one city in it, among up to 60 words of filler."""
+    pick = random.Random(seed)
+    rows = []
+    for number in range(count):
+        city = pick.choice(["Paris", "Lima", "Oslo", "Cairo", "New York"])
+        before = "It rained all day. " * pick.randrange(8) + "She lives in "
+        context = f"{before}{city}. " + "Nobody came home. " * pick.randrange(8)
+        answers = {"text": [city], "answer_start": [len(before)]}
+        rows.append({"id": f"q{number}", "question": "Where does she live?", "context": context, "answers": answers})
+    return rows
+
+
+def runtime(name="custom", **spec):
+    written = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneRuntime", "metadata": {"name": name}}
+    return parse(FineTuneRuntime, written | {"spec": {"image": f"{name}:1", "default": True} | spec})
