@@ -33,7 +33,7 @@ def _parse_volumes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]
             raise click.BadParameter(f"{pair!r} is not of the form NAME=DIR")
         if name in folders:
             raise click.BadParameter(f"{name} is given twice")
-        folders[name] = Path(folder).expanduser().absolute()
+        folders[name] = Path(folder).expanduser().resolve()
         if not folders[name].is_dir():
             raise click.BadParameter(f"{folder} is not a folder")
     return folders

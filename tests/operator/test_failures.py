@@ -92,7 +92,11 @@ def test_the_next_attempt_waits_for_old_pods_but_not_for_ever():
 @pytest.mark.parametrize(
     ("happen", "reason", "words"),
     [
-        (lambda sim: sim.end(0, 137, out_of_memory=True), "OutOfMemory", "node-0 ran out of memory, with its limit of 2Gi"),
+        (
+            lambda sim: sim.end(0, 137, out_of_memory=True),
+            "OutOfMemory",
+            "node-0 ran out of memory, with its limit of 2Gi",
+        ),
         (lambda sim: sim.end(0, 1, "Traceback\nNo module named x\n"), "TrainerError", "code 1: No module named x"),
         (lambda sim: sim.end(0, 0), "TrainerError", "reported no result"),
         (lambda sim: sim.change(0, failure="low on disk"), "PodFailed", "low on disk"),

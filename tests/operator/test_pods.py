@@ -57,7 +57,9 @@ def test_the_trainer_is_sent_only_what_the_user_set():
 
 
 def test_dollars_in_users_text_are_doubled():
-    pod = objects(env=[{"name": "A", "value": "$(HOME) $$"}], output="/data/$(X)", changes={"spec.recipe.model": "$m"})[1]
+    pod = objects(env=[{"name": "A", "value": "$(HOME) $$"}], output="/data/$(X)", changes={"spec.recipe.model": "$m"})[
+        1
+    ]
     assert (variables(pod)["A"], variables(pod)["FINETUNE_OUTPUT"]) == ("$$(HOME) $$$$", "/data/$$(X)")
     assert '"$$m"' in variables(pod)["FINETUNE_ASSIGNMENT"]
 
@@ -106,7 +108,9 @@ def test_spec_fields_win_over_the_template_which_wins_over_the_runtime():
         resources={"limits": {"cpu": 1, "memory": "1Gi"}},
         securityContext={"readOnlyRootFilesystem": False},
     )
-    merged = container(podTemplate=template, image="spec", env=[{"name": "A", "value": "a"}], resources={"limits": {"cpu": 2}})
+    merged = container(
+        podTemplate=template, image="spec", env=[{"name": "A", "value": "a"}], resources={"limits": {"cpu": 2}}
+    )
     assert merged["image"] == "spec"
     assert merged["env"][:2] == [{"name": "A", "value": "a"}, {"name": "B", "value": "$(A)"}]
     assert merged["resources"] == {"limits": {"cpu": 2, "memory": "1Gi"}}

@@ -1,5 +1,6 @@
 """torchrun itself, with a worker's death by a signal reported in place of its long traceback."""
 
+import logging
 import signal
 import sys
 import traceback
@@ -22,6 +23,8 @@ def _death(exit_code: int) -> str:
 
 def main() -> int:
     mailbox = Mailbox.from_environment()
+    # Its notes on signals and exit codes would stand after the cause, at the end of the log.
+    logging.disable(logging.ERROR)
     try:
         run.run(run.parse_args(sys.argv[1:]))
     except ChildFailedError as error:

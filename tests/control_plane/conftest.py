@@ -1,0 +1,34 @@
+import uuid
+
+import pytest
+
+from kube import CHART, RELEASE, SYSTEM, Namespace, Operator, helm
+from waiting import eventually
+
+
+def restricted_namespace(name):
+    space = Namespace(name)
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    space.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
+    eventually(lambda: space.get("serviceaccounts")["items"])
+    return space
+
+
+@pytest.fixture(scope="session", autouse=True)
+def operator():
+    restricted_namespace(SYSTEM)
+    helm("install", RELEASE, CHART, "--set=progressIntervalSeconds=1", "--set=allow.serviceAccounts={trusted}")
+    running = Operator()
+    running.start()
+    yield running
+    assert running.stop() == 0
+    log = running.log.read_text()
+    assert "Traceback" not in log, log
+    assert "forbidden: User" not in log, log
+
+
+@pytest.fixture
+def space():
+    created = restricted_namespace(f"test-{uuid.uuid4().hex[:8]}")
+    yield created
+    created.kubectl("delete", "ftj", "--all", "--wait=false")

@@ -1,0 +1,52 @@
+"""What the API server makes of the generated CRDs."""
+
+import pytest
+
+from job_cases import INVALID, VALID
+from jobs import DATA_VOLUME, ROOT, document
+from kube import Namespace
+from training import finetune
+
+DRY = "--dry-run=server"
+DEFAULT = Namespace("default")
+
+
+@pytest.mark.parametrize("case", INVALID)
+def test_a_wrong_job_is_refused_by_its_field(case):
+    changes, mention = INVALID[case]
+    done = DEFAULT.apply(document(changes=changes), DRY, check=False)
+    assert done.returncode == 1
+    assert mention in done.stderr
+
+
+@pytest.mark.parametrize("case", VALID)
+def test_a_right_job_is_taken(case):
+    assert "created" in DEFAULT.apply(document(changes=VALID[case]), DRY).stdout
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
+def test_an_example_and_what_it_renders_are_taken(space, path):
+    assert "created" in space.apply(path.read_text(), DRY).stdout
+    assert space.apply(finetune("render", path).stdout, DRY).stdout.count("created") == 3
+
+
+@pytest.mark.parametrize(
+    ("field", "before", "after"),
+    [
+        ("recipe", {}, {"spec.recipe.training.epochs": 1}),
+        ("output", {}, {"spec.output": "/data/out"}),
+        ("output", {"spec.output": "/data/out"}, {}),
+        ("volumes", {"spec.volumes": [DATA_VOLUME]}, {"spec.volumes": [DATA_VOLUME | {"claimName": "other"}]}),
+    ],
+)
+def test_some_fields_change_only_with_run_id(space, field, before, after):
+    space.apply(document(changes=before))
+    refused = space.apply(document(changes=after), check=False)
+    assert f"{field} can change only together with runId" in refused.stderr
+    space.apply(document(changes=before, nodes=2))
+    space.apply(document(changes=after, runId="2"))
+
+
+def test_explain_describes_a_field_and_its_default():
+    explained = DEFAULT.kubectl("explain", "ftj.spec.recipe.training.learningRate").stdout
+    assert "The peak learning rate of AdamW. Default: 5e-05." in explained

@@ -1,0 +1,102 @@
+"""The commands, as far as they go without training."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from finetune_api.kubectl_yaml import parse_documents
+from finetune_client.cli import main
+from finetune_client.job_file import read_job_file
+from finetune_client.local.adapt import adapt
+from finetune_client.local.environment import Placement, process_environment
+from jobs import DATA_VOLUME, document, pod_spec, runtime
+from simulation import Simulation
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*documents):
+        path = tmp_path / "job.yaml"
+        path.write_text("\n---\n".join(map(json.dumps, documents)))
+        return path
+
+    return write
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("command", [["run"], ["run", "--json"], ["render"]])
+def test_a_wrong_file_exits_with_2_and_names_the_field(write, command):
+    result = invoke(*command, write(document(node=2)))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "spec.node: unknown field; did you mean nodes?" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("documents", "options", "words"),
+    [
+        ([], [], "but holds none"),
+        ([{"kind": "Job"}], [], "but holds Job"),
+        ([document(), document()], [], "needs one object"),
+        ([document()], ["--volume", "data"], "NAME=DIR"),
+        ([document()], ["--volume", "data=/no/such/folder"], "is not a folder"),
+        ([document(volumes=[DATA_VOLUME])], ["--volume", "dta=."], "no such volume (it has data)"),
+        ([document(nodes=65)], [], "runs 64 at most"),
+        ([document(resources={"limits": {"amd.com/gpu": 1}})], [], "amd.com/gpu"),
+    ],
+)
+def test_run_refuses_what_cannot_start(write, documents, options, words):
+    result = invoke("run", write(*documents), *options)
+    assert result.exit_code == 2
+    assert words in result.stderr
+
+
+def test_render_prints_the_objects_and_keeps_text_as_text(write):
+    texts = ["2e-5", "y", "no", "007", "", "a: b\n 語 #", "1_0", "null"]
+    env = [{"name": f"V{number}", "value": text} for number, text in enumerate(texts)]
+    result = invoke("render", write({"kind": "PersistentVolumeClaim"}, document(nodes=2, env=env)))
+    service, *pods = parse_documents(result.stdout.encode())
+    assert (service["kind"], [pod["kind"] for pod in pods], result.stderr) == ("Service", ["Pod", "Pod"], "")
+    assert pods[1]["spec"]["containers"][0]["env"][: len(env)] == env
+
+
+def test_render_uses_a_runtime_in_the_file_and_warns_of_the_limits(write):
+    job = document(runtime="custom", podTemplate=pod_spec(hostIPC=True))
+    result = invoke("render", write(runtime(default=False).as_written(), job))
+    assert (result.exit_code, "image: custom:1" in result.stdout) == (0, True)
+    assert "would refuse this. The job may not ask for hostIPC" in result.stderr
+
+
+def adapted(path, **folders):
+    with path.open("rb") as file:
+        return adapt(read_job_file(file), {name: Path(folder) for name, folder in folders.items()})
+
+
+def test_paths_map_to_the_innermost_volume(write):
+    volumes = [DATA_VOLUME, {"name": "inner", "claimName": "c", "mountPath": "/data/inner/"}]
+    changes = {"spec.recipe.data.eval": "/database/eval.json"}
+    job = document(changes=changes, volumes=volumes, output="/data/inner/out", env=[{"name": "A", "value": "/data"}])
+    spec = adapted(write(job), data="/one", inner="/two").job.spec
+    assert (spec.recipe.data.train, spec.recipe.data.eval) == ("/one/train.jsonl", "/database/eval.json")
+    assert (spec.output, spec.env[0].value, spec.recipe.model) == ("/two/out", "/one", "owner/model")
+
+
+def test_what_means_nothing_locally_is_named(write):
+    secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}
+    limits = {"limits": {"memory": "1Gi", "nvidia.com/gpu": 1}}
+    job = document(runtime="teams", image="x", env=[secret], resources=limits, volumes=[DATA_VOLUME])
+    assert adapted(write(job)).notes == [
+        "paths under /data are used as they are. To map them, add --volume data=DIR.",
+        "these fields mean nothing on this machine: runtime, image, resources.limits.memory, env.TOKEN.valueFrom.",
+    ]
+
+
+@pytest.mark.parametrize(("inherited", "share"), [({}, "2,3"), ({"CUDA_VISIBLE_DEVICES": "4,5,7"}, "7")])
+def test_gpus_and_cores_are_shared_out(inherited, share):
+    second = Simulation(resources={"limits": {"nvidia.com/gpu": 2}}).plan().create[2]["spec"]["containers"][0]
+    environment = process_environment(second, Placement(1, "127.0.0.1:2", Path("/x")), inherited, cores=8)
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["OMP_NUM_THREADS"]) == (share, "2")

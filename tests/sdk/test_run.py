@@ -1,0 +1,154 @@
+"""`finetune run`, with real launchers, torchrun and ranks."""
+
+import contextlib
+import json
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from safetensors.torch import load_file
+
+from jobs import DATA_VOLUME, ROOT, document, questions, reviews, write_lines
+from training import FINETUNE, finetune, predictions, recipe_for, run_here
+from waiting import eventually
+
+
+def job_file(folder, recipe, **spec):
+    path = folder / "job.yaml"
+    path.write_text(yaml.safe_dump(document(recipe=recipe, **spec)))
+    return path
+
+
+@contextlib.contextmanager
+def started(path):
+    """Yields the command once it trains, and checks afterwards that none of its processes is left."""
+    command = [*FINETUNE, "run", path, "--json"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+        try:
+            assert any("step 1/" in line for line in run.stderr)
+            children = run.children(recursive=True)
+            yield run
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                run.kill()
+    eventually(lambda: not any(map(is_alive, children)))
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def worker(run, rank):
+    ranks = [p for p in run.children(recursive=True) if "-u" in p.cmdline()]
+    return next(p for p in ranks if p.environ()["RANK"] == str(rank))
+
+
+def test_two_nodes_of_two_processes_train_as_one_process_does(tmp_path, tiny):
+    # 9 rows in batches of 7 leave two ranks without a row, and so do 3 evaluation examples.
+    settings = {"epochs": 2, "globalBatchSize": 7, "dropout": 0, "learningRate": 1e-4}
+    recipe = recipe_for(tmp_path, tiny, questions(12), "question-answering", {"evalFraction": 0.25}, **settings)
+    alone = run_here(tmp_path, recipe, "alone")
+
+    recipe["data"]["train"] = "/data/train.jsonl"
+    recipe["training"]["microBatchSize"] = 1
+    odd = "out $(HOME) $$ `x` 語"
+    path = job_file(tmp_path, recipe, nodes=2, processesPerNode=2, volumes=[DATA_VOLUME], output=f"/data/{odd}")
+    run = finetune("run", path, "--volume", f"data={tmp_path}", "--json")
+
+    assert run.returncode == 0, run.stderr
+    printed = json.loads(run.stdout)
+    assert printed["spec"]["output"] == f"/data/{odd}"
+    status = printed["status"]
+    assert (status["phase"], status["progress"]["summary"]) == ("Complete", "4/4")
+    assert status["result"]["metrics"] == pytest.approx(alone.metrics, abs=1e-4)
+    assert predictions(tmp_path / odd) == predictions(tmp_path / "alone")
+    ours, theirs = (load_file(tmp_path / name / "model/model.safetensors") for name in (odd, "alone"))
+    # Softmax cancels these biases, so their gradient is rounding noise, which AdamW scales up to full steps.
+    compared = [name for name in ours if not name.endswith(("key.bias", "qa_outputs.bias", "1.output.LayerNorm.bias"))]
+    assert max((ours[name] - theirs[name]).abs().max() for name in compared) < 2e-5
+    for rank in range(4):
+        assert f"WORLD_SIZE=4 RANK={rank} LOCAL_RANK={rank % 2}" in run.stderr
+
+
+def test_a_terminal_gets_a_bar_and_stdout_a_summary(tmp_path, tiny):
+    path = job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(64), maxSteps=60, logEverySteps=25))
+    (tmp_path / "tokenize.py").write_text("raise SystemExit('the working folder is on the path')")
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "200"}
+    command = [FINETUNE[0], "-P", *FINETUNE[1:], "run", path]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=terminal, text=True, cwd=tmp_path, env=environment
+    ) as run:
+        os.close(terminal)
+        drawn = b""
+        with contextlib.suppress(OSError), os.fdopen(screen, "rb", buffering=0) as output:
+            while chunk := output.read(65536):
+                drawn += chunk
+        summary = run.stdout.read()
+    assert run.returncode == 0, drawn
+    assert " left" in drawn.decode()
+    assert "step 50/60, epoch" in drawn.decode()
+    assert summary.startswith("job is complete.\n  trained  60 steps on 64 examples in ")
+    assert summary.endswith("not kept, because spec.output is not set\n")
+
+
+def test_bad_input_fails_at_once_with_its_cause(tmp_path, tiny):
+    recipe = recipe_for(tmp_path, tiny, [{"body": "a", "label": 1}])
+    run = finetune("run", job_file(tmp_path, recipe, nodes=2), "--json")
+    status = json.loads(run.stdout)["status"]
+    failed = status["conditions"][-1]
+    assert (run.returncode, failed["type"], failed["reason"], status["restarts"]) == (1, "Failed", "InvalidInput", 0)
+    assert "has no text column" in failed["message"]
+    assert "Traceback" not in run.stderr
+
+
+def test_a_gpu_job_does_not_train_on_the_cpu(tmp_path, tiny):
+    path = job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(8)), resources={"limits": {"nvidia.com/gpu": 1}})
+    run = finetune("run", path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert (run.returncode, run.stdout) == (1, "")
+    assert "job failed (InvalidInput): The job needs 1 of nvidia.com/gpu" in run.stderr
+
+
+def test_a_killed_rank_is_named_and_all_nodes_start_again(tmp_path, tiny):
+    recipe = recipe_for(tmp_path, tiny, reviews(64), maxSteps=60)
+    with started(job_file(tmp_path, recipe, nodes=2)) as run:
+        worker(run, 1).kill()
+        status = json.loads(run.communicate()[0])["status"]
+    assert (status["phase"], status["restarts"], status["failures"]) == ("Complete", 1, 1)
+    assert status["attempts"][0]["message"].startswith("On node-1, rank 1 was killed by SIGKILL")
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["interrupt", "kill"])
+def test_ending_the_command_ends_its_nodes(tmp_path, tiny, number, code):
+    with started(job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(64), epochs=10_000))) as run:
+        run.send_signal(number)
+        run.communicate()
+        assert run.returncode == code
+
+
+def test_the_demo_learns(tmp_path):
+    environment = os.environ | {"PATH": f"{Path(FINETUNE[0]).parent}:{os.environ['PATH']}"}
+    printed = subprocess.check_output([ROOT / "examples/demo/local.sh", tmp_path], text=True, env=environment)
+    accuracy = next(float(line.split()[1]) for line in printed.splitlines() if "accuracy" in line)
+    assert accuracy > 0.95
+    assert printed.endswith("It goes to: delivery\n")
+
+
+@pytest.mark.parametrize("name", ["squad", "imdb"])
+def test_the_examples_run_on_small_data(tmp_path, name):
+    example = yaml.safe_load((ROOT / f"examples/{name}.yaml").read_text())
+    recipe = example["spec"]["recipe"]
+    rows = questions(10) if name == "squad" else reviews(10)
+    for file in filter(None, map(recipe["data"].get, ("train", "eval"))):
+        write_lines(tmp_path / file.removeprefix("/data/"), rows)
+    volumes = ["--volume", f"data={tmp_path}", "--volume", f"runs={tmp_path}"]
+    run = finetune("run", ROOT / f"examples/{name}.yaml", *volumes)
+    assert run.returncode == 0, run.stderr
+    assert len(predictions(tmp_path / name)) == (2 if name == "squad" else 10)

@@ -1,0 +1,124 @@
+"""kubectl, Helm and the operator, for the throwaway control plane."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+from jobs import ROOT
+from waiting import eventually
+
+CHART = ROOT / "helm/finetune-operator"
+SYSTEM = "finetune-system"
+RELEASE = "finetune-operator"
+
+
+def cluster_folder():
+    """Never the user's own context: only the cluster that hack/cluster started."""
+    assert "FINETUNE_TEST_CLUSTER" in os.environ, "run these tests with `make test-control-plane`"
+    return Path(os.environ["FINETUNE_TEST_CLUSTER"])
+
+
+def _run(program, *arguments, send=None, check=True):
+    command = [program, f"--kubeconfig={cluster_folder() / 'kubeconfig'}", *map(str, arguments)]
+    text = send if isinstance(send, str | None) else json.dumps(send)
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+def helm(*arguments, **options):
+    return _run("helm", "--namespace", SYSTEM, *arguments, **options)
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def kubectl(self, *arguments, **options):
+        return _run("kubectl", "--namespace", self.name, *arguments, **options)
+
+    def apply(self, document, *flags, **options):
+        return self.kubectl("apply", "-f", "-", *flags, send=document, **options)
+
+    def get(self, *what):
+        return json.loads(self.kubectl("get", *what, "-o", "json").stdout)
+
+    def patch(self, kind, name, patch, *flags, **options):
+        return self.kubectl("patch", kind, name, "--type=merge", "-p", json.dumps(patch), *flags, **options)
+
+    def pods(self, attempt=None):
+        selector = ["-l", f"finetune.dev/attempt={attempt}"] if attempt else []
+        return self.get("pods", *selector)["items"]
+
+    def await_pods(self, count, attempt=1):
+        return eventually(lambda: len(pods := self.pods(attempt)) == count and pods)
+
+    def await_reason(self, reason, job="job"):
+        """Returns the status, once its Running condition has the reason."""
+
+        def status():
+            found = self.get("ftj", job).get("status", {})
+            return found if [c for c in found.get("conditions", []) if c["reason"] == reason] else None
+
+        return eventually(status)
+
+    def bind(self, pod):
+        """Assigns the pod to a node, which need not exist, so that the scheduler leaves its status alone."""
+        name = pod["metadata"]["name"]
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": "node"}}
+        self.kubectl("create", f"--raw=/api/v1/namespaces/{self.name}/pods/{name}/binding", "-f", "-", send=binding)
+
+    def set_trainer(self, pod, state, ip=None):
+        """Writes what a kubelet would. This cluster has none."""
+        code = state.get("terminated", {}).get("exitCode")
+        container = {"name": "trainer", "image": "x", "imageID": "", "ready": False, "restartCount": 0, "state": state}
+        status = {"phase": {None: "Running", 0: "Succeeded"}.get(code, "Failed"), "containerStatuses": [container]}
+        status |= {"podIP": ip, "podIPs": [{"ip": ip}]} if ip else {}
+        self.patch("pod", pod["metadata"]["name"], {"status": status}, "--subresource=status")
+
+
+class Operator:
+    """The operator as a process, with the arguments, configuration and rights that the chart gives its pod."""
+
+    def __init__(self):
+        self._process = None
+        self.log = cluster_folder() / "operator.log"
+
+    def start(self):
+        system, folder = Namespace(SYSTEM), cluster_folder()
+        pod = system.get("deployment", RELEASE)["spec"]["template"]["spec"]
+        (folder / "config.yaml").write_text(system.get("configmap", RELEASE)["data"]["config.yaml"])
+        settings = json.loads((folder / "kubeconfig").read_text())
+        token = system.kubectl("create", "token", pod["serviceAccountName"]).stdout.strip()
+        settings["users"][0]["user"]["token"] = token
+        (folder / "operator-kubeconfig").write_text(json.dumps(settings))
+
+        (container,) = pod["containers"]
+        mount = container["volumeMounts"][0]["mountPath"]
+        arguments = [argument.replace(mount, str(folder)) for argument in container["args"]]
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "finetune_operator", *arguments],
+                env=environment | {"KUBECONFIG": str(folder / "operator-kubeconfig")},
+                stdout=log,
+                stderr=log,
+            )
+        self._port = container["ports"][0]["containerPort"]
+        eventually(lambda: self.fetch(container["startupProbe"]["httpGet"]["path"]))
+
+    def fetch(self, path):
+        assert self._process.poll() is None, self.log.read_text()
+        try:
+            with urllib.request.urlopen(f"http://127.0.0.1:{self._port}{path}", timeout=5) as response:
+                return response.read().decode()
+        except OSError:
+            return None
+
+    def stop(self, number=signal.SIGTERM):
+        self._process.send_signal(number)
+        return self._process.wait(30)

@@ -1,0 +1,63 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
+
+from finetune_trainer.errors import InvalidInput
+from finetune_trainer.tasks.classification.examples import label_key
+from finetune_trainer.tasks.classification.labels import positive_class, settle_labels
+from finetune_trainer.tasks.classification.metrics import classification_metrics
+
+
+def labels(values, names=None):
+    return settle_labels({label_key(value): json.dumps(value) for value in values}, names)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1), st.sampled_from([None, 0, 1]))
+def test_metrics_equal_scikit_learns(pairs, positive):
+    truth, predicted = (
+        [value if positive is None else value % 2 for value in side] for side in zip(*pairs, strict=True)
+    )
+    average = {"average": "macro"} if positive is None else {"pos_label": positive}
+    assert classification_metrics(truth, predicted, positive) == pytest.approx(
+        {
+            "accuracy": accuracy_score(truth, predicted),
+            "f1": f1_score(truth, predicted, zero_division=0, **average),
+            "matthews_correlation": matthews_corrcoef(truth, predicted),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "names", "expected"),
+    [
+        ([10, 2, 1], None, [("1", 1), ("2", 2), ("10", 10)]),
+        ([True, False], None, [("false", False), ("true", True)]),
+        ([1.0, 0.0], None, [("0", 0.0), ("1", 1.0)]),
+        (["pos", "neg"], None, [("neg", "neg"), ("pos", "pos")]),
+        (["pos", "neg"], ["pos", "neg"], [("pos", "pos"), ("neg", "neg")]),
+        ([2, 0], ["low", "mid", "high"], [("low", 0), ("mid", 1), ("high", 2)]),
+    ],
+)
+def test_labels_keep_their_spelling(values, names, expected):
+    assert repr([(label.name, label.spelling) for label in labels(values, names)]) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "names", "message"),
+    [([1], None, "Two classes"), ([1, 2], ["a", "b"], "0 to 1, but the data has 1, 2"), ([0, 1], ["a", "a"], "twice")],
+)
+def test_labels_that_do_not_fit(values, names, message):
+    with pytest.raises(InvalidInput, match=message):
+        labels(values, names)
+
+
+def test_the_positive_class():
+    two = labels([0, 1], ["spam", "ham"])
+    assert [positive_class(two, choice) for choice in (None, "spam", 0, "1")] == [1, 0, 0, 1]
+    assert positive_class(labels([0, 1, 2]), None) is None
+    with pytest.raises(InvalidInput, match="but the labels are spam, ham"):
+        positive_class(two, "eggs")

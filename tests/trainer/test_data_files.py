@@ -1,0 +1,149 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import pytest
+
+from finetune_api.recipe import Data
+from finetune_api.validation import parse
+from finetune_trainer.data.examples import load_examples
+from finetune_trainer.data.formats import json_files
+from finetune_trainer.errors import InvalidInput
+from finetune_trainer.tasks import TASKS
+
+ROWS = [{"text": "café \u2028 NA", "label": 1}, {"text": "007", "label": 0}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CONTEXT = "Tom met Ann in Rome. Ann stayed."
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="data.jsonl", task="text-classification", **data):
+        if isinstance(content, list):
+            content = "\n".join(map(json.dumps, content))
+        if content is not None:
+            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        settings = parse(Data, {"train": str(tmp_path / name), **data})
+        return list(load_examples(settings, TASKS[task].reader, 0, tmp_path).train)
+
+    return read
+
+
+FORMS = {
+    "data.jsonl": LINES,
+    "lines.json": LINES,
+    "list.json": json.dumps(ROWS),
+    "indented.jsonl": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "WINDOWS.JSONL": LINES.replace("\n", "\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "blank.ndjson": "\n" + LINES.replace("\n", "\n \n"),
+    "spelling.jsonl": LINES.replace('"text"', '" Text"', 1).replace('"label"', '"LABEL"'),
+    "v1.1.jsonl.gz": gzip.compress(LINES.encode()),
+    "data.jsonl.xz": lzma.compress(LINES.encode("utf-16")),
+    "data.json.bz2": bz2.compress(LINES.encode()),
+    "unnamed-gzip.jsonl": gzip.compress(LINES.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_examples(read, name):
+    examples = read(FORMS[name], name)
+    assert [(x.id, x.text, x.label) for x in examples] == [("0", ROWS[0]["text"], "1"), ("1", "007", "0")]
+
+
+BAD = {
+    "missing": (None, {}, r"data.jsonl does not exist\. .* holds nothing"),
+    "empty": ("\n", {}, "has no rows"),
+    "broken line": (LINES + '{"text": oops}\n', {}, r"line 3, column 10: not valid JSON: .*oops"),
+    "broken first line": ('{"text": oops}\n' + LINES, {}, "line 1, column 10"),
+    "cut short": (LINES + '{"text": "a", ', {}, "line 3, .*found the end"),
+    "broken document": ('[\n{"text": "a"},\n}', {}, "line 3, column 1"),
+    "not objects": ("[1, 2]", {}, "item 1: expected an object with columns, found 1"),
+    "latin-1": (LINES.encode() + b'{"text": "\xe9"}', {}, "line 3: the byte 0xE9 is not UTF-8"),
+    "damaged archive": (gzip.compress(LINES.encode())[:-12], {}, "damaged or cut short"),
+    "deep": ("[" * 100_000, {}, "nested too deeply"),
+    "no column": ([{"body": "a", "label": 1}], {}, "no text column. Its columns are: body, label"),
+    "wrong column": (LINES, {"columns": {"label": "stars"}}, "no column 'stars', which data.columns.label names"),
+    "wrong position": (LINES, {"columns": {"text": 2}}, "no column 2"),
+    "list as text": ([{"text": ["a"], "label": 1}], {}, "line 1: the text should be text"),
+    "score as label": ([{"text": "a", "label": 3.8}], {}, "line 1: the label 3.8 is a score"),
+    "no labels": ([{"text": "a", "label": -1}], {}, "no usable rows: skipped 1 row with no label"),
+    "few texts": ([*ROWS, {"label": 1}, {"label": 0}], {}, r"too many rows .* no text \(first at line 3\)"),
+    "nothing to split": (ROWS[:1], {"evalFraction": 0.5}, "has one example"),
+}
+
+
+@pytest.mark.parametrize("case", BAD)
+def test_bad_data_is_refused_with_its_cause(read, case):
+    content, data, message = BAD[case]
+    with pytest.raises(InvalidInput, match=message):
+        read(content, **data)
+
+
+def test_an_unknown_format_is_refused(read):
+    with pytest.raises(InvalidInput, match=r"must end in \.json"):
+        read("text,label\n", "data.xlsx")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_huge_value_is_refused(read, monkeypatch, indent):
+    monkeypatch.setattr(json_files, "MAX_VALUE_CHARACTERS", 50)
+    with pytest.raises(InvalidInput, match="more than 50 characters"):
+        read(json.dumps(ROWS, indent=indent))
+
+
+def test_columns_by_name_or_position_and_ids_as_written(read):
+    (example,) = read(
+        [{"idx": "a-1", "x": "one", "y": "two", "z": "no"}], columns={"text": 1, "textPair": "y", "label": 3}
+    )
+    assert (example.id, example.text, example.text_pair, example.label) == ('"a-1"', "one", "two", "no")
+
+
+def test_unlabelled_rows_are_counted_and_ids_stay_positions(read, caplog):
+    examples = read([{"text": "a"}, {"text": "b", "label": -1}, {"text": "half \ud83d", "label": 1.0}])
+    assert [(x.id, x.text, x.label) for x in examples] == [("2", "half \ufffd", "1")]
+    assert "skipped 2 rows with no label, or the label -1 (first at line 1)" in caplog.text
+
+
+def flat(answers):
+    return [{"id": "q", "question": "Where?", "context": CONTEXT, "answers": answers}]
+
+
+ROME = {"text": "Rome", "answer_start": 15}
+NESTED = {
+    "version": "1.1",
+    "data": [{"paragraphs": [{"context": CONTEXT, "qas": [{"id": "q", "question": "Where?", "answers": [ROME]}]}]}],
+}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(NESTED),
+        json.dumps(NESTED | {"description": "more"}, indent=1),
+        flat([ROME]),
+        flat(ROME),
+        flat({"text": ["Rome"], "answer_start": [15]}),
+        flat([{"text": " Rome", "answer_start": 14}]),
+        flat([{"text": "Rome", "answer_start": 2}]),
+        flat("Rome"),
+    ],
+)
+def test_every_shape_of_answer_gives_the_same_question(read, content):
+    (example,) = read(content, task="question-answering")
+    assert (example.id, example.context, example.answers, example.start, example.end) == (
+        '"q"',
+        CONTEXT,
+        ["Rome"],
+        15,
+        19,
+    )
+
+
+def test_an_answer_that_occurs_twice_needs_its_offset(read):
+    (example,) = read(flat({"text": "Ann", "answer_start": 22}), task="question-answering")
+    assert example.start == 21
+    with pytest.raises(InvalidInput, match="no plain place"):
+        read(flat("Ann"), task="question-answering")

@@ -1,0 +1,55 @@
+import pytest
+
+from finetune_api.messages import Outcome
+from finetune_api.status import Progress
+from finetune_trainer.launcher.supervisor import worker_environment
+from finetune_trainer.launcher.threads import cpu_limit, threads_per_process
+from finetune_trainer.mailbox import Mailbox
+
+
+@pytest.mark.parametrize(
+    ("files", "limit"),
+    [
+        ({"cpu.max": "200000 100000\n"}, 2),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "50000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+        ({}, None),
+    ],
+)
+def test_the_cpu_limit_in_both_cgroup_versions(tmp_path, files, limit):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert cpu_limit(tmp_path) == limit
+
+
+@pytest.mark.parametrize(
+    ("limit", "cores", "processes", "threads"),
+    [(2, 96, 1, 2), (8, 96, 4, 2), (0.5, 96, 1, 1), (None, 8, 2, 4), (16, 4, 1, 4)],
+)
+def test_threads(limit, cores, processes, threads):
+    assert threads_per_process(limit, cores, processes) == threads
+
+
+def test_the_users_settings_win_and_an_unwritable_home_is_avoided(tmp_path):
+    environment = worker_environment({"OMP_NUM_THREADS": "7", "HOME": str(tmp_path / "absent")}, tmp_path, 2)
+    assert (environment["OMP_NUM_THREADS"], environment["HF_HOME"]) == ("7", str(tmp_path / "huggingface"))
+    assert "HF_HOME" not in worker_environment({"HOME": str(tmp_path)}, tmp_path, 2)
+
+
+def test_the_first_real_fault_is_reported(tmp_path):
+    mailbox = Mailbox(tmp_path)
+    mailbox.post_fault("rank-0", "PeerLost", "lost")
+    mailbox.post_fault("rank-1", "TrainerError", "first\nline")
+    mailbox.post_fault("rank-1", "TrainerError", "exited")
+    mailbox.post_fault("rank-2", "TrainerError", "later")
+    assert mailbox.first_fault().message == "first line"
+
+
+@pytest.mark.parametrize("character", ['"', "\\", "語", "\x01", "\udc80"], ids=ascii)
+def test_any_fault_fits_a_termination_message(tmp_path, character):
+    mailbox = Mailbox(tmp_path)
+    mailbox.post_fault("rank-0", "TrainerError", "x" + character * 10_000)
+    outcome = Outcome(fault=mailbox.first_fault(), progress=Progress(step=1, total_steps=2, epoch=0.5))
+    assert Outcome.decode(outcome.encode().encode()).fault.message.startswith("x")

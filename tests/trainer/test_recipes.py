@@ -1,0 +1,187 @@
+"""Whole recipes on a real model, in this process."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
+
+from finetune_trainer.errors import Diverged, InvalidInput
+from finetune_trainer.predict import predict
+from jobs import questions, reviews, write_lines
+from training import predictions, recipe_for, run_here
+
+QA = "question-answering"
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("classifier")
+    data = {"evalFraction": 0.2, "labelNames": ["negative", "positive"]}
+    recipe = recipe_for(folder, tiny, reviews(200), data=data, epochs=4, learningRate=1e-3, globalBatchSize=16)
+    return run_here(folder, recipe), folder / "out"
+
+
+@pytest.fixture(scope="module")
+def answerer(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("answerer")
+    data = {"eval": str(write_lines(folder / "eval.jsonl", questions(20, seed=1)))}
+    recipe = recipe_for(
+        folder, tiny, questions(100), QA, data, epochs=3, learningRate=1e-3, maxLength=32, globalBatchSize=16
+    )
+    return run_here(folder, recipe), folder / "out"
+
+
+def test_a_classifier_learns_and_plain_transformers_agrees_with_its_predictions(classifier):
+    result, output = classifier
+    assert (result.train_examples, result.eval_examples, result.metrics["accuracy"]) == (160, 40, 1)
+    assert list(result.metrics) == ["loss", "accuracy", "f1", "matthews_correlation"]
+    lines = predictions(output)
+    assert [line["id"] for line in lines] == sorted(line["id"] for line in lines)
+
+    model = AutoModelForSequenceClassification.from_pretrained(result.model)
+    texts = [reviews(200)[line["id"]]["text"] for line in lines]
+    logits = model(**AutoTokenizer.from_pretrained(result.model)(texts, padding=True, return_tensors="pt")).logits
+    assert logits.argmax(-1).tolist() == [line["prediction"] for line in lines]
+    assert model.config.id2label == {0: "negative", 1: "positive"}
+    truth = torch.tensor([line["id"] % 2 for line in lines])
+    assert result.metrics["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, truth).item(), abs=1e-5)
+
+
+def test_answers_are_found_across_windows(answerer):
+    result, output = answerer
+    assert (result.metrics["exact_match"], result.metrics["f1"]) == (100, 100)
+    assert predictions(output) == [
+        {"id": q["id"], "prediction": q["answers"]["text"][0]} for q in questions(20, seed=1)
+    ]
+    _, report = AutoModelForQuestionAnswering.from_pretrained(result.model, output_loading_info=True)
+    assert not report["missing_keys"]
+
+
+def test_predict(classifier, answerer):
+    assert predict(classifier[1] / "model", {"text": "the film was awful"})["label"] == "negative"
+    context = "It rained all day. " * 30 + "She lives in Oslo."
+    answer = predict(answerer[1] / "model", {"question": "Where does she live?", "context": context})
+    assert answer == {"prediction": "Oslo", "start": len(context) - 5, "end": len(context) - 1}
+    with pytest.raises(InvalidInput, match="Give it --question and --context"):
+        predict(answerer[1] / "model", {"text": "a"})
+    with pytest.raises(InvalidInput, match=r"Did you mean .*model\?"):
+        predict(answerer[1], {"text": "a"})
+
+
+def test_format_1_of_an_exported_model(classifier, answerer):
+    """Models with exactly these settings exist, and every later release must read them."""
+    labels = [{"name": "negative", "value": 0}, {"name": "positive", "value": 1}]
+    assert [json.loads((output / "model/finetune.json").read_text()) for _, output in (classifier, answerer)] == [
+        {"formatVersion": 1, "task": "text-classification", "maxLength": 512, "labels": labels, "pairs": False},
+        {"formatVersion": 1, "task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False},
+    ]
+
+
+def test_the_weights_are_as_readable_as_the_rest(classifier):
+    assert len({path.stat().st_mode for path in (classifier[1] / "model").iterdir()}) == 1
+
+
+def test_zero_epochs_evaluates_the_model_as_it_is(classifier, tmp_path):
+    result, _ = classifier
+    again = run_here(
+        tmp_path, recipe_for(tmp_path, result.model, reviews(200), data={"evalFraction": 0.2}, epochs=0), None
+    )
+    assert (again.metrics, again.model, again.train_seconds) == (result.metrics, None, 0)
+
+
+def test_both_texts_of_a_pair_are_read(tmp_path, tiny):
+    rows = [{"sentence1": "a review", "sentence2": row["text"], "label": bool(row["label"])} for row in reviews(200)]
+    result = run_here(
+        tmp_path, recipe_for(tmp_path, tiny, rows, data={"evalFraction": 0.1}, learningRate=1e-3, epochs=6)
+    )
+    assert result.metrics["accuracy"] == 1
+    assert predict(Path(result.model), {"text": "a review", "textPair": "the plot was great"})["prediction"] is True
+
+
+def test_unanswerable_questions_are_learnt_without_a_flag(tmp_path, tiny):
+    silent = [{"question": "Where does she live?", "context": "Nobody came home. " * 3, "answers": []}] * 50
+    recipe = recipe_for(
+        tmp_path, tiny, questions(50) + silent, QA, {"evalFraction": 0.2}, learningRate=1e-3, maxSteps=25
+    )
+    assert run_here(tmp_path, recipe).metrics["exact_match"] == 100
+    assert "" in [line["prediction"] for line in predictions(tmp_path / "out")]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"seed": 1},
+        {"dropout": 0.5},
+        {"weightDecay": 0.5},
+        {"maxGradNorm": 0},
+        {"warmupRatio": 1},
+        {"schedule": "cosine"},
+    ],
+    ids=str,
+)
+def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, tiny, setting):
+    def weights(**training):
+        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), maxSteps=3, globalBatchSize=2, **training))
+        return (tmp_path / "out/model/model.safetensors").read_bytes()
+
+    first, second, changed = map(hash, (weights(), weights(), weights(**setting)))
+    assert first == second != changed
+
+
+def test_a_second_export_leaves_nothing_of_the_first(tmp_path, tiny):
+    run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data={"evalFraction": 0.5}, epochs=0))
+    run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0))
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model"]
+
+
+def test_a_diverged_model_is_not_kept(tmp_path, tiny):
+    with pytest.raises(Diverged, match=r"step \d"):
+        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), learningRate=1e30, maxSteps=5))
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_an_output_is_checked_before_training(tmp_path, tiny, classifier):
+    recipe = recipe_for(tmp_path, tiny, reviews(8))
+    with pytest.raises(InvalidInput, match=r"train.jsonl/out cannot be written by UID \d+"):
+        run_here(tmp_path, recipe, "train.jsonl/out")
+    (tmp_path / "out/model").mkdir(parents=True)
+    with pytest.raises(InvalidInput, match="no job exported it"):
+        run_here(tmp_path, recipe)
+    with pytest.raises(InvalidInput, match="which the job starts from"):
+        run_here(tmp_path, recipe | {"model": classifier[0].model}, classifier[1])
+
+
+def test_settings_that_do_not_fit_the_model_or_the_data(tmp_path, tiny):
+    with pytest.raises(InvalidInput, match=r"maxLength is 513, but .* at most 512"):
+        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), maxLength=513))
+    data = {"eval": str(write_lines(tmp_path / "eval.jsonl", [{"text": "a", "label": "odd"}]))}
+    with pytest.raises(InvalidInput, match="labels that the training data lacks: odd"):
+        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data=data))
+
+
+def drop_a_layer(folder):
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: w.clone() for name, w in weights.items() if "layer.1." not in name}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "does not exist"),
+        (lambda folder: (folder / "config.json").unlink(), "not a folder with a config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "cannot be loaded"),
+        (lambda folder: (folder / "vocab.txt").unlink(), "has no tokenizer files"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "cannot be loaded"),
+        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "cannot be loaded"),
+        (drop_a_layer, "lacks 16 weights"),
+    ],
+)
+def test_a_damaged_model_folder_is_named(tmp_path, tiny, damage, message):
+    folder = shutil.copytree(tiny, tmp_path / "source")
+    damage(folder)
+    with pytest.raises(InvalidInput, match=f"source .*{message}"):
+        run_here(tmp_path, recipe_for(tmp_path, str(folder), reviews(8)))
