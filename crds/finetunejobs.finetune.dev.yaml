@@ -1040,11 +1040,11 @@ spec:
             - message: 'output cannot be a URL: put the files on a volume'
               rule: '!has(self.output) || !self.output.contains(''://'')'
             - message: recipe can change only together with runId, which starts the job again
-              rule: self.?runId != oldSelf.?runId || self.?recipe == oldSelf.?recipe
+              rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe))'
             - message: output can change only together with runId, which starts the job again
-              rule: self.?runId != oldSelf.?runId || self.?output == oldSelf.?output
+              rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))'
             - message: volumes can change only together with runId, which starts the job again
-              rule: self.?runId != oldSelf.?runId || self.?volumes == oldSelf.?volumes
+              rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.volumes) ? has(oldSelf.volumes) && self.volumes == oldSelf.volumes : !has(oldSelf.volumes))'
             description: What to train, and on which machines.
           status:
             properties:

@@ -34,10 +34,16 @@ class Volume(Model):
     """Marks the claim as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough."""
 
 
+def _unchanged(field: str) -> str:
+    """Spelt out, because the API server rates `self.?field == oldSelf.?field` as too costly."""
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
+
+
 def _changes_with_run_id(field: str) -> Rule:
     return Rule(
         f"{field} can change only together with runId, which starts the job again",
-        f"self.?runId != oldSelf.?runId || self.?{field} == oldSelf.?{field}",
+        f"!{_unchanged('runId')} || {_unchanged(field)}",
         holds=None,
     )
 

@@ -4,5 +4,5 @@ description: Fine-tunes transformers from FineTuneJob resources
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# The CRDs' rules use CEL's optional fields.
-kubeVersion: ">=1.30.0-0"
+# The first release in which a CRD's CEL rules are stable.
+kubeVersion: ">=1.29.0-0"

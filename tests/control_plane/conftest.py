@@ -16,7 +16,8 @@ def restricted_namespace(name):
 
 @pytest.fixture(scope="session", autouse=True)
 def operator():
-    restricted_namespace(SYSTEM)
+    # Pods that are bound to a node that does not exist are collected as garbage.
+    restricted_namespace(SYSTEM).apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}})
     helm("install", RELEASE, CHART, "--set=progressIntervalSeconds=1", "--set=allow.serviceAccounts={trusted}")
     running = Operator()
     running.start()

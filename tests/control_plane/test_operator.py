@@ -126,7 +126,7 @@ def test_a_quota_is_quoted_and_the_job_starts_once_it_is_lifted(space):
 
 def test_the_scheduler_is_quoted(space):
     space.apply(document())
-    assert "node-0: no nodes available" in space.await_reason("Unschedulable")["conditions"][0]["message"]
+    assert "node-0: 0/1 nodes are available" in space.await_reason("Unschedulable")["conditions"][0]["message"]
 
 
 def test_a_misspelt_field_deep_in_the_template_is_named(space):

@@ -67,7 +67,7 @@ class Namespace:
         return eventually(status)
 
     def bind(self, pod):
-        """Assigns the pod to a node, which need not exist, so that the scheduler leaves its status alone."""
+        """Assigns the pod to the node that has no kubelet, so that the scheduler leaves its status alone."""
         name = pod["metadata"]["name"]
         binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": "node"}}
         self.kubectl("create", f"--raw=/api/v1/namespaces/{self.name}/pods/{name}/binding", "-f", "-", send=binding)

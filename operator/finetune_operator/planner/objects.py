@@ -69,7 +69,7 @@ def _metadata(job: FineTuneJob, name: str) -> JsonObject:
     }
     return {
         "name": name,
-        "namespace": job.metadata.namespace,
+        **job.metadata.model_dump(include={"namespace"}, exclude_unset=True),
         "labels": {names.JOB_LABEL: job.metadata.name, names.JOB_UID_LABEL: job.metadata.uid},
         "ownerReferences": [owner],
     }

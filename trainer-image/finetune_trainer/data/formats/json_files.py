@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from finetune_api.base import JsonObject
 from finetune_trainer.data.record import Record
 from finetune_trainer.data.text_file import check_decoded, open_text
 from finetune_trainer.errors import InvalidInput
@@ -71,8 +70,7 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
 
 
 def _records(value: Any, place: str, path: Path) -> Iterator[Record]:
-    is_wrapper = isinstance(value, dict) and isinstance(value.get("data"), list)
-    if is_wrapper and all(isinstance(item, dict) for item in value["data"]) and _is_metadata(value):
+    if _is_wrapper(value):
         value = value["data"]
     if not isinstance(value, list):
         yield from _flatten(value, place or "the file", path)
@@ -81,9 +79,12 @@ def _records(value: Any, place: str, path: Path) -> Iterator[Record]:
         yield from _flatten(item, f"item {position}", path)
 
 
-def _is_metadata(wrapper: JsonObject) -> bool:
-    """Tells SQuAD's and pandas' wrappers from a row that happens to have a column called `data`."""
-    return wrapper.keys() <= {"data", "version", "schema"}
+def _is_wrapper(value: Any) -> bool:
+    """Tells `{"data": [rows or articles]}` from a row that happens to have a column called `data`."""
+    if not (isinstance(value, dict) and isinstance(value.get("data"), list)):
+        return False
+    has_articles = any(isinstance(item, dict) and "paragraphs" in item for item in value["data"][:1])
+    return has_articles or value.keys() <= {"data", "version", "schema"}
 
 
 def _flatten(item: Any, place: str, path: Path) -> Iterator[Record]:
