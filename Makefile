@@ -1,7 +1,7 @@
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
-TOOLS := $(CURDIR)/.work/tools
-export PATH := $(BIN):$(TOOLS)/bin:$(PATH)
+BIN := .venv/bin
+TOOLS := .work/tools
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/$(TOOLS)/bin:$(PATH)
 
 # Stamps: a target that depends on one installs what it needs.
 VENV := .venv/.installed
@@ -52,5 +52,5 @@ $(VENV): pyproject.toml constraints.txt
 	@touch $@
 
 $(KUBE): hack/install-tools.sh
-	hack/install-tools.sh $(TOOLS)
+	hack/install-tools.sh "$(CURDIR)/$(TOOLS)"
 	@touch $@
