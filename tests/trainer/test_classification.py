@@ -39,6 +39,8 @@ def test_metrics_equal_scikit_learns(pairs, positive):
         ([1.0, 0.0], None, [("0", 0.0), ("1", 1.0)]),
         (["pos", "neg"], None, [("neg", "neg"), ("pos", "pos")]),
         (["pos", "neg"], ["pos", "neg"], [("pos", "pos"), ("neg", "neg")]),
+        (["none", "some"], None, [("none", "none"), ("some", "some")]),
+        ([1, "none"], ["none", "1"], [("none", "none"), ("1", 1)]),
         ([2, 0], ["low", "mid", "high"], [("low", 0), ("mid", 1), ("high", 2)]),
     ],
 )
@@ -48,7 +50,12 @@ def test_labels_keep_their_spelling(values, names, expected):
 
 @pytest.mark.parametrize(
     ("values", "names", "message"),
-    [([1], None, "Two classes"), ([1, 2], ["a", "b"], "0 to 1, but the data has 1, 2"), ([0, 1], ["a", "a"], "twice")],
+    [
+        ([0, 1, "N/A"], None, "numbers, but for N/A"),
+        ([1], None, "Two classes"),
+        ([1, 2], ["a", "b"], "0 to 1, but the data has 1, 2"),
+        ([0, 1], ["a", "a"], "twice"),
+    ],
 )
 def test_labels_that_do_not_fit(values, names, message):
     with pytest.raises(InvalidInput, match=message):

@@ -11,6 +11,7 @@ from finetune_trainer.tasks.classification.examples import label_key
 
 MAX_CLASSES = 10_000
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
+_MAYBE_MISSING = ("n/a", "#n/a", "na", "nan", "null", "none", "?", "-")
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,16 @@ def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None) -> 
             f"The training data has {len(spellings):,} different labels, and the limit is {MAX_CLASSES:,}. "
             "Is data.columns.label the right column?"
         )
-    numeric = all(_INTEGER.fullmatch(key) for key in spellings)
-    keys = sorted(spellings, key=int) if numeric else sorted(spellings)
+    words = [key for key in spellings if not _INTEGER.fullmatch(key)]
+    keys = sorted(spellings) if words else sorted(spellings, key=int)
     found = {key: json.loads(spellings[key]) for key in keys}
     if names:
         return _named(found, names)
+    if words and len(words) < len(keys) and all(word.casefold() in _MAYBE_MISSING for word in words):
+        raise InvalidInput(
+            f"The labels are numbers, but for {listed(words)}. If that means no label, write null. "
+            "If it is a class, list all the labels in data.labelNames."
+        )
     if len(found) < 2:
         raise InvalidInput(f"Every training example has the label {keys[0]}. Two classes are the least.")
     return [Label(key, spelling) for key, spelling in found.items()]
