@@ -289,7 +289,7 @@ spec:
                 description: A FineTuneRuntime. Unset, it is the default one for the accelerator in `resources`.
               image:
                 maxLength: 512
-                pattern: ^\S+$
+                pattern: ^[!-~]+$
                 type: string
                 description: Replaces the runtime's image.
               nodes:
@@ -322,6 +322,7 @@ spec:
                         minItems: 1
                         minProperties: 1
                       maxLength: 32
+                      maximum: 9007199254740992
                       minimum: 0
                       pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                       x-kubernetes-preserve-unknown-fields: true
@@ -340,6 +341,7 @@ spec:
                         minItems: 1
                         minProperties: 1
                       maxLength: 32
+                      maximum: 9007199254740992
                       minimum: 0
                       pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                       x-kubernetes-preserve-unknown-fields: true
@@ -468,6 +470,7 @@ spec:
                             minItems: 1
                             minProperties: 1
                           maxLength: 32
+                          maximum: 9007199254740992
                           minimum: 0
                           pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-preserve-unknown-fields: true
@@ -483,6 +486,7 @@ spec:
                             minItems: 1
                             minProperties: 1
                           maxLength: 32
+                          maximum: 9007199254740992
                           minimum: 0
                           pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                           x-kubernetes-preserve-unknown-fields: true
@@ -543,7 +547,7 @@ spec:
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^\S+$
+                              pattern: ^[!-~]+$
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -672,6 +676,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -690,6 +695,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -741,7 +747,7 @@ spec:
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^\S+$
+                              pattern: ^[!-~]+$
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -870,6 +876,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -888,6 +895,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -1039,6 +1047,8 @@ spec:
             x-kubernetes-validations:
             - message: 'output cannot be a URL: put the files on a volume'
               rule: '!has(self.output) || !self.output.contains(''://'')'
+            - message: volumes has one mountPath twice
+              rule: '!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.mountPath == b.mountPath))'
             - message: recipe can change only together with runId, which starts the job again
               rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe))'
             - message: output can change only together with runId, which starts the job again
@@ -1107,8 +1117,11 @@ spec:
                     description: The FineTuneRuntime.
                     type: string
                   request:
-                    description: What the job asked for. The runtime is chosen again only when this changes.
+                    description: What the job asked for.
                     type: string
+                  pinned:
+                    description: A trainer has started, so the runtime is chosen again only when `request` changes.
+                    type: boolean
                   spec:
                     description: The runtime's spec when it was chosen.
                     type: object
@@ -1118,7 +1131,7 @@ spec:
                 - request
                 - spec
                 type: object
-                description: The runtime as it was at the start, so that editing it changes no running job.
+                description: The runtime as it was when the first trainer started, so that editing it changes no running job.
               startTime:
                 format: date-time
                 type: string

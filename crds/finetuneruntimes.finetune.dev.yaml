@@ -46,7 +46,7 @@ spec:
               image:
                 description: The trainer image.
                 maxLength: 512
-                pattern: ^\S+$
+                pattern: ^[!-~]+$
                 type: string
               launcher:
                 default: torchrun
@@ -91,7 +91,7 @@ spec:
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^\S+$
+                              pattern: ^[!-~]+$
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -220,6 +220,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -238,6 +239,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -289,7 +291,7 @@ spec:
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^\S+$
+                              pattern: ^[!-~]+$
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -418,6 +420,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true
@@ -436,6 +439,7 @@ spec:
                                       minItems: 1
                                       minProperties: 1
                                     maxLength: 32
+                                    maximum: 9007199254740992
                                     minimum: 0
                                     pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
                                     x-kubernetes-preserve-unknown-fields: true

@@ -12,6 +12,6 @@ RUN python3 -m venv /opt/venv \
 
 FROM ${BASE_IMAGE}
 COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1 HOME=/
 USER 1000:100
 ENTRYPOINT ["python", "-m", "finetune_operator"]

@@ -22,5 +22,7 @@ FROM ${BASE_IMAGE}
 COPY --from=build /opt/venv /opt/venv
 # The root is read-only in a pod, and /tmp is a volume.
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1 HOME=/tmp
+# Where GKE mounts the GPU driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000:100
 CMD ["python", "-m", "finetune_trainer.launcher"]

@@ -78,6 +78,11 @@ class JobSpec(Model):
 
     rules = (
         no_url("output"),
+        Rule(
+            "volumes has one mountPath twice",
+            "!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.mountPath == b.mountPath))",
+            lambda spec: len({volume.mount_path for volume in spec.volumes or []}) == len(spec.volumes or []),
+        ),
         _changes_with_run_id("recipe"),
         _changes_with_run_id("output"),
         _changes_with_run_id("volumes"),

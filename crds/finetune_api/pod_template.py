@@ -26,7 +26,7 @@ NAMES_DIFFER = AfterValidator(_names_differ)
 
 Objects = Annotated[list[JsonObject], Field(max_length=128)]
 Amounts = Annotated[dict[str, Quantity], Field(max_length=32)]
-Image = Annotated[str, Field(max_length=512, pattern=r"^\S+$")]
+Image = Annotated[str, Field(max_length=512, pattern=r"^[!-~]+$")]
 
 
 class Resources(Model):

@@ -7,6 +7,7 @@ from pydantic import PlainValidator, WithJsonSchema
 
 _PATTERN = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
 _MAX_LENGTH = 32
+_MAX_NUMBER = 2**53
 _SCALES = {
     "": 1.0,
     **{suffix: 1000.0**-power for power, suffix in enumerate("mun", 1)},
@@ -16,6 +17,10 @@ _SCALES = {
 
 
 def parse_quantity(quantity: object) -> float:
+    if isinstance(quantity, int | float) and not isinstance(quantity, bool):
+        if not 0 <= quantity <= _MAX_NUMBER:
+            raise ValueError(f"should be from 0 to {_MAX_NUMBER}")
+        return quantity
     text = str(quantity)
     match = re.fullmatch(_PATTERN, text) if len(text) <= _MAX_LENGTH else None
     if not match:
@@ -36,6 +41,7 @@ _SCHEMA = {
     "pattern": _PATTERN,
     "maxLength": _MAX_LENGTH,
     "minimum": 0,
+    "maximum": _MAX_NUMBER,
     "allOf": [
         {"not": {"enum": [True, False]}},
         {"minItems": 1, "maxItems": 0, "minProperties": 1, "maxProperties": 0},

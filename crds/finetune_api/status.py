@@ -97,7 +97,9 @@ class RecordedRuntime(Record):
     name: str
     """The FineTuneRuntime."""
     request: str
-    """What the job asked for. The runtime is chosen again only when this changes."""
+    """What the job asked for."""
+    pinned: bool = False
+    """A trainer has started, so the runtime is chosen again only when `request` changes."""
     spec: JsonObject
     """The runtime's spec when it was chosen."""
 
@@ -115,7 +117,7 @@ class JobStatus(Record):
     run_id: str | None = None
     """The `spec.runId` of the run that this status is about."""
     runtime: RecordedRuntime | None = None
-    """The runtime as it was at the start, so that editing it changes no running job."""
+    """The runtime as it was when the first trainer started, so that editing it changes no running job."""
     start_time: datetime | None = None
     """When the run's first attempt began."""
     completion_time: datetime | None = None

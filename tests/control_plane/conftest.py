@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from kube import CHART, RELEASE, SYSTEM, Namespace, Operator, helm
+from kube import SYSTEM, Namespace, Operator, install
 from waiting import eventually
 
 
@@ -18,7 +18,7 @@ def restricted_namespace(name):
 def operator():
     # Pods that are bound to a node that does not exist are collected as garbage.
     restricted_namespace(SYSTEM).apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}})
-    helm("install", RELEASE, CHART, "--set=progressIntervalSeconds=1", "--set=allow.serviceAccounts={trusted}")
+    install()
     running = Operator()
     running.start()
     yield running

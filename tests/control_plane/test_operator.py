@@ -6,6 +6,7 @@ import pytest
 
 from finetune_api.messages import Fault, Outcome
 from jobs import DATA_VOLUME, document, pod_spec, runtime, trainer
+from kube import RELEASE, helm, install
 from simulation import SUCCESS
 from waiting import eventually
 
@@ -52,6 +53,8 @@ def test_a_job_completes_and_its_deletion_leaves_nothing(space, name):
     assert list(job["metadata"]["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
     eventually(lambda: "Succeeded" in space.kubectl("describe", "ftj", name).stdout.partition("Events:")[2])
 
+    space.patch("ftj", name, {"spec": {"backoffLimit": 9}})
+    space.kubectl("wait", "--for=condition=Complete", f"ftj/{name}", "--timeout=60s")
     space.kubectl("delete", "ftj", name)
     eventually(lambda: not space.get("pods,services")["items"], seconds=120)
 
@@ -156,3 +159,55 @@ def test_a_gpu_pod_with_parallelstore_is_valid(space):
     (pod,) = space.await_pods(1)
     assert pod["metadata"]["annotations"]["gke-parallelstore/cpu-limit"] == "0"
     assert pod["spec"]["containers"][0]["resources"]["limits"] == {"cpu": "500m", "nvidia.com/gpu": "2"}
+
+
+def test_an_edit_that_the_server_would_refuse_costs_no_work(space):
+    start(space, resources={"limits": {"memory": "1Gi"}})
+    space.kubectl("create", "quota", "full", "--hard=pods=2")
+    eventually(lambda: space.get("quota", "full").get("status"))
+    space.patch("ftj", "job", {"spec": {"resources": {"requests": {"memory": "2Gi"}}}})
+    status = space.await_reason("ChangeNotApplied")
+    assert (status["phase"], "memory limit of 1Gi" in status["conditions"][0]["message"]) == ("Running", True)
+    space.patch("ftj", "job", {"spec": {"resources": {"limits": {"memory": "2Gi"}}}})
+    space.await_reason("SpecChanged")
+
+
+def test_a_webhook_that_is_down_is_quoted(space):
+    webhook = {
+        "name": "down.example.com",
+        "clientConfig": {"url": "https://127.0.0.1:1"},
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": space.name}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "resources": ["services"], "operations": ["CREATE"]}],
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+    }
+    kind = {"apiVersion": "admissionregistration.k8s.io/v1", "kind": "ValidatingWebhookConfiguration"}
+    space.apply(kind | {"metadata": {"name": space.name}, "webhooks": [webhook]})
+    probe = ["create", "service", "clusterip", "probe", "--tcp=1", "--dry-run=server"]
+    eventually(lambda: space.kubectl(*probe, check=False).returncode)
+    space.apply(document())
+    assert "down.example.com" in space.await_reason("PodRefused")["conditions"][0]["message"]
+
+
+def test_upgrading_and_reinstalling_mend_a_waiting_job_and_leave_a_running_one(space, operator):
+    def images():
+        return {
+            pod["metadata"]["labels"]["finetune.dev/job"]: pod["spec"]["containers"][0]["image"] for pod in space.pods()
+        }
+
+    start(space, "running")
+    space.apply(document("waiting"))
+    space.await_reason("Unschedulable", "waiting")
+    before, first_images = space.get("ftj", "running"), images()
+
+    operator.stop()
+    install("images.tag=next")
+    operator.start()
+    eventually(lambda: images() == first_images | {"waiting": "finetune-trainer-cpu:next"})
+
+    operator.stop()
+    helm("uninstall", RELEASE)
+    install()
+    operator.start()
+    eventually(lambda: images() == first_images)
+    assert space.get("ftj", "running") == before

@@ -2,6 +2,7 @@
 
 import pytest
 
+from finetune_operator.planner.observation import Problem
 from simulation import Simulation
 
 
@@ -121,3 +122,12 @@ def test_the_history_and_its_messages_are_bounded():
         sim.wait(300)
     assert [attempt.number for attempt in sim.status.attempts] == [4, 5, 6, 7, 8]
     assert {len(attempt.message) for attempt in sim.status.attempts} == {1000}
+
+
+def test_waiting_in_vain_for_a_node_is_free_and_explained():
+    sim = Simulation(backoffLimit=0).run()
+    sim.change(1, started=False, waiting=Problem("Unschedulable", "Insufficient cpu."))
+    sim.fail(0, "PeerLost")
+    sim.step()
+    assert (sim.state, sim.status.failures) == (("Restarting", "NodeNotStarted"), 0)
+    assert sim.status.cause.message.endswith("node-1, which never started: Insufficient cpu.")

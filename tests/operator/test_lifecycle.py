@@ -151,7 +151,10 @@ def test_the_clusters_refusal_is_shown_until_it_is_mended():
     sim.refusal = "exceeded quota: small"
     sim.settle()
     assert (sim.state, sim.status.cause.message) == (("Pending", "PodRefused"), "exceeded quota: small")
+    sim.refusal = "exceeded quota: small2"
+    assert sim.plan().status == sim.status
     sim.refusal = None
+    assert sim.plan().status == sim.status, "it stands until the pods exist"
     assert (sim.run().state, sim.status.restarts) == (("Running", "Training"), 0)
 
 

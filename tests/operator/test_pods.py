@@ -140,3 +140,8 @@ def test_a_spec_that_cannot_work_gets_no_pods(options, words):
     sim.settle()
     assert (sim.state, sim.manifests) == (("Pending", "InvalidSpec"), {})
     assert words in sim.status.cause.message
+
+
+def test_a_port_needs_no_name():
+    ports = container(podTemplate=trainer(ports=[{"containerPort": 6006}]))["ports"]
+    assert [port["containerPort"] for port in ports] == [6006, 29500, 29501]

@@ -27,6 +27,7 @@ DEMANDS = {
     "seccomp": (secured(seccompProfile={"type": "Unconfined"}), "seccompProfile", {"privileges": True}),
     "apparmor": ({"metadata": {"annotations": {APPARMOR: "unconfined"}}}, "apparmor", {"privileges": True}),
     "sysctls": (pod_spec(securityContext={"sysctls": [{"name": "a"}]}), "sysctls", {"privileges": True}),
+    "priority": (pod_spec(priorityClassName="system-node-critical"), "priority class", {"privileges": True}),
     "root": (secured(runAsUser=0), "runAsUser: 0", {"root": True}),
     "image's root": (pod_spec(securityContext={"runAsNonRoot": False}), "runAsNonRoot", {"root": True}),
     "capability": (secured(capabilities={"add": ["IPC_LOCK"]}), "IPC_LOCK", {"capabilities": ["IPC_LOCK"]}),
@@ -84,3 +85,16 @@ def test_null_does_not_remove_a_restriction():
 @pytest.mark.parametrize("value", ["text", 5, [[]], {"add": 5, "drop": 5}])
 def test_a_malformed_value_is_refused_and_no_crash(value):
     assert "capabilit" in refusal(podTemplate=secured(capabilities=value))
+
+
+def test_a_job_cannot_swap_the_files_of_a_privileged_sidecar():
+    sidecar = PRIVILEGED_SIDECAR | {"volumeMounts": [{"name": "data", "mountPath": "/scripts"}]}
+    given = pod_spec(initContainers=[sidecar], volumes=[{"name": "data", "image": {"reference": "scripts"}}])
+    assert "container side" in refusal(runtimes=[runtime(podTemplate=given)])
+
+
+def test_what_is_allowed_also_works():
+    template = pod_spec(hostNetwork=True, containers=[{"name": "trainer", "securityContext": {"runAsUser": 0}}])
+    spec = Simulation(podTemplate=template, policy=Policy(root=True, host_namespaces=True)).plan().create[1]["spec"]
+    assert spec["dnsPolicy"] == "ClusterFirstWithHostNet"
+    assert spec["containers"][0]["securityContext"]["runAsNonRoot"] is False

@@ -67,3 +67,12 @@ def test_a_run_keeps_the_runtime_that_it_began_with(later):
     sim.fail(0, "TrainerError")
     sim.run()
     assert sim.manifests[sim.pod(0).name]["spec"]["containers"][0]["image"] == "custom:1"
+
+
+def test_mending_a_runtime_reaches_a_job_that_has_not_started():
+    sim = Simulation(runtimes=[runtime()])
+    sim.settle()
+    sim.runtimes = [runtime(image="mended:2")]
+    sim.run()
+    assert sim.manifests[sim.pod(0).name]["spec"]["containers"][0]["image"] == "mended:2"
+    assert (sim.status.attempts[0].reason, sim.status.failures) == ("RuntimeChanged", 0)

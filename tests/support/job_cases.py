@@ -49,6 +49,9 @@ INVALID = {
     "number as a value": ({"spec.env": [{"name": "A", "value": 1}]}, "spec.env[0].value"),
     "two values": ({"spec.env": [{"name": "A", "value": "1", "valueFrom": {}}]}, "value or valueFrom"),
     "relative mount": ({"spec.volumes": [DATA_VOLUME | {"mountPath": "data"}]}, "spec.volumes[0].mountPath"),
+    "huge quantity": ({"spec.resources.limits.memory": 1e100}, "spec.resources.limits.memory"),
+    "pasted space": ({"spec.image": "image\u00a0"}, "spec.image"),
+    "path twice": ({"spec.volumes": [DATA_VOLUME, DATA_VOLUME | {"name": "b"}]}, "one mountPath twice"),
     "volume twice": ({"spec.volumes": [DATA_VOLUME, DATA_VOLUME]}, "spec.volumes"),
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -28,6 +29,11 @@ def _run(program, *arguments, send=None, check=True):
     done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
     assert not (check and done.returncode), done.stderr
     return done
+
+
+def install(*values):
+    settings = ["progressIntervalSeconds=1", "allow.serviceAccounts={trusted}", *values]
+    helm("upgrade", "--install", RELEASE, CHART, *(f"--set={setting}" for setting in settings))
 
 
 def helm(*arguments, **options):
@@ -100,11 +106,12 @@ class Operator:
         (container,) = pod["containers"]
         mount = container["volumeMounts"][0]["mountPath"]
         arguments = [argument.replace(mount, str(folder)) for argument in container["args"]]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
+        # As in the image: a UID with no name, and none of the developer's variables.
+        nameless = [shutil.which("unshare"), "--map-user=54321"]
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "finetune_operator", *arguments],
-                env=environment | {"KUBECONFIG": str(folder / "operator-kubeconfig")},
+                [*nameless, sys.executable, "-m", "finetune_operator", *arguments],
+                env={"HOME": "/", "KUBECONFIG": str(folder / "operator-kubeconfig")},
                 stdout=log,
                 stderr=log,
             )

@@ -33,4 +33,6 @@ class Plan:
     """Pods whose containers are to end, while their logs stay."""
     poll: Pod | None = None
     """The pod to ask for progress."""
+    trial: JsonObject | None = None
+    """A pod to try as a dry run before all else. If it is refused, the shell says so and plans again."""
     wake_at: datetime | None = None

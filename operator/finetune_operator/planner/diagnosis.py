@@ -37,11 +37,24 @@ def root_cause(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:
             for node in range(attempt.nodes)
             if node not in pods
         ]
-    return min(
+    first = min(
         filter(None, causes),
         key=lambda cause: (_PRECEDENCE.get(cause.reason, _OWN_FAULT), cause.order),
         default=None,
     )
+    if first and first.reason == reasons.PEER_LOST:
+        return _absent_node(attempt, pods) or first
+    return first
+
+
+def _absent_node(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:
+    """Explains a node that gave up waiting for the others."""
+    for node in range(attempt.nodes):
+        pod = pods.get(node)
+        if pod is None or pod.phase == "Pending":
+            why = f": {pod.waiting.message}" if pod and pod.waiting else "."
+            return Cause(reasons.NODE_NOT_STARTED, f"The others gave up on {node_name(node)}, which never started{why}")
+    return None
 
 
 def _cause(pod: Pod) -> Cause | None:

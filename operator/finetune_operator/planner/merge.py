@@ -4,8 +4,8 @@ from typing import Any
 
 from finetune_api.base import JsonObject
 
-# One volume can be mounted at several paths, so a mount's name does not identify it.
-_LIST_KEYS = {"volumeMounts": "mountPath"}
+# One volume can be mounted at several paths, and a port needs no name.
+_LIST_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 # Merged field by field, a variable could end up with two values and a volume with two sources.
 _REPLACED_WHOLE = frozenset({"env", "volumes", "volumeMounts"})
 
@@ -33,4 +33,6 @@ def _merge_value(field: str, below: Any, above: Any) -> Any:
 
 
 def _is_keyed(value: Any, key: str) -> bool:
-    return isinstance(value, list) and all(isinstance(item, dict) and isinstance(item.get(key), str) for item in value)
+    return isinstance(value, list) and all(
+        isinstance(item, dict) and isinstance(item.get(key), str | int) for item in value
+    )

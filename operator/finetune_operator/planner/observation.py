@@ -73,4 +73,6 @@ class Observation:
     has_service: bool = False
     report: Report | None = None
     refusal: str | None = None
-    """What the API server said when it last refused to create one of the job's objects."""
+    """What the API server said when it refused, in this pass, to create one of the job's objects."""
+    trial_refusal: str | None = None
+    """What it said when it refused the plan's `trial` pod."""

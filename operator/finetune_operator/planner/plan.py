@@ -1,8 +1,10 @@
 """Decides the next step for one job."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from finetune_api.base import JsonObject
 from finetune_api.status import Attempt, JobStatus
 from finetune_operator.planner import reasons, retries, transitions
 from finetune_operator.planner.actions import Plan
@@ -22,7 +24,7 @@ def plan(seen: Observation, policy: Policy | None, now: datetime) -> Plan:
     if job.metadata.deletion_timestamp:
         return Plan(status)
     now = now.replace(microsecond=0)  # as Kubernetes writes times
-    status = status.replace(observed_generation=job.metadata.generation)
+    status = transitions.with_generation(status, job.metadata.generation)
     if status.run_id != job.spec.run_id:
         status = transitions.new_run(status, job.spec.run_id, now)
     decided = _Pass(seen, policy, now).decide(status)
@@ -47,10 +49,9 @@ class _Pass:
         start = retries.earliest_start(self.seen.pods, status.retry_time, self.now)
         if start > self.now:
             return Plan(status, delete=delete, wake_at=start)
-        try:
-            blueprint = self._blueprint(status)
-        except Blocked as blocked:
-            return Plan(transitions.waiting(status, blocked.reason, blocked.message, self.now), delete=delete)
+        blueprint = self._blueprint(status)
+        if isinstance(blueprint, Blocked):
+            return Plan(transitions.waiting(status, blueprint.reason, blueprint.message, self.now), delete=delete)
         status = transitions.begin_attempt(status, self.seen.job, blueprint, self.now)
         return self._follow(status, status.attempts[-1])
 
@@ -66,34 +67,45 @@ class _Pass:
         if sum(pod.phase == "Succeeded" for pod in pods.values()) == attempt.nodes:
             return self._complete(status, pods[0])
 
-        unapplied = None
-        if attempt.spec_digest != spec_digest(job.spec):
+        blueprint = self._blueprint(status)
+        edited = attempt.spec_digest != spec_digest(job.spec)
+        if isinstance(blueprint, Blocked):
+            if len(pods) < attempt.nodes:
+                return self._restart(status, blueprint.reason, blueprint.message)
             # A bad edit must not cost a job that is running well its work.
-            unapplied = self._obstacle(status) if len(pods) == attempt.nodes else None
-            if not unapplied:
-                return self._restart(status, reasons.SPEC_CHANGED, "The spec changed, so the pods are replaced.")
-        return self._keep_going(status, attempt, pods, unapplied)
+            return self._keep_going(status, pods, unapplied=blueprint.message if edited else None)
+        if edited and self.seen.trial_refusal:
+            return self._keep_going(status, pods, unapplied=self.seen.trial_refusal)
+        if edited:
+            restart = self._restart(status, reasons.SPEC_CHANGED, "The spec changed, so the pods are replaced.")
+            has_work = len(pods) == attempt.nodes and any(pod.started for pod in pods.values())
+            return replace(restart, trial=build_pod(job, blueprint, attempt.number + 1, 0) if has_work else None)
+        if blueprint.runtime != status.runtime:
+            return self._restart(status, reasons.RUNTIME_CHANGED, "The runtime changed before any node started.")
+        missing = [build_pod(job, blueprint, attempt.number, node) for node in range(attempt.nodes) if node not in pods]
+        return self._keep_going(status, pods, missing=missing)
 
-    def _keep_going(self, status: JobStatus, attempt: Attempt, pods: dict[int, Pod], unapplied: Blocked | None) -> Plan:
-        job = self.seen.job
-        create = [] if self.seen.has_service else [build_service(job)]
-        if missing := [node for node in range(attempt.nodes) if node not in pods]:
-            try:
-                blueprint = self._blueprint(status)
-            except Blocked as blocked:
-                return self._restart(status, blocked.reason, blocked.message)
-            create += [build_pod(job, blueprint, attempt.number, node) for node in missing]
-
+    def _keep_going(
+        self,
+        status: JobStatus,
+        pods: dict[int, Pod],
+        *,
+        missing: Sequence[JsonObject] = (),
+        unapplied: str | None = None,
+    ) -> Plan:
+        attempt = status.attempts[-1]
+        create = [*missing] if self.seen.has_service else [build_service(self.seen.job), *missing]
+        refusal = transitions.standing_refusal(status, self.seen.refusal)
         all_started = not missing and all(pod.phase != "Pending" for pod in pods.values())
         stuck = next((pod for _, pod in sorted(pods.items()) if pod.waiting), None)
         size = f"{attempt.nodes} node{'s' if attempt.nodes > 1 else ''}"
         if unapplied:
             reason = reasons.CHANGE_NOT_APPLIED
-            message = f"Attempt {attempt.number} keeps its old settings. {unapplied.message}"
+            message = f"Attempt {attempt.number} keeps its old settings. {unapplied}"
         elif all_started:
             reason, message = reasons.TRAINING, f"Attempt {attempt.number} is running on {size}."
-        elif create and self.seen.refusal:
-            reason, message = reasons.POD_REFUSED, self.seen.refusal
+        elif create and refusal:
+            reason, message = reasons.POD_REFUSED, refusal
         elif stuck and stuck.waiting:
             reason, message = stuck.waiting.reason, f"{node_name(stuck.node)}: {stuck.waiting.message}"
         else:
@@ -148,15 +160,11 @@ class _Pass:
             delete=[pod.name for pod in active if not pod.scheduled],
         )
 
-    def _blueprint(self, status: JobStatus) -> Blueprint:
-        return draw_blueprint(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
-
-    def _obstacle(self, status: JobStatus) -> Blocked | None:
+    def _blueprint(self, status: JobStatus) -> Blueprint | Blocked:
         try:
-            self._blueprint(status)
+            return draw_blueprint(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
         except Blocked as blocked:
             return blocked
-        return None
 
     def _undeleted_pods(self, except_attempt: int | None = None) -> list[str]:
         return [p.name for p in self.seen.pods if p.attempt != except_attempt and not p.deletion_deadline]

@@ -53,15 +53,21 @@ class Demand:
 
 def refused_demands(template: JsonObject, granted: JsonObject, policy: Policy) -> list[Demand]:
     """Returns what the template asks for beyond the runtime's own template and the policy."""
-    containers, granted_containers = _containers(template), _containers(granted)
-    # What a runtime gives its sidecar is for that sidecar as it is, not with a job's image or command.
+    # What a runtime gives its sidecar is for that sidecar as it is, not with a job's image, command or files.
     from_runtime = {
         demand
         for demand in _demands(granted)
-        if demand.container in (None, TRAINER_CONTAINER)
-        or containers.get(demand.container or "") == granted_containers.get(demand.container or "")
+        if demand.container is None
+        or demand.container == TRAINER_CONTAINER
+        or _with_volumes(template, demand.container) == _with_volumes(granted, demand.container)
     }
     return [d for d in _demands(template) if d not in from_runtime and not d.is_allowed_by(policy)]
+
+
+def _with_volumes(template: JsonObject, name: str) -> list[JsonObject]:
+    namesakes = _containers(template).get(name, [])
+    mounted = [mount.get("name") for container in namesakes for mount in container.get("volumeMounts", [])]
+    return namesakes + [volume for volume in template["spec"]["volumes"] if volume.get("name") in mounted]
 
 
 def _containers(template: JsonObject) -> dict[str, list[JsonObject]]:
@@ -79,6 +85,8 @@ def _demands(template: JsonObject) -> Iterator[Demand]:
             yield Demand("hostNamespaces", namespace)
     if (account := pod.get("serviceAccountName", "default")) != "default":
         yield Demand("serviceAccounts", f"the service account {account}", account)
+    if (priority := pod.get("priorityClassName", "")).startswith("system-"):
+        yield Demand("privileges", f"the priority class {priority}")
     for key, profile in _get(template, "metadata", "annotations", default={}).items():
         if key.startswith(_APPARMOR_ANNOTATION) and profile != "runtime/default":
             yield Demand("privileges", f"the annotation {key}: {profile}")

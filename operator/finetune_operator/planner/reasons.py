@@ -9,8 +9,9 @@ STARTING = "Starting"
 TRAINING = "Training"
 SUCCEEDED = "Succeeded"
 SPEC_CHANGED = "SpecChanged"
+RUNTIME_CHANGED = "RuntimeChanged"
 RUN_ID_CHANGED = "RunIdChanged"
-NORMAL = frozenset({STARTING, TRAINING, SUCCEEDED, SPEC_CHANGED, RUN_ID_CHANGED})
+NORMAL = frozenset({STARTING, TRAINING, SUCCEEDED, SPEC_CHANGED, RUNTIME_CHANGED, RUN_ID_CHANGED})
 
 # The job waits until someone mends the cause.
 RUNTIME_UNUSABLE = "RuntimeUnusable"
@@ -22,6 +23,7 @@ CONTAINER_WAITING = "ContainerWaiting"
 
 # An attempt ended, for a cause that the trainer does not report itself.
 DISRUPTED = "Disrupted"
+NODE_NOT_STARTED = "NodeNotStarted"
 POD_FAILED = "PodFailed"
 BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
 

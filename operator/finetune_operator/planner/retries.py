@@ -34,7 +34,7 @@ class GiveUp:
 
 
 def decide(cause: Cause, failures: int, backoff_limit: int, now: datetime) -> AwaitCause | Retry | GiveUp:
-    if cause.reason == reasons.DISRUPTED:
+    if cause.reason in (reasons.DISRUPTED, reasons.NODE_NOT_STARTED):
         return Retry(failures)
     if cause.reason in (reasons.INVALID_INPUT, reasons.DIVERGED):
         return GiveUp(failures, cause.reason, cause.message)

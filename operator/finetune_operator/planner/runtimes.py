@@ -22,7 +22,7 @@ def choose_runtime(
         offered.add(recorded.spec.get("accelerator"))
     accelerator = _requested_accelerator(spec, offered)
     request = f"{spec.runtime or 'the default runtime'} for {accelerator or 'cpu'}"
-    if recorded and recorded.request == request:
+    if recorded and recorded.pinned and recorded.request == request:
         return recorded
     runtime = _named(spec.runtime, runtimes) if spec.runtime else _default(accelerator, runtimes)
     if accelerator and runtime.spec.accelerator != accelerator:

@@ -13,7 +13,7 @@ _BASE: JsonObject = {
     "spec": {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "containers": [
             {
                 "name": TRAINER_CONTAINER,
@@ -29,9 +29,6 @@ _BASE: JsonObject = {
         ],
     }
 }
-_RESTRICTED_CONTAINER = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
-# The API server refuses a privileged container that also forbids escalation.
-_PRIVILEGED_CONTAINER = {"securityContext": {"capabilities": {"drop": ["ALL"]}}}
 
 
 def runtime_template(runtime: RuntimeSpec) -> JsonObject:
@@ -73,14 +70,22 @@ def _spec_layer(spec: JobSpec) -> JsonObject:
 
 
 def _restricted(template: JsonObject) -> JsonObject:
-    """Gives every container, sidecars too, what the `restricted` Pod Security level needs."""
+    """Adds what the `restricted` Pod Security level needs, except where that would contradict a setting."""
     pod = dict(template["spec"])
+    pod["securityContext"] = {"runAsNonRoot": pod["securityContext"].get("runAsUser") != 0} | pod["securityContext"]
+    if pod.get("hostNetwork"):
+        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")  # or MASTER_ADDR would not resolve
     for field in ("containers", "initContainers"):
         if field in pod:
-            pod[field] = [container | merge(_security_floor(container), container) for container in pod[field]]
+            pod[field] = [container | {"securityContext": _container_security(container)} for container in pod[field]]
     return template | {"spec": pod}
 
 
-def _security_floor(container: JsonObject) -> JsonObject:
-    privileged = container.get("securityContext", {}).get("privileged")
-    return _PRIVILEGED_CONTAINER if privileged else _RESTRICTED_CONTAINER
+def _container_security(container: JsonObject) -> JsonObject:
+    given = container.get("securityContext", {})
+    floor = {
+        "allowPrivilegeEscalation": None if given.get("privileged") else False,
+        "capabilities": {"drop": ["ALL"]},
+        "runAsNonRoot": False if given.get("runAsUser") == 0 else None,
+    }
+    return merge({}, floor, given)

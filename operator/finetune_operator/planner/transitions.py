@@ -1,5 +1,6 @@
 """The changes that a status can go through."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 
@@ -13,11 +14,18 @@ from finetune_operator.planner.observation import Pod
 KEPT_ATTEMPTS = 5
 LISTED_NODES = 16
 MAX_MESSAGE_LENGTH = 1000  # an Event's message ends at 1,024
+_DIGITS = re.compile(r"[0-9]+")
 _TROUBLED_FIRST = {"Failed": 0, "Pending": 1, "Running": 2, "Succeeded": 3}
 
 
 def live_attempt(status: JobStatus) -> Attempt | None:
     return next((attempt for attempt in status.attempts[-1:] if attempt.end_time is None), None)
+
+
+def with_generation(status: JobStatus, generation: int) -> JobStatus:
+    """`kubectl wait` passes over a condition that is about an older generation."""
+    conditions = [condition.replace(observed_generation=generation) for condition in status.conditions]
+    return status.replace(observed_generation=generation, conditions=conditions)
 
 
 def with_phase(status: JobStatus, phase: Phase, reason: str, message: str, now: datetime) -> JobStatus:
@@ -45,6 +53,15 @@ def with_phase(status: JobStatus, phase: Phase, reason: str, message: str, now: 
 def waiting(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
     is_first_attempt = status.start_time is None or (status.restarts == 0 and live_attempt(status))
     return with_phase(status, "Pending" if is_first_attempt else "Restarting", reason, message, now)
+
+
+def standing_refusal(status: JobStatus, latest: str | None) -> str | None:
+    """A refusal stands until the pods exist. One that differs in its numbers alone is not worth a write."""
+    cause = status.cause
+    stored = cause.message if cause and cause.reason == reasons.POD_REFUSED else None
+    if latest is None or (stored and _DIGITS.sub("", stored) == _DIGITS.sub("", latest)):
+        return stored
+    return latest
 
 
 def new_run(status: JobStatus, run_id: str | None, now: datetime) -> JobStatus:
@@ -99,6 +116,8 @@ def with_nodes(status: JobStatus, job: FineTuneJob, pods: Mapping[int, Pod]) -> 
         )
         for node in listed
     ]
+    if status.runtime and any(pod.started or pod.exit for pod in pods.values()):
+        status = status.replace(runtime=status.runtime.replace(pinned=True))
     attempt = attempt.replace(launched=attempt.launched or len(pods) == attempt.nodes)
     return status.replace(nodes=nodes, ready_nodes=phases.count("Running"), attempts=[*status.attempts[:-1], attempt])
 

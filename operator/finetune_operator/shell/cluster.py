@@ -79,15 +79,17 @@ class Cluster:
             if any(owner["uid"] == uid for owner in item["metadata"].get("ownerReferences", []))
         ]
 
-    async def write_status(self, job: FineTuneJob, status: JobStatus) -> None:
+    async def write_status(self, job: FineTuneJob, status: JobStatus) -> FineTuneJob:
         """Fails with 409 if the job has changed since it was read."""
         key = JobKey(job.metadata.namespace, job.metadata.name)
         body = job.as_written() | {"status": status.to_json()}
-        await self._api.request("PUT", f"{_job_path(key)}/status", body, fieldManager=_MANAGER)
+        stored = await self._api.request("PUT", f"{_job_path(key)}/status", body, fieldManager=_MANAGER)
+        return parse(FineTuneJob, stored)
 
-    async def create(self, job: FineTuneJob, manifest: JsonObject) -> None:
+    async def create(self, job: FineTuneJob, manifest: JsonObject, *, dry_run: bool = False) -> None:
         path = _core_path(job, f"{manifest['kind'].lower()}s")
-        await self._api.request("POST", path, manifest, fieldManager=_MANAGER, fieldValidation="Strict")
+        query = {"fieldManager": _MANAGER, "fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        await self._api.request("POST", path, manifest, **query)
 
     async def delete_pod(self, job: FineTuneJob, name: str) -> None:
         with _unless_gone():

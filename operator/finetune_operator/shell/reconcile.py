@@ -27,7 +27,7 @@ RESYNC_SECONDS = 60.0
 FINISHED_RESYNC_SECONDS = 600.0
 # Nothing tells the operator that a quota was raised or a namespace relabelled.
 REFUSAL_RETRY_SECONDS = 5.0
-_REFUSALS = (400, 403, 409, 413, 422)
+_REFUSALS = (400, 403, 409, 413, 422, 500)  # 500 is an admission webhook that is down
 _CREATES_AT_ONCE = 16
 
 
@@ -37,7 +37,6 @@ class Reconciler:
         self._poller = poller
         self._policy = policy
         self._phases: dict[JobKey, Phase] = {}
-        self._refusals: dict[JobKey, tuple[tuple[str, int], str]] = {}
 
     def unfinished_jobs(self) -> list[JobKey]:
         return [key for key, phase in self._phases.items() if phase not in ("Complete", "Failed")]
@@ -70,40 +69,51 @@ class Reconciler:
         runtimes, pods, has_service = await asyncio.gather(
             self._cluster.runtimes(), self._cluster.pods(job), self._cluster.has_service(job)
         )
-        # A refusal is about one version of one job, not about an edit or a namesake.
-        version = job.metadata.uid, job.metadata.generation
-        refused_version, refusal = self._refusals.get(key, (None, None))
         seen = Observation(job, runtimes, pods, has_service, self._poller.latest(key))
-        if refused_version == version:
-            seen = replace(seen, refusal=refusal)
+        decided = self._plan(seen)
+        if decided.trial and (refusal := await self._try(job, decided.trial)):
+            seen = replace(seen, trial_refusal=refusal)
+            decided = self._plan(seen)
 
-        decided = plan(seen, self._policy, datetime.now(UTC))
-        await self._record(key, job, decided)
+        job = await self._record(key, job, decided)
         self._poller.follow(key, decided.poll)
         await asyncio.gather(
             *(self._cluster.delete_pod(job, name) for name in decided.delete),
             *(self._cluster.stop_pod(job, name) for name in decided.stop),
         )
         if refusal := await self._create(job, decided.create):
-            self._refusals[key] = version, refusal
-            return REFUSAL_RETRY_SECONDS if seen.refusal else 0
-        self._refusals.pop(key, None)
+            await self._record(key, job, self._plan(replace(seen, job=job, refusal=refusal)))
+            return REFUSAL_RETRY_SECONDS
 
         resync = FINISHED_RESYNC_SECONDS if decided.status.finished else RESYNC_SECONDS
         if decided.wake_at is None:
             return resync
         return min(resync, max(0.0, (decided.wake_at - datetime.now(UTC)).total_seconds()))
 
-    async def _record(self, key: JobKey, job: FineTuneJob, decided: Plan) -> None:
+    def _plan(self, seen: Observation) -> Plan:
+        return plan(seen, self._policy, datetime.now(UTC))
+
+    async def _try(self, job: FineTuneJob, pod: JsonObject) -> str | None:
+        try:
+            await self._cluster.create(job, pod, dry_run=True)
+        except ApiError as error:
+            if error.status not in _REFUSALS:
+                raise
+            # The pods that this one would replace still count against the quota.
+            return None if "exceeded quota" in str(error) else str(error)
+        return None
+
+    async def _record(self, key: JobKey, job: FineTuneJob, decided: Plan) -> FineTuneJob:
         before, after = job.status or JobStatus(), decided.status
         if before.to_json() != after.to_json():
-            await self._cluster.write_status(job, after)
+            job = await self._cluster.write_status(job, after)
         self._count(key, after.phase)
         if after.restarts > before.restarts:
             metrics.RESTARTS.labels(before.attempts[-1].reason).inc()
         for event in decided.events:
             log.info("%s: %s: %s", key, event.reason, event.message)
             await self._cluster.post_event(job.as_written(), event)
+        return job
 
     async def _create(self, job: FineTuneJob, manifests: Sequence[JsonObject]) -> str | None:
         """Returns the server's first refusal. Batches start small, so a refused job costs few requests."""
@@ -129,4 +139,3 @@ class Reconciler:
     def _forget(self, key: JobKey) -> None:
         self._count(key, None)
         self._poller.follow(key, None)
-        self._refusals.pop(key, None)

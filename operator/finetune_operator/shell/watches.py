@@ -37,4 +37,6 @@ async def watch(job_changed: Callable[[JobKey], None], runtime_changed: Callable
     settings.scanning.disabled = True  # which spares the right to watch namespaces and CRDs
     for plural in ("pods", "services"):
         settings.watching.label_selectors["v1", plural] = names.JOB_UID_LABEL
-    await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
+    # Without an identity kopf looks up the user's name, and the image's UID has none.
+    identity: Any = "finetune-operator"
+    await kopf.operator(registry=registry, settings=settings, identity=identity, standalone=True, clusterwide=True)
