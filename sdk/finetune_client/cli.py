@@ -63,7 +63,9 @@ def run(file: BinaryIO, folders: dict[str, Path], as_json: bool) -> None:
     job_file = read_job_file(file)
     local = adapt(job_file, folders)
     _require_trainer("run")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         with Display() as display:
             for note in local.notes:

@@ -85,6 +85,11 @@ def test_paths_map_to_the_innermost_volume(write):
     assert (spec.output, spec.env[0].value, spec.recipe.model) == ("/two/out", "/one", "owner/model")
 
 
+def test_a_tilde_is_the_home_folder_in_a_path_and_text_in_a_variable(write):
+    spec = adapted(write(document(output="~/runs", env=[{"name": "A", "value": "~"}]))).job.spec
+    assert (spec.output, spec.env[0].value) == (str(Path.home() / "runs"), "~")
+
+
 def test_what_means_nothing_locally_is_named(write):
     secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}
     limits = {"limits": {"memory": "1Gi", "nvidia.com/gpu": 1}}

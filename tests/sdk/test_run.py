@@ -45,9 +45,10 @@ def is_alive(process):
     return False
 
 
-def worker(run, rank):
-    ranks = [p for p in run.children(recursive=True) if "-u" in p.cmdline()]
-    return next(p for p in ranks if p.environ()["RANK"] == str(rank))
+def workers(run):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [process for process in run.children(recursive=True) if "-u" in process.cmdline()]
+    return []
 
 
 def test_two_nodes_of_two_processes_train_as_one_process_does(tmp_path, tiny):
@@ -119,7 +120,7 @@ def test_a_gpu_job_does_not_train_on_the_cpu(tmp_path, tiny):
 def test_a_killed_rank_is_named_and_all_nodes_start_again(tmp_path, tiny):
     recipe = recipe_for(tmp_path, tiny, reviews(64), maxSteps=60)
     with started(job_file(tmp_path, recipe, nodes=2)) as run:
-        worker(run, 1).kill()
+        next(worker for worker in workers(run) if worker.environ()["RANK"] == "1").kill()
         status = json.loads(run.communicate()[0])["status"]
     assert (status["phase"], status["restarts"], status["failures"]) == ("Complete", 1, 1)
     assert status["attempts"][0]["message"].startswith("On node-1, rank 1 was killed by SIGKILL")
@@ -131,6 +132,15 @@ def test_ending_the_command_ends_its_nodes(tmp_path, tiny, number, code):
         run.send_signal(number)
         run.communicate()
         assert run.returncode == code
+
+
+def test_a_worker_that_is_still_starting_ends_with_its_launcher(tmp_path, tiny):
+    path = job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(8)), backoffLimit=0)
+    with psutil.Popen([*FINETUNE, "run", path]) as run:
+        (starting,) = eventually(lambda: workers(run))
+        starting.parent().parent().kill()
+    assert run.returncode == 1
+    eventually(lambda: not is_alive(starting))
 
 
 def test_the_demo_learns(tmp_path):

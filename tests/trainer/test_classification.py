@@ -7,12 +7,12 @@ from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
 from finetune_trainer.errors import InvalidInput
 from finetune_trainer.tasks.classification.examples import label_key
-from finetune_trainer.tasks.classification.labels import positive_class, settle_labels
+from finetune_trainer.tasks.classification.labels import head_order, positive_class, settle_labels
 from finetune_trainer.tasks.classification.metrics import classification_metrics
 
 
-def labels(values, names=None):
-    return settle_labels({label_key(value): json.dumps(value) for value in values}, names)
+def labels(values, names=None, has_minus_one=False):
+    return settle_labels({label_key(value): json.dumps(value) for value in values}, names, has_minus_one=has_minus_one)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -68,3 +68,26 @@ def test_the_positive_class():
     assert positive_class(labels([0, 1, 2]), None) is None
     with pytest.raises(InvalidInput, match="but the labels are spam, ham"):
         positive_class(two, "eggs")
+
+
+@pytest.mark.parametrize(("values", "names"), [([1], ["neg", "pos"]), ([0, 1], ["neg", "neutral", "pos"])])
+def test_minus_one_as_a_class_is_refused(values, names):
+    with pytest.raises(InvalidInput, match="number the classes from 0"):
+        labels(values, names, has_minus_one=True)
+
+
+def test_true_is_one_label_however_it_is_written():
+    assert label_key(True) == label_key("True") == label_key("TRUE")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "order"),
+    [
+        (["a", "b", "c"], ["C", "A", "B"], [1, 2, 0]),
+        (["0", "1"], ["bad", "good"], [0, 1]),
+        (["bad", "good"], ["LABEL_0", "LABEL_1"], [0, 1]),
+        (["ham", "spam"], ["bad", "good"], None),
+    ],
+)
+def test_head_order(ours, theirs, order):
+    assert head_order(ours, theirs) == order

@@ -11,6 +11,7 @@ from finetune_trainer.data.examples import load_examples
 from finetune_trainer.data.formats import json_files
 from finetune_trainer.errors import InvalidInput
 from finetune_trainer.tasks import TASKS
+from jobs import write_lines
 
 ROWS = [{"text": "café \u2028 NA", "label": 1}, {"text": "007", "label": 0}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -58,6 +59,9 @@ BAD = {
     "empty": ("\n", {}, "has no rows"),
     "broken line": (LINES + '{"text": oops}\n', {}, r"line 3, column 10: not valid JSON: .*oops"),
     "broken first line": ('{"text": oops}\n' + LINES, {}, "line 1, column 10"),
+    "first line cut short": ('{"text": "a"\n' + LINES, {}, "line 1, .*found the end"),
+    "blank texts": ([{"text": " ", "label": 1}], {}, "no usable rows: skipped 1 row with no text"),
+    "two roles": (LINES, {"columns": {"text": 1, "label": "label"}}, "'label' two roles"),
     "cut short": (LINES + '{"text": "a", ', {}, "line 3, .*found the end"),
     "broken document": ('[\n{"text": "a"},\n}', {}, "line 3, column 1"),
     "not objects": ("[1, 2]", {}, "item 1: expected an object with columns, found 1"),
@@ -69,7 +73,7 @@ BAD = {
     "wrong position": (LINES, {"columns": {"text": 2}}, "no column 2"),
     "list as text": ([{"text": ["a"], "label": 1}], {}, "line 1: the text should be text"),
     "score as label": ([{"text": "a", "label": 3.8}], {}, "line 1: the label 3.8 is a score"),
-    "no labels": ([{"text": "a", "label": -1}], {}, "no usable rows: skipped 1 row with no label"),
+    "no labels": ([{"text": "a", "label": -1}], {}, "no usable rows: skipped 1 row with the label -1"),
     "few texts": ([*ROWS, {"label": 1}, {"label": 0}], {}, r"too many rows .* no text \(first at line 3\)"),
     "nothing to split": (ROWS[:1], {"evalFraction": 0.5}, "has one example"),
 }
@@ -104,7 +108,7 @@ def test_columns_by_name_or_position_and_ids_as_written(read):
 def test_unlabelled_rows_are_counted_and_ids_stay_positions(read, caplog):
     examples = read([{"text": "a"}, {"text": "b", "label": -1}, {"text": "half \ud83d", "label": 1.0}])
     assert [(x.id, x.text, x.label) for x in examples] == [("2", "half \ufffd", "1")]
-    assert "skipped 2 rows with no label, or the label -1 (first at line 1)" in caplog.text
+    assert "skipped 1 row with no label (first at line 1); skipped 1 row with the label -1" in caplog.text
 
 
 def flat(answers):
@@ -147,3 +151,16 @@ def test_an_answer_that_occurs_twice_needs_its_offset(read):
     assert example.start == 21
     with pytest.raises(InvalidInput, match="no plain place"):
         read(flat("Ann"), task="question-answering")
+
+
+def test_a_missing_answers_key_is_not_an_unanswerable_question(read):
+    with pytest.raises(InvalidInput, match="2 rows with no answers"):
+        read(flat("Rome") + flat(None) * 2, task="question-answering")
+
+
+def test_the_evaluation_file_keeps_what_can_be_scored_and_the_training_files_columns(tmp_path):
+    train = write_lines(tmp_path / "train.jsonl", flat("Rome"))
+    held_out = write_lines(tmp_path / "eval.jsonl", [dict(reversed(flat("Ann")[0].items()))])
+    data = parse(Data, {"train": str(train), "eval": str(held_out), "columns": {"question": 1}})
+    (example,) = load_examples(data, TASKS["question-answering"].reader, 0, tmp_path).eval
+    assert (example.question, example.answers) == ("Where?", ["Ann"])

@@ -75,9 +75,11 @@ def test_predict(classifier, answerer):
 def test_format_1_of_an_exported_model(classifier, answerer):
     """Models with exactly these settings exist, and every later release must read them."""
     labels = [{"name": "negative", "value": 0}, {"name": "positive", "value": 1}]
+    files = ["config.json", "finetune.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    common = {"formatVersion": 1, "files": files}
     assert [json.loads((output / "model/finetune.json").read_text()) for _, output in (classifier, answerer)] == [
-        {"formatVersion": 1, "task": "text-classification", "maxLength": 512, "labels": labels, "pairs": False},
-        {"formatVersion": 1, "task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False},
+        common | {"task": "text-classification", "maxLength": 512, "labels": labels, "pairs": False},
+        common | {"task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False},
     ]
 
 
@@ -134,8 +136,31 @@ def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, tiny, set
 
 def test_a_second_export_leaves_nothing_of_the_first(tmp_path, tiny):
     run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data={"evalFraction": 0.5}, epochs=0))
+    (tmp_path / "out/.export-of-a-killed-attempt").mkdir()
     run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0))
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model"]
+
+    (tmp_path / "out/model/NOTES.md").write_text("mine")
+    with pytest.raises(InvalidInput, match=r"NOTES\.md exists, and no job exported it"):
+        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0))
+
+
+@pytest.mark.parametrize(
+    ("names", "is_kept"), [(["Positive", "Negative"], True), (["cheerful", "gloomy"], False)], ids=["turned", "others"]
+)
+def test_a_trained_head_is_matched_to_the_labels_or_replaced(classifier, tmp_path, names, is_kept):
+    rows = [row | {"label": 1 - row["label"]} for row in reviews(40)]
+    recipe = recipe_for(tmp_path, classifier[0].model, rows, data={"labelNames": names, "evalFraction": 0.5}, epochs=0)
+    result = run_here(tmp_path, recipe)
+    before, after = (load_file(f"{r.model}/model.safetensors")["classifier.weight"] for r in (classifier[0], result))
+    assert (torch.equal(after, before.flip(0)), torch.equal(after, before)) == (is_kept, False)
+    assert result.metrics["accuracy"] == 1 or not is_kept
+
+
+def test_an_evaluation_file_without_answers_is_refused(tmp_path, tiny):
+    data = {"eval": str(write_lines(tmp_path / "eval.jsonl", [q | {"answers": []} for q in questions(3)]))}
+    with pytest.raises(InvalidInput, match="cannot be scored"):
+        run_here(tmp_path, recipe_for(tmp_path, tiny, questions(3), QA, data))
 
 
 def test_a_diverged_model_is_not_kept(tmp_path, tiny):
@@ -163,6 +188,12 @@ def test_settings_that_do_not_fit_the_model_or_the_data(tmp_path, tiny):
         run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data=data))
 
 
+def cut_short_as_a_pickle(folder):
+    torch.save(load_file(folder / "model.safetensors"), pickle := folder / "pytorch_model.bin")
+    pickle.write_bytes(pickle.read_bytes()[:100_000])
+    (folder / "model.safetensors").unlink()
+
+
 def drop_a_layer(folder):
     weights = load_file(folder / "model.safetensors")
     save_file({name: w.clone() for name, w in weights.items() if "layer.1." not in name}, folder / "model.safetensors")
@@ -177,6 +208,8 @@ def drop_a_layer(folder):
         (lambda folder: (folder / "vocab.txt").unlink(), "has no tokenizer files"),
         (lambda folder: (folder / "model.safetensors").unlink(), "cannot be loaded"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "cannot be loaded"),
+        (cut_short_as_a_pickle, "cannot be loaded"),
+        (lambda folder: (folder / "vocab.txt").write_text("\n".join(map(str, range(40_000)))), "30522 embeddings"),
         (drop_a_layer, "lacks 16 weights"),
     ],
 )

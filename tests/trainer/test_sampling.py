@@ -30,3 +30,9 @@ def test_a_sample_is_seeded_stratified_and_not_the_head():
     assert np.bincount(SORTED[chosen]).tolist() == [8, 1, 1]
     assert chosen[:8].tolist() != list(range(8))
     assert chosen.tolist() == sample(SORTED, 10, 0).tolist() != sample(SORTED, 10, 1).tolist()
+
+
+def test_many_rare_classes_do_not_crowd_out_the_common_one():
+    classes = np.repeat(np.arange(101), [9500] + [5] * 100)
+    for chosen in (sample(classes, 200, 0), split(classes, 0.02, 0)[1]):
+        assert 0.9 < np.mean(classes[chosen] == 0) < 0.99

@@ -2,7 +2,6 @@
 
 import re
 
-import torch
 import torch.distributed as dist
 
 from finetune_api import messages
@@ -10,7 +9,11 @@ from finetune_trainer.errors import FinalError
 
 # gloo raises a plain RuntimeError when its peer goes away.
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Timed out waiting")
-_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory")
+_NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 
 
 def explain(error: BaseException, speaker: str) -> tuple[str, str]:
@@ -18,10 +21,11 @@ def explain(error: BaseException, speaker: str) -> tuple[str, str]:
     if isinstance(error, FinalError):
         return error.reason, str(error)
     text = str(error).strip().partition("\n")[0]
-    is_runtime_error = isinstance(error, RuntimeError)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (is_runtime_error and _NO_MEMORY.search(text)):
+    if is_out_of_memory(error):
         advice = "Lower training.microBatchSize or training.maxLength."
         return messages.OUT_OF_MEMORY, f"{speaker} ran out of memory. {advice}"
-    if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (is_runtime_error and _LOST_PEER.search(text)):
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError) or (
+        isinstance(error, RuntimeError) and _LOST_PEER.search(text)
+    ):
         return messages.PEER_LOST, f"{speaker} lost its connection to another node."
     return messages.TRAINER_ERROR, f"{speaker} raised {type(error).__name__}: {text.rstrip('.')}."

@@ -10,6 +10,7 @@ from finetune_api.messages import PEER_LOST, Fault, Outcome, ProgressReport
 from finetune_api.status import Progress, Result
 
 FOLDER_VARIABLE = "FINETUNE_SCRATCH"
+TORCHRUN_PID_VARIABLE = "FINETUNE_TORCHRUN_PID"
 # With JSON's escapes and the progress beside it, a fault must still fit a termination message.
 _MAX_FAULT_BYTES = 1500
 

@@ -1,11 +1,12 @@
 """Loads a pretrained model and its tokenizer, from the hub or a folder."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import transformers
@@ -15,6 +16,8 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 
 from finetune_api.base import JsonObject
 from finetune_trainer.errors import InvalidInput
+from finetune_trainer.faults import is_out_of_memory
+from finetune_trainer.tasks.task import AnyTask
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +46,9 @@ class Source:
             raise InvalidInput(f"training.maxLength is {wanted}, but {self.name} takes at most {limit} tokens.")
         return wanted or min(default, int(limit))
 
-    def load(self, auto_model: Any, changes: JsonObject, dropout: float | None = None) -> PreTrainedModel:
+    def load(self, task: AnyTask, dropout: float | None = None) -> PreTrainedModel:
         config = type(self.config).from_dict(self.config.to_dict())
+        changes = task.config_changes()
         if dropout is not None:
             rates = [key for key, value in config.to_dict().items() if "dropout" in key and value is not None]
             changes = dict.fromkeys(rates, float(dropout)) | changes
@@ -52,7 +56,7 @@ class Source:
         loaded: tuple[PreTrainedModel, JsonObject] = _fetch(
             self.name,
             self.revision,
-            lambda: auto_model.from_pretrained(
+            lambda: task.auto_model.from_pretrained(
                 self.name,
                 config=config,
                 revision=self.revision,
@@ -63,18 +67,16 @@ class Source:
             ),
         )
         model, report = loaded
-        _check_new_weights(self.name, model, {*report["missing_keys"], *(k[0] for k in report["mismatched_keys"])})
+        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        _check_new_weights(self.name, model, new)
+        log.info("Loaded %s, with %s", self.name, "a new head" if new else task.adapt_head(model, self.config))
         return model
 
 
 def open_source(name: str, revision: str | None = None) -> Source:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    folder = Path(name)
-    looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
-    if (looks_like_path or folder.exists()) and not (folder / "config.json").is_file():
-        problem = "is not a folder with a config.json" if folder.exists() else "does not exist"
-        raise InvalidInput(f"The model {name} {problem}.")
+    _check_folder(name)
     options: JsonObject = {"revision": revision, "trust_remote_code": False}
     config = _fetch(name, revision, lambda: AutoConfig.from_pretrained(name, **options))
     tokenizer = _fetch(name, revision, lambda: AutoTokenizer.from_pretrained(name, **options))
@@ -86,7 +88,22 @@ def open_source(name: str, revision: str | None = None) -> Source:
             f"The model {name} ({config.model_type}) is not an encoder of the BERT family: "
             "its tokenizer has no padding token or no character offsets."
         )
+    if len(tokenizer) > (embeddings := getattr(config, "vocab_size", len(tokenizer))):
+        raise InvalidInput(
+            f"The model {name} has {len(tokenizer)} tokens in its tokenizer, but {embeddings} embeddings."
+        )
     return Source(name, revision, config, tokenizer)
+
+
+def _check_folder(name: str) -> None:
+    folder = Path(name)
+    looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
+    try:
+        if (looks_like_path or folder.exists()) and not (folder / "config.json").is_file():
+            problem = "is not a folder with a config.json" if folder.exists() else "does not exist"
+            raise InvalidInput(f"The model {name} {problem}.")
+    except PermissionError:
+        raise InvalidInput(f"The model {name} cannot be reached by UID {os.geteuid()}.") from None
 
 
 def _check_new_weights(name: str, model: PreTrainedModel, new: set[str]) -> None:
@@ -94,7 +111,6 @@ def _check_new_weights(name: str, model: PreTrainedModel, new: set[str]) -> None
     body = sorted(key for key in new if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key)
     if body:
         raise InvalidInput(f"The model {name} lacks {len(body)} weights that its config.json needs: {body[0]}, ...")
-    log.info("Loaded %s, with %s", name, "a new head" if new else "its own head")
 
 
 def _fetch(name: str, revision: str | None, load: Callable[[], T]) -> T:
@@ -103,9 +119,9 @@ def _fetch(name: str, revision: str | None, load: Callable[[], T]) -> T:
     while True:
         try:
             return load()
-        except (MemoryError, RuntimeError):
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             trouble = _hub_trouble(described, error)
             if (delay := next(delays, None)) is None:
                 raise HubUnavailable(f"could not fetch {described}: {trouble}") from None

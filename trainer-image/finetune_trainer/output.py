@@ -23,6 +23,7 @@ MODEL_FOLDER = "model"
 PREDICTIONS_FILE = "predictions.jsonl"
 SETTINGS_FILE = "finetune.json"
 FORMAT_VERSION = 1
+_DRAFT_PREFIX = ".export-"
 
 
 def check_usable(folder: Path, source_model: str) -> None:
@@ -37,13 +38,17 @@ def check_usable(folder: Path, source_model: str) -> None:
     if Path(source_model).resolve().is_relative_to(model.resolve()):
         raise InvalidInput(f"The export would replace {model}, which the job starts from. Choose another output.")
     is_ours = (model / SETTINGS_FILE).is_file() and not model.is_symlink()
-    for entry in (model, folder / PREDICTIONS_FILE):
-        if os.path.lexists(entry) and not is_ours:
+    known = [model / name for name in read_settings(model).get("files", [])] if is_ours else []
+    replaced = sorted(model.glob("[!.]*")) if is_ours else [model, folder / PREDICTIONS_FILE]
+    for entry in replaced:
+        if os.path.lexists(entry) and entry not in known:
             raise InvalidInput(f"{entry} exists, and no job exported it. Move it, or choose another output.")
+    if is_ours and not os.access(model, os.W_OK):
+        raise InvalidInput(f"The earlier export {model} cannot be replaced by UID {os.geteuid()}.")
 
 
 def export(folder: Path, model: PreTrainedModel, task: AnyTask, examples: Store[Any], scores: Scores | None) -> None:
-    draft = folder / f".export-{uuid.uuid4().hex}"
+    draft = folder / f"{_DRAFT_PREFIX}{uuid.uuid4().hex}"
     try:
         _write_model(draft / MODEL_FOLDER, model, task)
         if scores:
@@ -59,7 +64,8 @@ def export(folder: Path, model: PreTrainedModel, task: AnyTask, examples: Store[
     (draft / MODEL_FOLDER).rename(folder / MODEL_FOLDER)
     if scores:
         (draft / PREDICTIONS_FILE).rename(folder / PREDICTIONS_FILE)
-    shutil.rmtree(draft, ignore_errors=True)
+    for leftover in folder.glob(f"{_DRAFT_PREFIX}*"):  # this draft, and those of attempts that were killed
+        shutil.rmtree(leftover, ignore_errors=True)
     log.info("Exported the model to %s", folder / MODEL_FOLDER)
 
 
@@ -84,7 +90,8 @@ def _write_model(folder: Path, model: PreTrainedModel, task: AnyTask) -> None:
     # The tokenizer remembers how it last cut texts, and would hand that on to whoever loads it.
     task.tokenizer.backend_tokenizer.no_truncation()
     task.tokenizer.save_pretrained(folder)
-    settings = {"formatVersion": FORMAT_VERSION, "task": task.name, "maxLength": task.max_length}
+    files = sorted([SETTINGS_FILE, *(path.name for path in folder.iterdir())])
+    settings = {"formatVersion": FORMAT_VERSION, "files": files, "task": task.name, "maxLength": task.max_length}
     (folder / SETTINGS_FILE).write_text(json.dumps(settings | task.settings(), indent=2) + "\n")
     # safetensors writes for its owner alone, and a model is mostly read by another user.
     for path in folder.glob("*.safetensors"):

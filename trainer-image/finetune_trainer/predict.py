@@ -24,6 +24,6 @@ def predict(model_folder: Path, inputs: Mapping[str, str]) -> JsonObject:
     task = TASKS[settings["task"]].from_settings(settings, source.tokenizer)
     example = task.example_from({role: well_formed(text) for role, text in inputs.items()})
     rows = task.encode([example], first_index=0).rows
-    model = source.load(task.auto_model, {})
+    model = source.load(task)
     scored = score_rows(model, task, rows, None, torch.device("cpu"))
     return task.describe(example, [guess for _, guess in scored])

@@ -38,7 +38,7 @@ def run_recipe(recipe: Recipe, destination: str | None, world: World, mailbox: M
     eval_rows = encode_rows(task, examples.eval, scratch / "eval-rows.arrow", "evaluation")
 
     torch.manual_seed(settings.seed)  # for the new head
-    model = source.load(task.auto_model, task.config_changes(), settings.dropout).to(world.device)
+    model = source.load(task, settings.dropout).to(world.device)
     schedule = Schedule.for_settings(len(train_rows), settings)
     meter = Meter(
         schedule, len(examples.train), settings.log_every_steps, mailbox.post_progress if world.is_first else None

@@ -1,6 +1,7 @@
 """torchrun itself, with a worker's death by a signal reported in place of its long traceback."""
 
 import logging
+import os
 import signal
 import sys
 import traceback
@@ -11,7 +12,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from finetune_api.messages import TRAINER_ERROR
 from finetune_trainer.faults import explain
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.mailbox import TORCHRUN_PID_VARIABLE, Mailbox
 
 
 def _death(exit_code: int) -> str:
@@ -23,6 +24,7 @@ def _death(exit_code: int) -> str:
 
 def main() -> int:
     mailbox = Mailbox.from_environment()
+    os.environ[TORCHRUN_PID_VARIABLE] = str(os.getpid())
     # Its notes on signals and exit codes would stand after the cause, at the end of the log.
     logging.disable(logging.ERROR)
     try:

@@ -14,7 +14,7 @@ from finetune_api.validation import parse
 from finetune_trainer.errors import FinalError, InvalidInput
 from finetune_trainer.faults import explain
 from finetune_trainer.logs import start_logging
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.mailbox import TORCHRUN_PID_VARIABLE, Mailbox
 from finetune_trainer.run_recipe import run_recipe
 from finetune_trainer.training.world import joined_world
 
@@ -31,8 +31,7 @@ def _read_assignment() -> tuple[Recipe, str | None]:
 
 def _exit_with_parent() -> None:
     """torchrun gives each worker its own session, so outside a container nothing else would end it."""
-    parent = os.getppid()
-    while os.getppid() == parent:
+    while os.getppid() == int(os.environ[TORCHRUN_PID_VARIABLE]):
         time.sleep(1)
     os._exit(1)
 

@@ -33,9 +33,12 @@ def adapt(file: JobFile, folders: Mapping[str, Path]) -> LocalJob:
     document = file.job.as_written()
     written, recipe = document["spec"], document["spec"]["recipe"]
     places = [(written, "output"), (recipe, "model"), (recipe["data"], "train"), (recipe["data"], "eval")]
-    for parent, field in places + [(variable, "value") for variable in written.get("env", [])]:
+    for parent, field in places:
         if field in parent:
-            parent[field] = _on_this_machine(parent[field], mounts)
+            parent[field] = posixpath.expanduser(_on_this_machine(parent[field], mounts))
+    for variable in written.get("env", []):
+        if "value" in variable:
+            variable["value"] = _on_this_machine(variable["value"], mounts)
     has_runtime = any(runtime.metadata.name == spec.runtime for runtime in file.runtimes)
     if not has_runtime:
         written.pop("runtime", None)

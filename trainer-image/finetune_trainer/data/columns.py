@@ -27,7 +27,7 @@ def find_columns(
 ) -> dict[str, str]:
     """Returns the column's name for each role that has one."""
     listing = f"Its columns are: {', '.join(present[:20]) or 'none'}."
-    found = {}
+    found: dict[str, str] = {}
     for role, choice in chosen.items():
         if isinstance(choice, int):
             name = present[choice] if choice < len(present) else None
@@ -35,6 +35,8 @@ def find_columns(
             name = choice if choice in present else _match([choice], present)
         if name is None:
             raise InvalidInput(f"{file} has no column {choice!r}, which data.columns.{role} names. {listing}")
+        if name in found.values():
+            raise InvalidInput(f"data.columns gives the column {name!r} two roles.")
         found[role] = name
     for column in wanted:
         if column.role in found:

@@ -4,7 +4,7 @@ import itertools
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
@@ -32,6 +32,8 @@ class Examples(Generic[T]):
     eval: Store[T]
     train_file: Store[T]
     """All of the training file. What a task learns from it does not depend on the split or a sample."""
+    skips: frozenset[str]
+    """Why rows of the training file were left out."""
 
 
 def load_examples(data: Data, reader: Reader[T], seed: int, scratch: Path) -> Examples[T]:
@@ -40,10 +42,14 @@ def load_examples(data: Data, reader: Reader[T], seed: int, scratch: Path) -> Ex
             return np.zeros(len(examples), np.int64)
         return np.unique(examples.column(reader.stratify_by), return_inverse=True)[1]
 
-    train = train_file = _read_file(Path(data.train), data, reader, scratch / "train.arrow")
-    held_out = train.select(np.arange(0))
+    chosen = data.columns.as_written()
+    tally = _Tally(for_training=True)
+    train_file, columns = _read_file(Path(data.train), chosen, reader, tally, scratch / "train.arrow")
+    train, held_out = train_file, train_file.select(np.arange(0))
     if data.eval:
-        held_out = _read_file(Path(data.eval), data, reader, scratch / "eval.arrow")
+        # A position means the training file's column, since JSON objects can list their keys in any order.
+        by_name = {role: columns[role] for role in chosen}
+        held_out, _ = _read_file(Path(data.eval), by_name, reader, _Tally(for_training=False), scratch / "eval.arrow")
     elif data.eval_fraction:
         if len(train) < 2:
             raise InvalidInput(f"{data.train} has one example, which data.evalFraction cannot split.")
@@ -51,32 +57,42 @@ def load_examples(data: Data, reader: Reader[T], seed: int, scratch: Path) -> Ex
     train = train.select(sampling.sample(classes(train), data.max_train_examples, seed))
     held_out = held_out.select(sampling.sample(classes(held_out), data.max_eval_examples, seed))
     log.info("Using %d examples for training and %d for evaluation", len(train), len(held_out))
-    return Examples(train, held_out, train_file)
+    return Examples(train, held_out, train_file, tally.skips)
 
 
-def _read_file(path: Path, data: Data, reader: Reader[T], target: Path) -> Store[T]:
+def _read_file(
+    path: Path, chosen: Mapping[str, int | str], reader: Reader[T], tally: "_Tally", target: Path
+) -> tuple[Store[T], dict[str, str]]:
     records = read_records(path)
     head = list(itertools.islice(records, _RECORDS_FOR_COLUMNS))
     if not head:
         raise InvalidInput(f"{path} has no rows.")
     present = list(dict.fromkeys(name for record in head for name in record.fields))
-    columns = find_columns([*reader.columns, ID], present, data.columns.as_written(), str(path))
-    tally = _Tally()
+    columns = find_columns([*reader.columns, ID], present, chosen, str(path))
     examples = Store.write(reader.example, _parse(itertools.chain(head, records), columns, reader, tally, path), target)
     used = ", ".join(f"{role}={name}" for role, name in columns.items())
-    log.info("Read %d examples from %s (%s)", len(examples), path, used)
+    unused = ", ".join([name for name in present if name not in columns.values()][:20]) or "none"
+    log.info("Read %d examples from %s (%s; other columns: %s)", len(examples), path, used, unused)
     tally.judge(path, len(examples))
-    return examples
+    return examples, columns
 
 
 class _Tally:
     """Counts what was skipped or repaired, and remembers where that first happened."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, for_training: bool) -> None:
+        self.for_training = for_training
         self._counts: Counter[tuple[str, str]] = Counter()
         self._first_places: dict[tuple[str, str], str] = {}
         self._suspects = 0
         self.place = ""
+
+    @property
+    def skips(self) -> frozenset[str]:
+        return frozenset(what for verb, what in self._counts if verb == "skipped")
+
+    def kept(self, what: str) -> None:
+        self._count("kept", what)
 
     def repaired(self, what: str) -> None:
         self._count("repaired", what)
@@ -112,7 +128,11 @@ def _parse(
         try:
             yield reader.parse(well_formed(json.dumps(name, ensure_ascii=False)), values, tally.repaired)
         except Skip as skip:
-            tally.skipped(skip)
+            if isinstance(skip, Suspect) and skip.scorable and not tally.for_training:
+                tally.kept(str(skip))
+                yield skip.scorable
+            else:
+                tally.skipped(skip)
         except BadValue as error:
             raise InvalidInput(f"{path}, {record.place}: {error}.") from None
 

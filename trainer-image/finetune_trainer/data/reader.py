@@ -20,6 +20,11 @@ class Skip(Exception):
 class Suspect(Skip):
     """A skip of which there may be only a few, since many mean that the file is misread."""
 
+    def __init__(self, message: str, *, scorable: Any = None) -> None:
+        super().__init__(message)
+        self.scorable = scorable
+        """The example, if it is good enough for evaluation though not for training."""
+
 
 class BadValue(Exception):
     """A value is of a kind that cannot be meant, so the job fails."""

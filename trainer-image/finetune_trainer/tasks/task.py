@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import pyarrow as pa
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
@@ -84,6 +84,10 @@ class Task(ABC, Generic[T, Guess]):
 
     def config_changes(self) -> JsonObject:
         return {}
+
+    def adapt_head(self, model: PreTrainedModel, trained_as: PreTrainedConfig) -> str:
+        """Fits a head that was trained before, and has the right shape, to this task. Says what the model now has."""
+        return "its own head"
 
     @abstractmethod
     def example_from(self, inputs: Mapping[str, str]) -> T:

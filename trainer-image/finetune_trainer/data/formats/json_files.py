@@ -36,13 +36,14 @@ def _lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _is_whole_value(line: str) -> bool:
-    """A line that is broken before its end counts as whole, so that the error stays on that line."""
+    """A row that is broken or cut short counts as whole, so that the error stays on its line."""
     if len(line) > MAX_VALUE_CHARACTERS:
         return True
     try:
         json.loads(line)
     except json.JSONDecodeError as error:
-        return error.pos < len(line.rstrip())
+        text = line.strip()
+        return error.pos < len(line.rstrip()) or (text.startswith("{") and text[-1] not in ",:[{")
     except (RecursionError, ValueError):
         return True
     return True

@@ -13,7 +13,7 @@ from finetune_trainer.data.columns import Column
 from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect, as_text
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
-_UNLABELLED = ("", "-1")
+MINUS_ONE = "with the label -1"
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,19 @@ class LabelledText:
 def label_key(value: object) -> str:
     text = (as_text(value, "label") or "").strip()
     whole = _WHOLE_NUMBER.fullmatch(text)
-    return whole[1] if whole else text
+    return whole[1] if whole else text.lower() if text.lower() in ("true", "false") else text
 
 
 def _parse(name: str, values: JsonObject, _repaired: Callable[[str], None]) -> LabelledText:
     text, label = as_text(values["text"], "text"), label_key(values["label"])
     if isinstance(values["label"], float) and label and not values["label"].is_integer():
         raise BadValue(f"the label {label} is a score, and classification needs classes")
-    if label in _UNLABELLED:
-        raise Skip("with no label, or the label -1")
-    if text is None:
+    if label in ("", "-1"):
+        raise Skip(MINUS_ONE if label else "with no label")
+    if text is None or not text.strip():
         raise Suspect("with no text")
     pair = (as_text(values["textPair"], "second text") or "") if "textPair" in values else None
-    spelling = label if isinstance(values["label"], str) and label == values["label"].strip() else values["label"]
+    spelling = as_text(values["label"].strip(), "label") if isinstance(values["label"], str) else values["label"]
     return LabelledText(name, text, pair, label, json.dumps(spelling))
 
 

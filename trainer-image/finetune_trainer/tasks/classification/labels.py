@@ -24,7 +24,7 @@ class Label:
         return label_key(self.spelling)
 
 
-def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None) -> list[Label]:
+def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None, *, has_minus_one: bool) -> list[Label]:
     """`spellings` has the JSON of each label in the training file, by its key."""
     if len(spellings) > MAX_CLASSES:
         raise InvalidInput(
@@ -34,6 +34,14 @@ def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None) -> 
     words = [key for key in spellings if not _INTEGER.fullmatch(key)]
     keys = sorted(spellings) if words else sorted(spellings, key=int)
     found = {key: json.loads(spellings[key]) for key in keys}
+    if len(found) < 2:
+        hint = " Rows labelled -1 count as unlabelled, so number the classes from 0." if has_minus_one else ""
+        raise InvalidInput(f"Every training example has the label {keys[0]}. Two classes are the least.{hint}")
+    if names and has_minus_one and len(names) > len(found):
+        raise InvalidInput(
+            f"data.labelNames has {len(names)} names, but the data has {listed(keys)}. "
+            "Rows labelled -1 count as unlabelled, so number the classes from 0."
+        )
     if names:
         return _named(found, names)
     if words and len(words) < len(keys) and all(word.casefold() in _MAYBE_MISSING for word in words):
@@ -41,8 +49,6 @@ def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None) -> 
             f"The labels are numbers, but for {listed(words)}. If that means no label, write null. "
             "If it is a class, list all the labels in data.labelNames."
         )
-    if len(found) < 2:
-        raise InvalidInput(f"Every training example has the label {keys[0]}. Two classes are the least.")
     return [Label(key, spelling) for key, spelling in found.items()]
 
 
@@ -58,6 +64,16 @@ def _named(found: Mapping[str, Any], names: Sequence[str]) -> list[Label]:
     raise InvalidInput(
         f"data.labelNames names the labels 0 to {len(names) - 1}, but the data has {listed(list(found))}."
     )
+
+
+def head_order(ours: Sequence[str], theirs: Sequence[str]) -> list[int] | None:
+    """For each of our classes, the output of a trained head that stands for it. None if the head is for others."""
+    position = {name.casefold(): index for index, name in enumerate(theirs)}
+    if sorted(position) == sorted(name.casefold() for name in ours):
+        return [position[name.casefold()] for name in ours]
+    if any(all(_INTEGER.fullmatch(name.removeprefix("LABEL_")) for name in names) for names in (ours, theirs)):
+        return list(range(len(ours)))  # numbers say nothing but their order
+    return None
 
 
 def positive_class(labels: Sequence[Label], choice: int | str | None) -> int | None:

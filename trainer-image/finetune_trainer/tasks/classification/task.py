@@ -8,14 +8,14 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.errors import InvalidInput
-from finetune_trainer.tasks.classification.examples import READER, LabelledText, label_key
-from finetune_trainer.tasks.classification.labels import Label, listed, positive_class, settle_labels
+from finetune_trainer.tasks.classification.examples import MINUS_ONE, READER, LabelledText, label_key
+from finetune_trainer.tasks.classification.labels import Label, head_order, listed, positive_class, settle_labels
 from finetune_trainer.tasks.classification.metrics import classification_metrics
 from finetune_trainer.tasks.task import Batch, Encoded, Row, Task
 
@@ -46,7 +46,7 @@ class Classification(Task[LabelledText, Choice]):
         known = examples.train_file
         # Reversed, so that the first spelling of a label wins.
         spellings = dict(zip(known.column("label")[::-1], known.column("spelling")[::-1], strict=True))
-        labels = settle_labels(spellings, recipe.data.label_names)
+        labels = settle_labels(spellings, recipe.data.label_names, has_minus_one=MINUS_ONE in examples.skips)
         if strangers := sorted(set(examples.eval.column("label")) - {label.key for label in labels}):
             raise InvalidInput(f"The evaluation data has labels that the training data lacks: {listed(strangers)}.")
         pairs = known[0].text_pair is not None
@@ -70,6 +70,20 @@ class Classification(Task[LabelledText, Choice]):
             "label2id": {label.name: index for index, label in enumerate(self.labels)},
             "problem_type": "single_label_classification",
         }
+
+    @torch.no_grad()
+    def adapt_head(self, model: PreTrainedModel, trained_as: PreTrainedConfig) -> str:
+        theirs = [str(name) for _, name in sorted((trained_as.id2label or {}).items())]
+        order = head_order([label.name for label in self.labels], theirs)
+        if order == list(range(len(theirs))):
+            return "its own head"
+        last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+        if order is None:
+            last.reset_parameters()
+            return f"a new head, because its own is for the labels {listed(theirs)}"
+        for parameter in last.parameters():
+            parameter.copy_(parameter[order])
+        return "its own head, put in the order of these labels"
 
     @cached_property
     def _index_of(self) -> dict[str, int]:

@@ -65,6 +65,8 @@ def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Qu
     question, context = as_text(values["question"], "question"), as_text(values["context"], "context")
     if question is None or context is None:
         raise Suspect("with no question or no context")
+    if values["answers"] is None:
+        raise Suspect("with no answers (a question that has none needs an empty list)")
     answers = _answers(values["answers"])
     texts = [text.strip() for text, _ in answers]
     if not answers:
@@ -75,7 +77,9 @@ def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Qu
             if start != expected:
                 repaired("whose answer_start is off or missing")
             return Question(name, question.strip(), context, texts, start, start + len(bare))
-    raise Suspect("whose answer has no plain place in the context")
+    # Exact match and F1 need only the text.
+    unplaced = Question(name, question.strip(), context, texts, 0, 0)
+    raise Suspect("whose answer has no plain place in the context", scorable=unplaced)
 
 
 READER = Reader(

@@ -40,6 +40,10 @@ class QuestionAnswering(Task[Question, Span]):
         unanswerable = int((known.column("end") == 0).sum())
         if unanswerable == len(known):
             raise InvalidInput(f"No question in {recipe.data.train} has an answer.")
+        if recipe.data.eval and not any(example.answers for example in examples.eval):
+            raise InvalidInput(f"No question in {recipe.data.eval} has an answer, so it cannot be scored.")
+        if not unanswerable and not all(example.answers for example in examples.eval):
+            log.warning("Some evaluation questions have no answer, but no training question teaches that")
         if unanswerable:
             log.info("%d of %d questions have no answer, so the model may give none", unanswerable, len(known))
         return cls(
