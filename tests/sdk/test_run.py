@@ -28,7 +28,8 @@ def job_file(folder, recipe, **spec):
 def started(path):
     """Yields the command once it trains, and checks afterwards that none of its processes is left."""
     command = [*FINETUNE, "run", path, "--json"]
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
+    environment = os.environ | {"TMPDIR": str(path.parent)}  # a command that is killed cannot clean up
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment) as run:
         try:
             assert any("step 1/" in line for line in run.stderr)
             children = run.children(recursive=True)
