@@ -69,7 +69,8 @@ class Source:
         model, report = loaded
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
         _check_new_weights(self.name, model, new)
-        log.info("Loaded %s, with %s", self.name, "a new head" if new else task.adapt_head(model, self.config))
+        head = "a new head" if new else task.adapt_head(model, self.config)
+        log.info("Loaded %s, with %s", self.name, head)
         return model
 
 

@@ -15,20 +15,24 @@ MAX_VALUE_CHARACTERS = 256 * 2**20
 
 def read_json(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
-        lines = _lines(file, path)
+        lines = _lines(file)
         number, first = next(lines, (0, ""))
         if not first:
             return
-        if not _is_whole_value(first):
+        try:
+            value = _parse(first, path, number)
+        except InvalidInput:
+            if _is_whole_value(first):
+                raise
             rest = file.read(MAX_VALUE_CHARACTERS + 1 - len(first))
             yield from _records(_parse(first + rest, path, number), "", path)
             return
-        yield from _records(_parse(first, path, number), f"line {number}", path)
+        yield from _records(value, f"line {number}", path)
         for number, line in lines:
             yield from _records(_parse(line, path, number), f"line {number}", path)
 
 
-def _lines(file: TextIO, path: Path) -> Iterator[tuple[int, str]]:
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_VALUE_CHARACTERS + 1), ""), 1):
         # Files joined with `cat` have a byte-order mark in the middle, and DOS ends one with Ctrl-Z.
         if line.strip(" \t\r\n\ufeff\x1a"):

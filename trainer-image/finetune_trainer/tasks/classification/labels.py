@@ -34,14 +34,11 @@ def settle_labels(spellings: Mapping[str, str], names: Sequence[str] | None, *, 
     words = [key for key in spellings if not _INTEGER.fullmatch(key)]
     keys = sorted(spellings) if words else sorted(spellings, key=int)
     found = {key: json.loads(spellings[key]) for key in keys}
+    hint = " Rows labelled -1 count as unlabelled, so number the classes from 0." if has_minus_one else ""
     if len(found) < 2:
-        hint = " Rows labelled -1 count as unlabelled, so number the classes from 0." if has_minus_one else ""
         raise InvalidInput(f"Every training example has the label {keys[0]}. Two classes are the least.{hint}")
     if names and has_minus_one and len(names) > len(found):
-        raise InvalidInput(
-            f"data.labelNames has {len(names)} names, but the data has {listed(keys)}. "
-            "Rows labelled -1 count as unlabelled, so number the classes from 0."
-        )
+        raise InvalidInput(f"data.labelNames has {len(names)} names, but the data has {listed(keys)}.{hint}")
     if names:
         return _named(found, names)
     if words and len(words) < len(keys) and all(word.casefold() in _MAYBE_MISSING for word in words):
