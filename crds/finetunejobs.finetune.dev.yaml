@@ -23,25 +23,25 @@ spec:
     additionalPrinterColumns:
     - name: Phase
       type: string
-      jsonPath: .status.phase
+      jsonPath: ".status.phase"
     - name: Nodes
       type: integer
-      jsonPath: .spec.nodes
+      jsonPath: ".spec.nodes"
     - name: Progress
       type: string
-      jsonPath: .status.progress.summary
+      jsonPath: ".status.progress.summary"
     - name: Loss
       type: number
-      jsonPath: .status.progress.loss
+      jsonPath: ".status.progress.loss"
     - name: Restarts
       type: integer
-      jsonPath: .status.restarts
+      jsonPath: ".status.restarts"
     - name: Age
       type: date
-      jsonPath: .metadata.creationTimestamp
+      jsonPath: ".metadata.creationTimestamp"
     - name: Message
       type: string
-      jsonPath: .status.conditions[?(@.type=="Running")].message
+      jsonPath: ".status.conditions[?(@.type==\"Running\")].message"
       priority: 1
     schema:
       openAPIV3Schema:
@@ -167,13 +167,13 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: 'train cannot be a URL: put the files on a volume'
-                      rule: '!has(self.train) || !self.train.contains(''://'')'
+                      rule: "!has(self.train) || !self.train.contains('://')"
                     - message: 'eval cannot be a URL: put the files on a volume'
-                      rule: '!has(self.eval) || !self.eval.contains(''://'')'
+                      rule: "!has(self.eval) || !self.eval.contains('://')"
                     - message: set eval or evalFraction, not both
-                      rule: '!(has(self.eval) && has(self.evalFraction))'
+                      rule: "!(has(self.eval) && has(self.evalFraction))"
                     - message: maxEvalExamples needs eval or evalFraction
-                      rule: '!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFraction)'
+                      rule: "!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFraction)"
                     description: The examples to train and evaluate on.
                   training:
                     properties:
@@ -251,9 +251,9 @@ spec:
                     type: object
                     x-kubernetes-validations:
                     - message: set epochs or maxSteps, not both
-                      rule: '!(has(self.epochs) && has(self.maxSteps))'
+                      rule: "!(has(self.epochs) && has(self.maxSteps))"
                     - message: docStride must be less than maxLength
-                      rule: '!has(self.docStride) || !has(self.maxLength) || self.docStride < self.maxLength'
+                      rule: "!has(self.docStride) || !has(self.maxLength) || self.docStride < self.maxLength"
                     description: The settings of the optimizer and the batches.
                 required:
                 - task
@@ -262,7 +262,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: 'model cannot be a URL: put the files on a volume'
-                  rule: '!has(self.model) || !self.model.contains(''://'')'
+                  rule: "!has(self.model) || !self.model.contains('://')"
                 - message: training.docStride is only for the task question-answering
                   rule: self.task == 'question-answering' || !(has(self.training) && has(self.training.docStride))
                 - message: data.columns.question is only for the task question-answering
@@ -284,12 +284,12 @@ spec:
                 description: The task, the model, the data and the training settings.
               runtime:
                 maxLength: 253
-                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                 type: string
                 description: A FineTuneRuntime. Unset, it is the default one for the accelerator in `resources`.
               image:
                 maxLength: 512
-                pattern: ^[!-~]+$
+                pattern: "^[!-~]+$"
                 type: string
                 description: Replaces the runtime's image.
               nodes:
@@ -302,7 +302,7 @@ spec:
                 x-kubernetes-int-or-string: true
                 maximum: 256
                 minimum: 1
-                pattern: ^auto$
+                pattern: "^auto$"
                 default: auto
                 description: Training processes in each pod. `auto` is one for each GPU, or one on a CPU.
               resources:
@@ -324,7 +324,7 @@ spec:
                       maxLength: 32
                       maximum: 9007199254740992
                       minimum: 0
-                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                      pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                       x-kubernetes-preserve-unknown-fields: true
                   requests:
                     maxProperties: 32
@@ -343,7 +343,7 @@ spec:
                       maxLength: 32
                       maximum: 9007199254740992
                       minimum: 0
-                      pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                      pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                       x-kubernetes-preserve-unknown-fields: true
                 type: object
                 description: The resources of each node, as in a pod, merged over the runtime's.
@@ -353,11 +353,11 @@ spec:
                     name:
                       description: The variable's name.
                       maxLength: 253
-                      pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                      pattern: "^[-._a-zA-Z][-._a-zA-Z0-9]*$"
                       type: string
                     value:
                       maxLength: 32768
-                      pattern: ^[^\x00]*$
+                      pattern: "^[^\\x00]*$"
                       type: string
                       description: Its value.
                     valueFrom:
@@ -367,7 +367,7 @@ spec:
                             name:
                               description: The object's name.
                               maxLength: 253
-                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                               type: string
                             key:
                               description: The key to read.
@@ -387,7 +387,7 @@ spec:
                             name:
                               description: The object's name.
                               maxLength: 253
-                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                              pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                               type: string
                             key:
                               description: The key to read.
@@ -417,9 +417,9 @@ spec:
                   type: object
                   x-kubernetes-validations:
                   - message: name is one that the operator sets, for the rendezvous or the trainer
-                    rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                    rule: "!(self.name in ['WORLD_SIZE', 'RANK', 'LOCAL_RANK', 'MASTER_ADDR', 'MASTER_PORT', 'PET_NNODES', 'PET_NPROC_PER_NODE', 'PET_NODE_RANK', 'PET_MASTER_ADDR', 'PET_MASTER_PORT', 'FINETUNE_JOB', 'FINETUNE_ATTEMPT', 'FINETUNE_OUTPUT', 'FINETUNE_ASSIGNMENT', 'FINETUNE_PROGRESS_ADDRESS', 'FINETUNE_OUTCOME_FILE'])"
                   - message: set value or valueFrom, not both
-                    rule: '!(has(self.value) && has(self.valueFrom))'
+                    rule: "!(has(self.value) && has(self.valueFrom))"
                 maxItems: 128
                 type: array
                 x-kubernetes-list-map-keys:
@@ -428,7 +428,7 @@ spec:
                 description: 'The trainer''s environment variables. Values are plain text: `$(NAME)` is not expanded.'
               serviceAccountName:
                 maxLength: 253
-                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                 type: string
                 description: The pods' service account. Unless it is `default`, the runtime or the chart must allow it.
               volumes:
@@ -437,17 +437,17 @@ spec:
                     name:
                       description: The volume's name in the pod, and for `finetune run --volume`.
                       maxLength: 63
-                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
                       type: string
                     claimName:
                       description: A PersistentVolumeClaim in the job's namespace.
                       maxLength: 253
-                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                       type: string
                     mountPath:
                       description: The absolute path at which every node sees the volume.
                       maxLength: 1024
-                      pattern: ^/.+
+                      pattern: "^/.+"
                       type: string
                     subPath:
                       maxLength: 1024
@@ -472,7 +472,7 @@ spec:
                           maxLength: 32
                           maximum: 9007199254740992
                           minimum: 0
-                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                           x-kubernetes-preserve-unknown-fields: true
                           description: The CPU limit of the driver's sidecar. 0 lifts the limit.
                         memoryLimit:
@@ -488,7 +488,7 @@ spec:
                           maxLength: 32
                           maximum: 9007199254740992
                           minimum: 0
-                          pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                          pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                           x-kubernetes-preserve-unknown-fields: true
                           description: The memory limit of the driver's sidecar. 0 lifts the limit.
                       type: object
@@ -543,11 +543,11 @@ spec:
                             name:
                               description: As in a pod.
                               maxLength: 63
-                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^[!-~]+$
+                              pattern: "^[!-~]+$"
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -572,11 +572,11 @@ spec:
                                   name:
                                     description: The variable's name.
                                     maxLength: 253
-                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    pattern: "^[-._a-zA-Z][-._a-zA-Z0-9]*$"
                                     type: string
                                   value:
                                     maxLength: 32768
-                                    pattern: ^[^\x00]*$
+                                    pattern: "^[^\\x00]*$"
                                     type: string
                                     description: Its value.
                                   valueFrom:
@@ -586,7 +586,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -606,7 +606,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -636,9 +636,9 @@ spec:
                                 type: object
                                 x-kubernetes-validations:
                                 - message: name is one that the operator sets, for the rendezvous or the trainer
-                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                  rule: "!(self.name in ['WORLD_SIZE', 'RANK', 'LOCAL_RANK', 'MASTER_ADDR', 'MASTER_PORT', 'PET_NNODES', 'PET_NPROC_PER_NODE', 'PET_NODE_RANK', 'PET_MASTER_ADDR', 'PET_MASTER_PORT', 'FINETUNE_JOB', 'FINETUNE_ATTEMPT', 'FINETUNE_OUTPUT', 'FINETUNE_ASSIGNMENT', 'FINETUNE_PROGRESS_ADDRESS', 'FINETUNE_OUTCOME_FILE'])"
                                 - message: set value or valueFrom, not both
-                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                                  rule: "!(has(self.value) && has(self.valueFrom))"
                               maxItems: 128
                               type: array
                               x-kubernetes-list-map-keys:
@@ -678,7 +678,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                                 requests:
                                   maxProperties: 32
@@ -697,7 +697,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                               type: object
                               description: As in a pod.
@@ -743,11 +743,11 @@ spec:
                             name:
                               description: As in a pod.
                               maxLength: 63
-                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^[!-~]+$
+                              pattern: "^[!-~]+$"
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -772,11 +772,11 @@ spec:
                                   name:
                                     description: The variable's name.
                                     maxLength: 253
-                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    pattern: "^[-._a-zA-Z][-._a-zA-Z0-9]*$"
                                     type: string
                                   value:
                                     maxLength: 32768
-                                    pattern: ^[^\x00]*$
+                                    pattern: "^[^\\x00]*$"
                                     type: string
                                     description: Its value.
                                   valueFrom:
@@ -786,7 +786,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -806,7 +806,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -836,9 +836,9 @@ spec:
                                 type: object
                                 x-kubernetes-validations:
                                 - message: name is one that the operator sets, for the rendezvous or the trainer
-                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                  rule: "!(self.name in ['WORLD_SIZE', 'RANK', 'LOCAL_RANK', 'MASTER_ADDR', 'MASTER_PORT', 'PET_NNODES', 'PET_NPROC_PER_NODE', 'PET_NODE_RANK', 'PET_MASTER_ADDR', 'PET_MASTER_PORT', 'FINETUNE_JOB', 'FINETUNE_ATTEMPT', 'FINETUNE_OUTPUT', 'FINETUNE_ASSIGNMENT', 'FINETUNE_PROGRESS_ADDRESS', 'FINETUNE_OUTCOME_FILE'])"
                                 - message: set value or valueFrom, not both
-                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                                  rule: "!(has(self.value) && has(self.valueFrom))"
                               maxItems: 128
                               type: array
                               x-kubernetes-list-map-keys:
@@ -878,7 +878,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                                 requests:
                                   maxProperties: 32
@@ -897,7 +897,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                               type: object
                               description: As in a pod.
@@ -995,7 +995,7 @@ spec:
                         description: As in a pod.
                       serviceAccountName:
                         maxLength: 253
-                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                         type: string
                         description: As in a pod.
                       automountServiceAccountToken:
@@ -1046,15 +1046,15 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: 'output cannot be a URL: put the files on a volume'
-              rule: '!has(self.output) || !self.output.contains(''://'')'
+              rule: "!has(self.output) || !self.output.contains('://')"
             - message: volumes has one mountPath twice
-              rule: '!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.mountPath == b.mountPath))'
+              rule: "!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.mountPath == b.mountPath))"
             - message: recipe can change only together with runId, which starts the job again
-              rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe))'
+              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe))"
             - message: output can change only together with runId, which starts the job again
-              rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))'
+              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))"
             - message: volumes can change only together with runId, which starts the job again
-              rule: '!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.volumes) ? has(oldSelf.volumes) && self.volumes == oldSelf.volumes : !has(oldSelf.volumes))'
+              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.volumes) ? has(oldSelf.volumes) && self.volumes == oldSelf.volumes : !has(oldSelf.volumes))"
             description: What to train, and on which machines.
           status:
             properties:
@@ -1071,11 +1071,11 @@ spec:
                 - Failed
                 type: string
               conditions:
-                description: '`Running` always gives the present cause. `Complete` or `Failed` joins it at the end.'
+                description: "`Running` always gives the present cause. `Complete` or `Failed` joins it at the end."
                 items:
                   properties:
                     type:
-                      description: '`Running`, `Complete` or `Failed`.'
+                      description: "`Running`, `Complete` or `Failed`."
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -1161,7 +1161,7 @@ spec:
                       description: The attempt's number of pods.
                       type: integer
                     device:
-                      description: '`cpu`, or the name of the accelerator.'
+                      description: "`cpu`, or the name of the accelerator."
                       type: string
                     deviceCount:
                       description: Accelerators on each node. On a CPU, the CPU limit, or without one the processes.
@@ -1203,7 +1203,7 @@ spec:
                 items:
                   properties:
                     name:
-                      description: '`node-0`, `node-1` and so on.'
+                      description: "`node-0`, `node-1` and so on."
                       type: string
                     pod:
                       description: The node's pod in the latest attempt.
@@ -1217,7 +1217,7 @@ spec:
                       - Failed
                       type: string
                     device:
-                      description: '`cpu`, or the name of the accelerator.'
+                      description: "`cpu`, or the name of the accelerator."
                       type: string
                     deviceCount:
                       description: Accelerators on the node. On a CPU, the CPU limit, or without one the processes.
@@ -1259,7 +1259,7 @@ spec:
                   summary:
                     maxLength: 64
                     type: string
-                    description: '`step/totalSteps`, for `kubectl get`.'
+                    description: "`step/totalSteps`, for `kubectl get`."
                 required:
                 - step
                 - totalSteps

@@ -21,16 +21,16 @@ spec:
     additionalPrinterColumns:
     - name: Image
       type: string
-      jsonPath: .spec.image
+      jsonPath: ".spec.image"
     - name: Accelerator
       type: string
-      jsonPath: .spec.accelerator
+      jsonPath: ".spec.accelerator"
     - name: Default
       type: boolean
-      jsonPath: .spec.default
+      jsonPath: ".spec.default"
     - name: Age
       type: date
-      jsonPath: .metadata.creationTimestamp
+      jsonPath: ".metadata.creationTimestamp"
     schema:
       openAPIV3Schema:
         description: An image and a pod template that jobs run with. It belongs to the platform team.
@@ -46,7 +46,7 @@ spec:
               image:
                 description: The trainer image.
                 maxLength: 512
-                pattern: ^[!-~]+$
+                pattern: "^[!-~]+$"
                 type: string
               launcher:
                 default: torchrun
@@ -87,11 +87,11 @@ spec:
                             name:
                               description: As in a pod.
                               maxLength: 63
-                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^[!-~]+$
+                              pattern: "^[!-~]+$"
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -116,11 +116,11 @@ spec:
                                   name:
                                     description: The variable's name.
                                     maxLength: 253
-                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    pattern: "^[-._a-zA-Z][-._a-zA-Z0-9]*$"
                                     type: string
                                   value:
                                     maxLength: 32768
-                                    pattern: ^[^\x00]*$
+                                    pattern: "^[^\\x00]*$"
                                     type: string
                                     description: Its value.
                                   valueFrom:
@@ -130,7 +130,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -150,7 +150,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -180,9 +180,9 @@ spec:
                                 type: object
                                 x-kubernetes-validations:
                                 - message: name is one that the operator sets, for the rendezvous or the trainer
-                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                  rule: "!(self.name in ['WORLD_SIZE', 'RANK', 'LOCAL_RANK', 'MASTER_ADDR', 'MASTER_PORT', 'PET_NNODES', 'PET_NPROC_PER_NODE', 'PET_NODE_RANK', 'PET_MASTER_ADDR', 'PET_MASTER_PORT', 'FINETUNE_JOB', 'FINETUNE_ATTEMPT', 'FINETUNE_OUTPUT', 'FINETUNE_ASSIGNMENT', 'FINETUNE_PROGRESS_ADDRESS', 'FINETUNE_OUTCOME_FILE'])"
                                 - message: set value or valueFrom, not both
-                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                                  rule: "!(has(self.value) && has(self.valueFrom))"
                               maxItems: 128
                               type: array
                               x-kubernetes-list-map-keys:
@@ -222,7 +222,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                                 requests:
                                   maxProperties: 32
@@ -241,7 +241,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                               type: object
                               description: As in a pod.
@@ -287,11 +287,11 @@ spec:
                             name:
                               description: As in a pod.
                               maxLength: 63
-                              pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                              pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
                               type: string
                             image:
                               maxLength: 512
-                              pattern: ^[!-~]+$
+                              pattern: "^[!-~]+$"
                               type: string
                               description: As in a pod.
                             imagePullPolicy:
@@ -316,11 +316,11 @@ spec:
                                   name:
                                     description: The variable's name.
                                     maxLength: 253
-                                    pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                                    pattern: "^[-._a-zA-Z][-._a-zA-Z0-9]*$"
                                     type: string
                                   value:
                                     maxLength: 32768
-                                    pattern: ^[^\x00]*$
+                                    pattern: "^[^\\x00]*$"
                                     type: string
                                     description: Its value.
                                   valueFrom:
@@ -330,7 +330,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -350,7 +350,7 @@ spec:
                                           name:
                                             description: The object's name.
                                             maxLength: 253
-                                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                                            pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                                             type: string
                                           key:
                                             description: The key to read.
@@ -380,9 +380,9 @@ spec:
                                 type: object
                                 x-kubernetes-validations:
                                 - message: name is one that the operator sets, for the rendezvous or the trainer
-                                  rule: '!(self.name in [''WORLD_SIZE'', ''RANK'', ''LOCAL_RANK'', ''MASTER_ADDR'', ''MASTER_PORT'', ''PET_NNODES'', ''PET_NPROC_PER_NODE'', ''PET_NODE_RANK'', ''PET_MASTER_ADDR'', ''PET_MASTER_PORT'', ''FINETUNE_JOB'', ''FINETUNE_ATTEMPT'', ''FINETUNE_OUTPUT'', ''FINETUNE_ASSIGNMENT'', ''FINETUNE_PROGRESS_ADDRESS'', ''FINETUNE_OUTCOME_FILE''])'
+                                  rule: "!(self.name in ['WORLD_SIZE', 'RANK', 'LOCAL_RANK', 'MASTER_ADDR', 'MASTER_PORT', 'PET_NNODES', 'PET_NPROC_PER_NODE', 'PET_NODE_RANK', 'PET_MASTER_ADDR', 'PET_MASTER_PORT', 'FINETUNE_JOB', 'FINETUNE_ATTEMPT', 'FINETUNE_OUTPUT', 'FINETUNE_ASSIGNMENT', 'FINETUNE_PROGRESS_ADDRESS', 'FINETUNE_OUTCOME_FILE'])"
                                 - message: set value or valueFrom, not both
-                                  rule: '!(has(self.value) && has(self.valueFrom))'
+                                  rule: "!(has(self.value) && has(self.valueFrom))"
                               maxItems: 128
                               type: array
                               x-kubernetes-list-map-keys:
@@ -422,7 +422,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                                 requests:
                                   maxProperties: 32
@@ -441,7 +441,7 @@ spec:
                                     maxLength: 32
                                     maximum: 9007199254740992
                                     minimum: 0
-                                    pattern: ^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$
+                                    pattern: "^\\+?([0-9]+\\.?[0-9]*|\\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
                                     x-kubernetes-preserve-unknown-fields: true
                               type: object
                               description: As in a pod.
@@ -539,7 +539,7 @@ spec:
                         description: As in a pod.
                       serviceAccountName:
                         maxLength: 253
-                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                         type: string
                         description: As in a pod.
                       automountServiceAccountToken:

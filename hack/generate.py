@@ -4,11 +4,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
-
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.base import JsonObject
 from finetune_api.crd import definitions, schema_of
+from finetune_api.kubectl_yaml import dump_documents
 
 ROOT = Path(__file__).resolve().parent.parent
 CHART_FILES = "helm/finetune-operator/files"
@@ -22,11 +21,6 @@ INTRODUCTION = """\
 `kubectl explain ftj.spec --recursive` and `kubectl explain ftr` show the same fields. A field that is not
 listed here is an error. `podTemplate` and `valueFrom` are as in a pod; see [jobs](jobs.md#pod-template).
 """
-
-
-class Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
 
 
 def type_name(schema: JsonObject) -> str:
@@ -60,10 +54,7 @@ def reference() -> str:
 
 
 def generated_files() -> dict[str, str]:
-    crds = {
-        f"crds/{crd['metadata']['name']}.yaml": yaml.dump(crd, Dumper=Dumper, sort_keys=False, width=2**30)
-        for crd in definitions()
-    }
+    crds = {f"crds/{crd['metadata']['name']}.yaml": dump_documents([crd]) for crd in definitions()}
     runtimes = "---\n".join(path.read_text() for path in sorted((ROOT / "runtimes").glob("*.yaml")))
     files = crds | {
         f"{CHART_FILES}/crds.yaml": "---\n".join(crds.values()),

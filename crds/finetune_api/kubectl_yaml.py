@@ -1,7 +1,8 @@
-"""Parses YAML to the values that kubectl would send, within limits."""
+"""Reads YAML as kubectl does, within limits, and writes YAML that kubectl reads back unchanged."""
 
 import codecs
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -108,3 +109,23 @@ def parse_documents(content: bytes) -> list[Any]:
         raise
     except (yaml.YAMLError, ValueError, KeyError) as error:
         raise InvalidYaml(f"is not YAML: {' '.join(str(error).split())}") from None
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if _is_safe_bare(text) else '"')
+
+
+def _is_safe_bare(text: str) -> bool:
+    """PyYAML would leave `2e-5` and `y` bare, which kubectl reads as a number and a boolean."""
+    return (text[:1].isalpha() or text.startswith("/")) and text.lower() not in ("y", "n")
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def dump_documents(documents: Iterable[object]) -> str:
+    return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
