@@ -8,6 +8,7 @@ from pydantic import Field
 from finetune_api.base import JsonObject, Record
 
 Phase = Literal["Pending", "Running", "Restarting", "Complete", "Failed"]
+FINISHED_PHASES: tuple[Phase, ...] = ("Complete", "Failed")
 NodePhase = Literal["Pending", "Running", "Succeeded", "Failed"]
 Tally = Annotated[int, Field(ge=0, le=2**53)]
 
@@ -141,7 +142,7 @@ class JobStatus(Record):
 
     @property
     def finished(self) -> bool:
-        return self.phase in ("Complete", "Failed")
+        return self.phase in FINISHED_PHASES
 
     @property
     def cause(self) -> Condition | None:

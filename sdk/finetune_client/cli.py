@@ -70,7 +70,7 @@ def run(file: BinaryIO, folders: dict[str, Path], as_json: bool) -> None:
         with Display() as display:
             for note in local.notes:
                 display.line(f"Note: {note}")
-            status = run_locally(local.job, local.runtimes, display)
+            status = run_locally(local.job, job_file.runtimes, display)
     except KeyboardInterrupt:
         click.echo("Interrupted. The nodes have been stopped.", err=True)
         sys.exit(_INTERRUPTED)

@@ -9,11 +9,9 @@ from finetune_operator.planner import reasons
 from finetune_operator.planner.naming import node_name
 from finetune_operator.planner.observation import Exit, Pod
 
-_REPORTED = frozenset(
-    {reasons.INVALID_INPUT, reasons.DIVERGED, reasons.OUT_OF_MEMORY, reasons.PEER_LOST, reasons.TRAINER_ERROR}
-)
+_REPORTED = reasons.FINAL | {reasons.OUT_OF_MEMORY, reasons.PEER_LOST, reasons.TRAINER_ERROR}
 # One dead node makes all the others fail too. The lowest number explains the rest.
-_PRECEDENCE = {reasons.INVALID_INPUT: 0, reasons.DIVERGED: 0, reasons.DISRUPTED: 1, reasons.PEER_LOST: 3}
+_PRECEDENCE = dict.fromkeys(reasons.FINAL, 0) | {reasons.DISRUPTED: 1, reasons.PEER_LOST: 3}
 _OWN_FAULT = 2
 _UNKNOWN_TIME = datetime.min.replace(tzinfo=UTC)
 
@@ -83,7 +81,7 @@ def _exit_cause(node: str, ended: Exit, memory_limit: str | None) -> Cause:
     if fault:
         reason = fault.reason if fault.reason in _REPORTED else reasons.TRAINER_ERROR
         # Bad input is the same on every node, so naming one would mislead.
-        place = "" if reason in (reasons.INVALID_INPUT, reasons.DIVERGED) else f"On {node}, "
+        place = "" if reason in reasons.FINAL else f"On {node}, "
         return Cause(reason, place + fault.message, ended.time, order)
     last_words = ended.message.strip().rpartition("\n")[2][-300:]
     message = f"{node} exited with code {ended.code}" + (f": {last_words}" if last_words else ".")

@@ -4,6 +4,9 @@ from finetune_api.messages import DIVERGED, INVALID_INPUT, OUT_OF_MEMORY, PEER_L
 
 __all__ = ["DIVERGED", "INVALID_INPUT", "OUT_OF_MEMORY", "PEER_LOST", "TRAINER_ERROR"]
 
+# What another attempt cannot mend.
+FINAL = frozenset({INVALID_INPUT, DIVERGED})
+
 # All is well.
 STARTING = "Starting"
 TRAINING = "Training"

@@ -36,7 +36,7 @@ class GiveUp:
 def decide(cause: Cause, failures: int, backoff_limit: int, now: datetime) -> AwaitCause | Retry | GiveUp:
     if cause.reason in (reasons.DISRUPTED, reasons.NODE_NOT_STARTED):
         return Retry(failures)
-    if cause.reason in (reasons.INVALID_INPUT, reasons.DIVERGED):
+    if cause.reason in reasons.FINAL:
         return GiveUp(failures, cause.reason, cause.message)
     if cause.reason == reasons.PEER_LOST and now < cause.time + CAUSE_PATIENCE:
         return AwaitCause(cause.time + CAUSE_PATIENCE)

@@ -8,13 +8,14 @@ from datetime import UTC, datetime
 
 from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject
-from finetune_api.status import JobStatus, Phase
+from finetune_api.status import FINISHED_PHASES, JobStatus, Phase
 from finetune_api.validation import InvalidResource, parse
 from finetune_operator.planner import reasons
 from finetune_operator.planner.actions import Event, Plan
 from finetune_operator.planner.observation import Observation
 from finetune_operator.planner.plan import plan
 from finetune_operator.planner.policy import Policy
+from finetune_operator.planner.transitions import MAX_MESSAGE_LENGTH
 from finetune_operator.shell import metrics
 from finetune_operator.shell.api import ApiError
 from finetune_operator.shell.cluster import Cluster, JobKey
@@ -39,7 +40,7 @@ class Reconciler:
         self._phases: dict[JobKey, Phase] = {}
 
     def unfinished_jobs(self) -> list[JobKey]:
-        return [key for key, phase in self._phases.items() if phase not in ("Complete", "Failed")]
+        return [key for key, phase in self._phases.items() if phase not in FINISHED_PHASES]
 
     async def reconcile(self, key: JobKey) -> float | None:
         """Returns the seconds until the next pass is due."""
@@ -62,7 +63,7 @@ class Reconciler:
         except InvalidResource as error:
             message = f"This release of the operator cannot read the job: {error}"
             log.warning("%s: %s", stored["metadata"]["name"], message)
-            await self._cluster.post_event(stored, Event("Warning", reasons.INVALID_SPEC, message[:1000]))
+            await self._cluster.post_event(stored, Event("Warning", reasons.INVALID_SPEC, message[:MAX_MESSAGE_LENGTH]))
             return None
 
     async def _reconcile(self, key: JobKey, job: FineTuneJob) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from finetune_api import FineTuneJob, FineTuneRuntime
+from finetune_api import FineTuneJob
 from finetune_api.job import JobSpec
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.errors import Unusable
@@ -19,7 +19,6 @@ MAX_PROCESSES = 64
 @dataclass(frozen=True)
 class LocalJob:
     job: FineTuneJob
-    runtimes: list[FineTuneRuntime]
     notes: list[str]
 
 
@@ -57,7 +56,7 @@ def adapt(file: JobFile, folders: Mapping[str, Path]) -> LocalJob:
     ]
     if ignored := list(_ignored_fields(spec, has_runtime, blueprint.accelerator)):
         notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
-    return LocalJob(job, file.runtimes, notes)
+    return LocalJob(job, notes)
 
 
 def _on_this_machine(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
