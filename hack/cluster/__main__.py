@@ -32,12 +32,12 @@ def _outside(node_count: int) -> int:
         return sandbox.run(this_command, Path(scratch))
 
 
-def _inside(node_count: int, images: Path | None, command: list[str]) -> int:
+def _inside(node_count: int, images: Path | None, controllers: str, command: list[str]) -> int:
     folder = sandbox.set_up()
     os.environ.setdefault("GOGC", "300")  # Kubernetes' programs then collect garbage a third as often
     if node_count:
         network.create_bridge()
-    kubeconfig = control_plane.start(folder, network.CONTROL_PLANE if node_count else network.LOOPBACK)
+    kubeconfig = control_plane.start(folder, network.CONTROL_PLANE if node_count else network.LOOPBACK, controllers)
     if node_count and images:
         network.start_dns(folder)
         storage.create_volumes(folder)
@@ -49,8 +49,11 @@ def _inside(node_count: int, images: Path | None, command: list[str]) -> int:
 parser = argparse.ArgumentParser(prog="python -m hack.cluster", description=__doc__)
 parser.add_argument("--nodes", type=int, default=0, choices=range(10), help="without it, a control plane alone")
 parser.add_argument("--images", type=Path, help="the folder that hack/build-images.sh filled; nodes need it")
+parser.add_argument("--controllers", default="*", help="as for kube-controller-manager")
 parser.add_argument("command", nargs=argparse.PARSER)
 options = parser.parse_args()
 if options.nodes and not (options.images and (options.images / "pause.tar").is_file()):
     parser.error("--nodes needs --images, with the folder that `make images` fills")
-sys.exit(_inside(options.nodes, options.images, options.command) if sandbox.is_inside() else _outside(options.nodes))
+if sandbox.is_inside():
+    sys.exit(_inside(options.nodes, options.images, options.controllers, options.command))
+sys.exit(_outside(options.nodes))

@@ -8,7 +8,7 @@ from hack.cluster import network
 from hack.cluster.programs import Daemon, await_ready, kubectl, run, succeeds
 
 
-def start(folder: Path, address: str) -> Path:
+def start(folder: Path, address: str, controller_names: str) -> Path:
     """Returns the administrator's kubeconfig, once pods can be created."""
     kubeconfig = _write_credentials(folder, address)
     store = Daemon(folder, "etcd", "--data-dir=etcd", "--unsafe-no-fsync")
@@ -37,6 +37,7 @@ def start(folder: Path, address: str) -> Path:
         folder,
         "kube-controller-manager",
         *client,
+        f"--controllers={controller_names}",
         "--root-ca-file=cert.pem",
         "--service-account-private-key-file=key.pem",
         "--flex-volume-plugin-dir=flex",
