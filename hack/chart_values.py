@@ -122,6 +122,8 @@ class Values(Model):
     """The operator's log: `text`, or `json` for one object a line."""
     progress_interval_seconds: Annotated[float, Field(ge=1)] = 15
     """How often the operator asks a running job for its progress, and so how often it writes it."""
+    api_requests_per_second: Annotated[int, Field(ge=0)] = 0
+    """Limits the operator's requests for jobs. With 0, only the API server's own priority and fairness does."""
     replicas: Annotated[int, Field(ge=0)] = 2
     """One replica leads. Another takes over within 20 seconds if it dies."""
     pod_disruption_budget: DisruptionBudget = DisruptionBudget()

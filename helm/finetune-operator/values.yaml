@@ -90,6 +90,9 @@ logFormat: text
 # How often the operator asks a running job for its progress, and so how often it writes it.
 progressIntervalSeconds: 15
 
+# Limits the operator's requests for jobs. With 0, only the API server's own priority and fairness does.
+apiRequestsPerSecond: 0
+
 # One replica leads. Another takes over within 20 seconds if it dies.
 replicas: 2
 

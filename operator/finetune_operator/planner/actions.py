@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from finetune_api.base import JsonObject
 from finetune_api.status import JobStatus
@@ -44,7 +44,25 @@ class Plan:
 
     def must_store(self, stored: JobStatus | None) -> bool:
         """Storing fails for a job that has changed, so it also proves that the actions are still due."""
-        has_actions = (
-            self.create or self.delete or self.stop or self.abandon or self.delete_service or self.delete_groups
-        )
-        return bool(has_actions) or (stored or JobStatus()).to_json() != self.status.to_json()
+        return self._has_actions or (stored or JobStatus()).to_json() != self.status.to_json()
+
+    def can_wait(self, stored: JobStatus | None) -> bool:
+        """Pods change one by one, and often only the tally of nodes with them.
+
+        A shell may put off storing such a status for a moment, if it plans on from it meanwhile.
+        """
+        return not (self._has_actions or self.events) and _but_nodes(stored or JobStatus()) == _but_nodes(self.status)
+
+    @property
+    def _has_actions(self) -> bool:
+        return any((self.create, self.delete, self.stop, self.abandon, self.delete_service, self.delete_groups))
+
+
+def _but_nodes(status: JobStatus) -> JsonObject:
+    of_nodes: Any = {
+        "nodes": True,
+        "ready_nodes": True,
+        "runtime": {"pinned"},
+        "attempts": {-1: {"launched", "scheduled_time"}},
+    }
+    return status.model_dump(exclude=of_nodes)

@@ -108,8 +108,10 @@ class _Pass:
 
     def _apply_spec(self, status: JobStatus, pods: dict[int, Pod]) -> Plan:
         job, attempt = self.seen.job, status.attempts[-1]
-        blueprint = self._blueprint(status)
         edited = attempt.spec_digest != spec_digest(job.spec)
+        if not edited and sum(bool(pod.started or pod.exit) for pod in pods.values()) == attempt.nodes:
+            return self._keep_going(status, pods)  # the usual pass, which needs no blueprint
+        blueprint = self._blueprint(status)
         if isinstance(blueprint, Blocked):
             if len(pods) < attempt.nodes:
                 return self._restart(status, blueprint.reason, blueprint.message)

@@ -4,6 +4,7 @@ The client's typed calls are passed by: they refuse a numeric `cpu: 2`, which th
 """
 
 import json
+import urllib.request
 from typing import Any, Self
 
 import aiohttp
@@ -11,7 +12,9 @@ from kubernetes.aio import client, config
 
 from finetune_api.base import JsonObject
 from finetune_operator.shell.metrics import count_api_error
+from finetune_operator.shell.rate_limit import RateLimit
 
+MANAGER = "finetune-operator"
 _TIMEOUT = aiohttp.ClientTimeout(total=30)
 
 
@@ -23,8 +26,13 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, session: client.ApiClient) -> None:
+    def __init__(self, session: client.ApiClient, limit: RateLimit | None = None) -> None:
         self._session = session
+        self._limit = limit
+
+    def limited_to(self, per_second: int) -> "Api":
+        """Shares the connections. 0 is no limit."""
+        return Api(self._session, RateLimit(per_second) if per_second else None)
 
     @classmethod
     async def connect(cls) -> Self:
@@ -34,6 +42,8 @@ class Api:
             config.load_incluster_config(client_configuration=settings)
         except config.ConfigException:
             await config.load_kube_config(client_configuration=settings)
+        # With it on, aiohttp looks for a proxy and a .netrc in another thread, for every request.
+        settings.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies().keys() - {"no"})}
         return cls(client.ApiClient(settings))
 
     async def aclose(self) -> None:
@@ -44,11 +54,14 @@ class Api:
         method: str,
         path: str,
         body: JsonObject | None = None,
+        /,
         *,
         content_type: str = "application/json",
         accept: str = "application/json",
         **query: str,
     ) -> JsonObject:
+        if self._limit:
+            await self._limit.wait()
         _, url, headers, _, _ = await self._session.param_serialize(
             method,
             path,

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 from finetune_api import FineTuneRuntime, names
 from finetune_api.base import JsonObject
-from finetune_operator.shell.api import Api
+from finetune_operator.shell.api import MANAGER, Api
 from finetune_operator.shell.config import Config
 
 log = logging.getLogger(__name__)
 
-_MANAGER = "finetune-operator"
 _RELEASE_ANNOTATION = f"{names.GROUP}/release"
 _COLLECTION = f"/apis/{names.API_VERSION}/{names.RUNTIME_PLURAL}"
 
@@ -53,7 +52,7 @@ def _was_written_by(release: str, metadata: JsonObject) -> bool:
     if writer := metadata.get("annotations", {}).get(_RELEASE_ANNOTATION):
         return bool(writer == release)
     # An operator from before the annotation left only its name as a field manager.
-    return any(entry.get("manager") == _MANAGER for entry in metadata.get("managedFields", []))
+    return any(entry.get("manager") == MANAGER for entry in metadata.get("managedFields", []))
 
 
 def _marked(runtime: FineTuneRuntime, release: str) -> JsonObject:
@@ -69,7 +68,7 @@ async def write_runtimes(api: Api, config: Config) -> None:
             f"{_COLLECTION}/{runtime['metadata']['name']}",
             runtime,
             content_type="application/apply-patch+yaml",
-            fieldManager=_MANAGER,
+            fieldManager=MANAGER,
             force="true",
         )
     for metadata in changes.delete:

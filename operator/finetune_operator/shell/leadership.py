@@ -5,7 +5,6 @@ import logging
 import socket
 import time
 import uuid
-from collections.abc import Callable
 from datetime import UTC, datetime
 
 from finetune_api.base import JsonObject
@@ -48,7 +47,11 @@ class Leadership:
             self._renewed.clear()
             await self._renewed.wait()
 
-    async def campaign(self, on_loss: Callable[[], None]) -> None:
+    async def wait_for_loss(self) -> None:
+        while self.is_leader:
+            await asyncio.sleep(min(self._term_ends - time.monotonic(), _RETRY_SECONDS / 10))
+
+    async def campaign(self) -> None:
         """Runs until it is cancelled, and then hands the lease on."""
         was_leader = False
         try:
@@ -61,8 +64,6 @@ class Leadership:
                 if was_leader != self.is_leader:
                     was_leader = self.is_leader
                     log.info("This replica is %s the leader", "now" if was_leader else "no longer")
-                    if not was_leader:
-                        on_loss()
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
             self._term_ends = 0

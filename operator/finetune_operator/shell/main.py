@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -12,9 +13,11 @@ from kubernetes.aio.config import ConfigException
 from finetune_api import names
 from finetune_operator.shell import logs, metrics
 from finetune_operator.shell.api import Api, ApiError
+from finetune_operator.shell.cache import Cache
 from finetune_operator.shell.chart_runtimes import write_runtimes
 from finetune_operator.shell.cluster import Cluster, JobKey
 from finetune_operator.shell.config import Config, load_config
+from finetune_operator.shell.event_poster import EventPoster
 from finetune_operator.shell.leadership import Leadership
 from finetune_operator.shell.progress import ProgressPoller
 from finetune_operator.shell.reconcile import Reconciler
@@ -26,6 +29,8 @@ from finetune_operator.shell.work_queue import WorkQueue
 log = logging.getLogger(__name__)
 
 _WORKERS = 8
+_RELIST_SECONDS = 60
+_STANDBY_RELIST_SECONDS = 600  # only so that its cache lets go of what was deleted
 
 
 async def _prepare(api: Api, config: Config) -> None:
@@ -41,44 +46,59 @@ async def _prepare(api: Api, config: Config) -> None:
         await asyncio.sleep(2)
 
 
-async def _run(config: Config, port: int) -> None:
-    async with contextlib.aclosing(await Api.connect()) as api:
-        cluster = Cluster(api)
-        await _prepare(api, config)
-        queue: WorkQueue[JobKey] = WorkQueue()
-        metrics.QUEUE_DEPTH.set_function(lambda: len(queue))
-        poller = ProgressPoller(interval=config.progress_interval_seconds, notify=queue.add)
-        reconciler = Reconciler(cluster, poller, config.allow)
-        leadership, health = Leadership(api, config.lease), WatchHealth(config.namespaces)
+async def _lead(leadership: Leadership, cache: Cache, queue: WorkQueue[JobKey], reconciler: Reconciler) -> None:
+    """Every replica watches, so the next leader's queue is ready. Only the leader works on it."""
 
-        def runtime_changed() -> None:
-            for key in reconciler.unfinished_jobs():
-                queue.add(key)
+    async def work() -> None:
+        cache.doubt_all()
+        await cache.relist()
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(_WORKERS):
+                workers.create_task(queue.work(reconciler.reconcile))
+            while True:
+                await asyncio.sleep(_RELIST_SECONDS)
+                await cache.relist()
 
-        def stand_by() -> None:
+    while True:
+        try:
+            async with asyncio.timeout(_STANDBY_RELIST_SECONDS):
+                await leadership.wait()
+        except TimeoutError:
+            await cache.relist()
+            continue
+        try:
+            async with asyncio.TaskGroup() as group:
+                working = group.create_task(work())
+                await leadership.wait_for_loss()
+                working.cancel()
+        finally:
             for key in reconciler.forget_all():
                 queue.add(key)
 
-        async def reconcile_as_leader(key: JobKey) -> float | None:
-            await leadership.wait()  # every replica watches, so the next leader's queue is ready
-            try:
-                return await reconciler.reconcile(key)
-            finally:
-                if not leadership.is_leader:  # lost during the pass, which has counted its job again
-                    stand_by()
+
+async def _run(config: Config, port: int) -> None:
+    async with contextlib.aclosing(await Api.connect()) as api:
+        await _prepare(api, config)
+        # The Lease and the check of the watches stay outside the limit, or a backlog would cost the lead.
+        limited = api.limited_to(config.api_requests_per_second)
+        queue: WorkQueue[JobKey] = WorkQueue()
+        metrics.QUEUE_DEPTH.set_function(lambda: len(queue))
+        cache, events = Cache(limited, config.namespaces, queue), EventPoster(limited)
+        poller = ProgressPoller(interval=config.progress_interval_seconds, notify=queue.add)
+        reconciler = Reconciler(Cluster(limited), cache, events, poller, config.allow)
+        leadership, health = Leadership(api, config.lease), WatchHealth(config.namespaces)
 
         async with serve(port, health.dead_watches), asyncio.TaskGroup() as group:
-            chores = [queue.work(reconcile_as_leader) for _ in range(_WORKERS)]
-            chores += [health.check(api, config.watch_check_seconds), leadership.campaign(stand_by)]
+            chores = [_lead(leadership, cache, queue, reconciler), events.post()]
+            chores += [health.check(api, config.watch_check_seconds), leadership.campaign()]
             tasks = list(map(group.create_task, chores))
 
             def stop() -> None:
                 for task in tasks:
                     if not task.cancelling():  # a second cancellation would cut short the handing on of the Lease
                         task.cancel()
-                reconciler.forget_all()
 
-            await watch(config.namespaces, queue.add, runtime_changed, stop, health)
+            await watch(config.namespaces, cache, stop, health)
             stop()  # kopf does not call it if the signal comes while it starts
 
 
@@ -91,6 +111,9 @@ def main() -> None:
     logs.start_logging(arguments.log_format)
     # The API server stores JSON that is nested 10,000 deep, and one such object would end a watch for everyone.
     sys.setrecursionlimit(12_000)
+    # The cache lives long and has no cycles, and Python would search it again after every few parsed objects.
+    gc.freeze()
+    gc.set_threshold(20_000)
     try:
         config = load_config(arguments.config)
     except (OSError, ValueError) as error:

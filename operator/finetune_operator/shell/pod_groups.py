@@ -5,7 +5,7 @@ from finetune_api.base import JsonObject
 from finetune_operator.planner.gangs import DIALECTS, kinds_in_use
 from finetune_operator.planner.observation import PodGroup
 from finetune_operator.shell.api import ApiError
-from finetune_operator.shell.cluster import Cluster, is_controlled_by
+from finetune_operator.shell.cluster import Cluster, controller_of
 
 _FORBIDDEN, _NOT_FOUND = 403, 404
 
@@ -23,7 +23,7 @@ async def owned_by(cluster: Cluster, job: FineTuneJob) -> list[PodGroup]:
             continue
         groups += [
             PodGroup(kind, metadata["name"], int(metadata["labels"][names.ATTEMPT_LABEL]), metadata["uid"])
-            for metadata in (item["metadata"] for item in listed["items"] if is_controlled_by(item, job))
+            for metadata in (item["metadata"] for item in listed["items"] if controller_of(item) == job.metadata.uid)
         ]
     return groups
 

@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from finetune_api import FineTuneJob
+from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject
-from finetune_api.status import FINISHED_PHASES, JobStatus, Phase
-from finetune_api.validation import InvalidResource, parse
+from finetune_api.status import JobStatus
 from finetune_operator.planner import name_reminders, reasons
 from finetune_operator.planner.actions import Event, Plan
 from finetune_operator.planner.observation import Observation, Pod
@@ -19,33 +19,46 @@ from finetune_operator.planner.policy import Policy
 from finetune_operator.planner.transitions import MAX_MESSAGE_LENGTH
 from finetune_operator.shell import metrics, pod_groups, queue_finalizer, slow_starts
 from finetune_operator.shell.api import ApiError
-from finetune_operator.shell.cluster import Cluster, JobKey
+from finetune_operator.shell.cache import Cache
+from finetune_operator.shell.cluster import Cluster, JobKey, plural_of
+from finetune_operator.shell.drafts import Drafts
+from finetune_operator.shell.event_poster import EventPoster
 from finetune_operator.shell.progress import ProgressPoller
+from finetune_operator.shell.readers import Service, UnreadableJob
 
 log = logging.getLogger(__name__)
 
-# kopf sends no event for an object that vanished while a watch was down.
+# PodGroups are not watched.
 RESYNC_SECONDS = 60.0
 FINISHED_RESYNC_SECONDS = 600.0
 # Nothing tells the operator that a quota was raised or a namespace relabelled.
 REFUSAL_RETRY_SECONDS = 5.0
-_REFUSALS = (400, 403, 409, 413, 422, 500)  # 500 is an admission webhook that is down
-_CREATES_AT_ONCE = 16
+# After these, the object certainly does not exist.
+_CERTAIN_REFUSALS = (400, 403, 413, 422)
+_REFUSALS = (*_CERTAIN_REFUSALS, 409, 500)  # 500 is an admission webhook that is down
+_WRITES_AT_ONCE = 16
+
+
+class _JobChanged(Exception):
+    pass
 
 
 class Reconciler:
-    def __init__(self, cluster: Cluster, poller: ProgressPoller, policy: Policy) -> None:
+    def __init__(
+        self, cluster: Cluster, cache: Cache, events: EventPoster, poller: ProgressPoller, policy: Policy
+    ) -> None:
         self._cluster = cluster
+        self._cache = cache
+        self._events = events
         self._poller = poller
         self._policy = policy
-        self._phases: dict[JobKey, Phase] = {}
-
-    def unfinished_jobs(self) -> list[JobKey]:
-        return [key for key, phase in self._phases.items() if phase not in FINISHED_PHASES]
+        self._investigator = slow_starts.Investigator(cluster)
+        self._known: set[JobKey] = set()
+        self._drafts = Drafts()
 
     def forget_all(self) -> list[JobKey]:
         """For a replica that is no longer the leader, and must not count or poll the jobs."""
-        keys = list(self._phases)
+        keys = list(self._known)
         for key in keys:
             self._forget(key)
         return keys
@@ -53,64 +66,55 @@ class Reconciler:
     async def reconcile(self, key: JobKey) -> float | None:
         """Returns the seconds until the next pass is due."""
         with metrics.RECONCILE_SECONDS.time():
-            stored = await self._cluster.job(key)
-            job = await self._parse(stored) if stored else None
-            if job is None:
+            await self._cache.make_sure(key)
+            job = self._cache.job(key)
+            if isinstance(job, UnreadableJob):
+                message = f"This release of the operator cannot read the job: {job.problem}"
+                log.warning("%s: %s", key.name, message)
+                self._events.add(key, job.uid, Event("Warning", reasons.INVALID_SPEC, message[:MAX_MESSAGE_LENGTH]))
+            if not isinstance(job, FineTuneJob):
                 self._forget(key)
                 return None
+            self._known.add(key)
             try:
                 return await self._reconcile(key, job)
-            except ApiError as error:
-                if error.status not in (404, 409):
-                    raise
-                return 0.1  # the job changed or went during the pass
-
-    async def _parse(self, stored: JsonObject) -> FineTuneJob | None:
-        try:
-            return parse(FineTuneJob, stored)
-        except InvalidResource as error:
-            message = f"This release of the operator cannot read the job: {error}"
-            log.warning("%s: %s", stored["metadata"]["name"], message)
-            await self._cluster.post_event(stored, Event("Warning", reasons.INVALID_SPEC, message[:MAX_MESSAGE_LENGTH]))
-            return None
+            except _JobChanged:
+                await self._cache.reread(names.JOB_PLURAL, key)
+                return 0.1
+            except ApiError:
+                self._cache.doubt(key)
+                raise
 
     async def _reconcile(self, key: JobKey, job: FineTuneJob) -> float:
-        runtimes, pods, service_uid, groups = await asyncio.gather(
-            self._cluster.runtimes(),
-            self._cluster.pods(job),
-            self._cluster.service_uid(job),
-            pod_groups.owned_by(self._cluster, job),
-        )
-        seen = Observation(job, runtimes, pods, bool(service_uid), self._poller.latest(key), groups)
-        seen = await slow_starts.investigate(self._cluster, seen, datetime.now(UTC))
+        service = self._cache.service(job)
+        seen = await self._observe(key, self._drafts.applied_to(job), service)
         decided = self._plan(seen)
         if decided.trial and (refusal := await self._try(job, decided.trial)):
             seen = replace(seen, trial_refusal=refusal)
             decided = self._plan(seen)
 
-        job = await self._record(key, job, decided)
-        self._poller.follow(key, decided.poll)
-        named = {pod.name: pod for pod in pods}
-        await asyncio.gather(
-            *(self._cluster.delete_pod(job, named[name]) for name in decided.delete),
-            *(self._cluster.stop_pod(job, named[name]) for name in decided.stop),
-            *(self._abandon(job, named[name]) for name in decided.abandon),
-            *(pod_groups.delete(self._cluster, job, group) for group in decided.delete_groups),
-            *([self._cluster.delete_service(job, service_uid)] if decided.delete_service and service_uid else []),
-        )
-        if refusal := await self._create(job, decided.create):
-            await self._record(key, job, self._plan(replace(seen, job=job, refusal=refusal)))
-            return REFUSAL_RETRY_SECONDS
+        must_store = decided.must_store(job.status)
+        if must_store and (seconds := self._drafts.put_off(job, decided, time.monotonic())):
+            self._poller.follow(key, decided.poll)
+            return min(seconds, _seconds_to_next_pass(seen, decided))
 
-        resync = FINISHED_RESYNC_SECONDS if decided.status.finished else RESYNC_SECONDS
-        resync = slow_starts.seconds_to_next_look(seen, datetime.now(UTC)) or resync
-        if (reminders := name_reminders.count_reminders(job.spec, decided.status, datetime.now(UTC))) is not None:
-            resync = min(resync, name_reminders.PAUSE_SECONDS)
-            if reminders and service_uid:
-                await self._cluster.touch_service(job, service_uid, f"{decided.status.attempts[-1].number}.{reminders}")
-        if decided.wake_at is None:
-            return resync
-        return min(resync, max(0.0, (decided.wake_at - datetime.now(UTC)).total_seconds()))
+        job = await self._record(key, job, decided, must_store)
+        self._poller.follow(key, decided.poll)
+        await self._remove(job, seen, service, decided)
+        if refusal := await self._create(key, job, decided.create):
+            refused = self._plan(replace(seen, job=job, refusal=refusal))
+            await self._record(key, job, refused, refused.must_store(job.status))
+            return REFUSAL_RETRY_SECONDS
+        reminders = name_reminders.count_reminders(job.spec, decided.status, datetime.now(UTC))
+        if reminders and service and service.reminder != (mark := f"{decided.status.attempts[-1].number}.{reminders}"):
+            self._note(await self._cluster.touch_service(job, service.uid, mark))
+        return _seconds_to_next_pass(seen, decided)
+
+    async def _observe(self, key: JobKey, job: FineTuneJob, service: Service | None) -> Observation:
+        runtimes, pods = self._cache.runtimes(), self._cache.pods(job)
+        groups = await pod_groups.owned_by(self._cluster, job)
+        seen = Observation(job, runtimes, pods, bool(service), self._poller.latest(key), groups)
+        return await self._investigator.investigate(seen, datetime.now(UTC))
 
     def _plan(self, seen: Observation) -> Plan:
         return plan(seen, self._policy, datetime.now(UTC))
@@ -125,42 +129,93 @@ class Reconciler:
             return None if "exceeded quota" in str(error) else str(error)
         return None
 
-    async def _record(self, key: JobKey, job: FineTuneJob, decided: Plan) -> FineTuneJob:
-        before, after = job.status or JobStatus(), decided.status
-        if decided.must_store(job.status):
-            job = await self._cluster.write_status(job, after)
-        self._phases[key] = after.phase
-        metrics.count_job(key, before, after)
+    async def _record(self, key: JobKey, job: FineTuneJob, decided: Plan, must_store: bool) -> FineTuneJob:
+        before = job.status or JobStatus()
+        if must_store:
+            try:
+                stored = await self._cluster.write_status(job, decided.status)
+            except ApiError as error:
+                if error.status in (404, 409):
+                    raise _JobChanged from error
+                raise
+            self._note(stored)
+            metadata = job.metadata.model_copy(update={"resource_version": stored["metadata"]["resourceVersion"]})
+            job = job.model_copy(update={"metadata": metadata, "status": decided.status})
+        self._drafts.drop(key)
+        metrics.count_job(key, before, decided.status)
         for event in decided.events:
             log.info("%s: %s: %s", key, event.reason, " ".join(event.message.splitlines()))
-            await self._cluster.post_event(job.as_written(), event)
+            self._events.add(key, job.metadata.uid, event)
         return job
 
-    async def _abandon(self, job: FineTuneJob, pod: Pod) -> None:
-        await self._cluster.abandon_pod(job, pod)
+    async def _remove(self, job: FineTuneJob, seen: Observation, service: Service | None, decided: Plan) -> None:
+        named = {pod.name: pod for pod in seen.pods}
+        changes: list[tuple[Callable[[FineTuneJob, Pod], Awaitable[JsonObject | None]], str]] = [
+            *((self._cluster.delete_pod, name) for name in decided.delete),
+            *((self._cluster.stop_pod, name) for name in decided.stop),
+            *((self._abandon, name) for name in decided.abandon),
+        ]
+        errors: list[BaseException] = []
+        for start in range(0, len(changes), _WRITES_AT_ONCE):
+            batch = changes[start : start + _WRITES_AT_ONCE]
+            errors += await self._write_all([change(job, named[name]) for change, name in batch])
+        for group in decided.delete_groups:
+            await pod_groups.delete(self._cluster, job, group)
+        if decided.delete_service and service:
+            await self._cluster.delete_service(job, service.uid)
+        if errors:  # only now, so that a pod which cannot be deleted keeps no other running
+            raise errors[0]
+
+    async def _abandon(self, job: FineTuneJob, pod: Pod) -> JsonObject | None:
+        abandoned = await self._cluster.abandon_pod(job, pod)
         if pod.has_queue_finalizer:
             await queue_finalizer.remove(self._cluster, job, pod)
+        return abandoned
 
-    async def _create(self, job: FineTuneJob, manifests: Sequence[JsonObject]) -> str | None:
+    async def _create(self, key: JobKey, job: FineTuneJob, manifests: Sequence[JsonObject]) -> str | None:
         """Returns the server's first refusal."""
         for batch in _batches(manifests):
-            results = await asyncio.gather(*(self._create_one(job, item) for item in batch), return_exceptions=True)
-            for error in filter(None, results):
+            errors = await self._write_all([self._create_one(job, manifest) for manifest in batch])
+            if any(isinstance(error, ApiError) and error.status not in _CERTAIN_REFUSALS for error in errors):
+                self._cache.doubt(key)
+            for error in errors:
                 if isinstance(error, ApiError) and error.status in _REFUSALS:
                     return str(error)
                 raise error
         return None
 
-    async def _create_one(self, job: FineTuneJob, manifest: JsonObject) -> None:
-        if manifest["kind"] == "PodGroup":
-            await pod_groups.create(self._cluster, job, manifest)
-        else:
-            await self._cluster.create(job, manifest)
+    async def _create_one(self, job: FineTuneJob, manifest: JsonObject) -> JsonObject | None:
+        if manifest["kind"] != "PodGroup":
+            return await self._cluster.create(job, manifest)
+        await pod_groups.create(self._cluster, job, manifest)
+        return None
+
+    async def _write_all(self, writes: Sequence[Awaitable[JsonObject | None]]) -> list[BaseException]:
+        """Returns the errors."""
+        results = await asyncio.gather(*writes, return_exceptions=True)
+        for result in results:
+            if not isinstance(result, BaseException):
+                self._note(result)
+        return [result for result in results if isinstance(result, BaseException)]
+
+    def _note(self, written: JsonObject | None) -> None:
+        if written:
+            self._cache.note(plural_of(written), written)
 
     def _forget(self, key: JobKey) -> None:
-        self._phases.pop(key, None)
+        self._known.discard(key)
+        self._drafts.drop(key)
         metrics.forget_job(key)
         self._poller.follow(key, None)
+
+
+def _seconds_to_next_pass(seen: Observation, decided: Plan) -> float:
+    now = datetime.now(UTC)
+    seconds = FINISHED_RESYNC_SECONDS if decided.status.finished else RESYNC_SECONDS
+    seconds = slow_starts.seconds_to_next_look(seen, now) or seconds
+    if name_reminders.count_reminders(seen.job.spec, decided.status, now) is not None:
+        seconds = min(seconds, name_reminders.PAUSE_SECONDS)
+    return min(seconds, max(0.0, (decided.wake_at - now).total_seconds())) if decided.wake_at else seconds
 
 
 def _batches(manifests: Sequence[JsonObject]) -> Iterator[list[JsonObject]]:
@@ -169,4 +224,4 @@ def _batches(manifests: Sequence[JsonObject]) -> Iterator[list[JsonObject]]:
         size = 1
         while batch := list(itertools.islice(of_one_kind, size)):
             yield batch
-            size = min(size * 2, _CREATES_AT_ONCE)
+            size = min(size * 2, _WRITES_AT_ONCE)

@@ -1,9 +1,12 @@
 """Looks up what a pod's own status does not say about why it has not started."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import replace
 from datetime import datetime, timedelta
+from typing import Any, TypeVar
 
+from finetune_api import FineTuneJob
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Observation, Problem
 from finetune_operator.shell.cluster import Cluster
@@ -11,6 +14,8 @@ from finetune_operator.shell.cluster import Cluster
 # No event reaches the operator when a mount fails or a claim appears, so it asks.
 _PATIENCE = timedelta(seconds=5)
 _LONGEST_PAUSE_SECONDS = 60
+_KEPT_SECONDS = 3  # less than any pause, so that the next look is a new one
+T = TypeVar("T")
 
 
 def seconds_to_next_look(seen: Observation, now: datetime) -> float | None:
@@ -25,15 +30,33 @@ def _is_starting(seen: Observation) -> bool:
     return not (seen.job.status and seen.job.status.finished) and any(pod.phase == "Pending" for pod in seen.pods)
 
 
-async def investigate(cluster: Cluster, seen: Observation, now: datetime) -> Observation:
-    attempts = seen.job.status.attempts if seen.job.status else []
-    if not (_is_starting(seen) and attempts and attempts[-1].start_time + _PATIENCE <= now):
-        return seen
-    pending = [pod for pod in seen.pods if pod.phase == "Pending" and pod.attempt == attempts[-1].number]
-    silent = min((pod for pod in pending if pod.scheduled and not pod.waiting), key=lambda p: p.node, default=None)
-    if silent and (warning := await cluster.standing_warning(seen.job, silent.name)):
-        explained = replace(silent, waiting=Problem(reasons.CONTAINER_WAITING, warning))
-        seen = replace(seen, pods=[explained if pod is silent else pod for pod in seen.pods])
-    names = sorted({volume.claim_name for volume in seen.job.spec.volumes or []}) if attempts[-1].nodes > 1 else []
-    claims = await asyncio.gather(*(cluster.unshared_claim(seen.job, name) for name in names))
-    return replace(seen, unshared_claims=list(filter(None, claims)))
+class Investigator:
+    """Keeps each answer for a moment, since every pod that changes brings a pass, and jobs share claims."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._answers: dict[Hashable, Any] = {}
+
+    async def investigate(self, seen: Observation, now: datetime) -> Observation:
+        job = seen.job
+        attempts = job.status.attempts if job.status else []
+        if not (_is_starting(seen) and attempts and attempts[-1].start_time + _PATIENCE <= now):
+            return seen
+        attempt = attempts[-1]
+        pending = [pod for pod in seen.pods if pod.phase == "Pending" and pod.attempt == attempt.number]
+        silent = min((pod for pod in pending if pod.scheduled and not pod.waiting), key=lambda p: p.node, default=None)
+        is_overdue = (attempt.scheduled_time or now) + _PATIENCE <= now
+        if silent and is_overdue and (warning := await self._ask(self._cluster.standing_warning, job, silent.name)):
+            explained = replace(silent, waiting=Problem(reasons.CONTAINER_WAITING, warning))
+            seen = replace(seen, pods=[explained if pod is silent else pod for pod in seen.pods])
+        names = sorted({volume.claim_name for volume in job.spec.volumes or []}) if attempt.nodes > 1 else []
+        claims = [await self._ask(self._cluster.unshared_claim, job, name) for name in names]
+        return replace(seen, unshared_claims=list(filter(None, claims)))
+
+    async def _ask(self, look_up: Callable[[FineTuneJob, str], Awaitable[T]], job: FineTuneJob, name: str) -> T:
+        question = look_up, job.metadata.namespace, name
+        if question not in self._answers:
+            self._answers[question] = await look_up(job, name)
+            asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._answers.pop, question, None)
+        answer: T = self._answers[question]
+        return answer

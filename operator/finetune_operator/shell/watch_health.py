@@ -6,27 +6,15 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from finetune_api import names
 from finetune_operator.shell.api import Api, ApiError
+from finetune_operator.shell.scopes import Scope, scopes_of
 
 log = logging.getLogger(__name__)
 
 # kopf itself reconnects a watch that has been silent for 70 seconds.
 _CHECKS_UNTIL_DEAD = 5
-_NAMESPACED = (names.JOB_PLURAL, "pods", "services")
 _ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
-
-
-class Scope(NamedTuple):
-    """What one watch covers."""
-
-    plural: str
-    namespace: str = ""
-
-    def __str__(self) -> str:
-        return f"{self.plural} in {self.namespace}" if self.namespace else self.plural
 
 
 @dataclass(frozen=True)
@@ -46,8 +34,7 @@ class Watch:
 class WatchHealth:
     def __init__(self, namespaces: Sequence[str]) -> None:
         self._is_cluster_wide = not namespaces
-        scopes = [Scope(plural, namespace) for plural in _NAMESPACED for namespace in namespaces or [""]]
-        self._watches = dict.fromkeys([Scope(names.RUNTIME_PLURAL), *scopes], Watch())
+        self._watches = dict.fromkeys(scopes_of(namespaces), Watch())
         self._events: Counter[Scope] = Counter()
 
     def count_event(self, plural: str, namespace: str = "") -> None:
@@ -71,8 +58,5 @@ class WatchHealth:
 
 async def _some_versions(api: Api, scope: Scope) -> frozenset[str]:
     """The resource versions of the first objects that the watch covers."""
-    is_ours = scope.plural in (names.JOB_PLURAL, names.RUNTIME_PLURAL)
-    root, selector = (f"/apis/{names.API_VERSION}", "") if is_ours else ("/api/v1", names.JOB_UID_LABEL)
-    path = f"{root}/namespaces/{scope.namespace}/{scope.plural}" if scope.namespace else f"{root}/{scope.plural}"
-    listed = await api.request("GET", path, accept=_ONLY_METADATA, limit="200", labelSelector=selector)
+    listed = await api.request("GET", scope.path, accept=_ONLY_METADATA, limit="200", labelSelector=scope.selector)
     return frozenset(item["metadata"]["resourceVersion"] for item in listed["items"] or [])

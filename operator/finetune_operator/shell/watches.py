@@ -1,4 +1,4 @@
-"""kopf's part: watch jobs, runtimes, pods and Services, and mark the jobs that they touch.
+"""kopf's part: watch jobs, runtimes, pods and Services, and hand each change to the cache.
 
 Only event handlers are used. kopf's other handlers write annotations or finalizers to the job, which
 GitOps tools show as drift.
@@ -12,7 +12,7 @@ from typing import Any
 import kopf
 
 from finetune_api import names
-from finetune_operator.shell.cluster import JobKey
+from finetune_operator.shell.cache import Cache
 from finetune_operator.shell.watch_health import WatchHealth
 
 
@@ -29,33 +29,18 @@ class _NoHistory(kopf.DiffBaseStorage):
         """Only handlers of changes lead here."""
 
 
-async def watch(
-    namespaces: Sequence[str],
-    job_changed: Callable[[JobKey], None],
-    runtime_changed: Callable[[], None],
-    stopping: Callable[[], None],
-    health: WatchHealth,
-) -> None:
+async def watch(namespaces: Sequence[str], cache: Cache, stopping: Callable[[], None], health: WatchHealth) -> None:
     """Watches the namespaces, or with none all, until SIGTERM or SIGINT, which kopf handles."""
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
 
     @kopf.on.event(names.GROUP, names.VERSION, names.JOB_PLURAL, registry=registry)
-    async def on_job(body: kopf.Body, **_: Any) -> None:
-        health.count_event(names.JOB_PLURAL, body["metadata"]["namespace"])
-        job_changed(JobKey(body["metadata"]["namespace"], body["metadata"]["name"]))
-
     @kopf.on.event(names.GROUP, names.VERSION, names.RUNTIME_PLURAL, registry=registry)
-    async def on_runtime(**_: Any) -> None:
-        health.count_event(names.RUNTIME_PLURAL)
-        runtime_changed()
-
     @kopf.on.event("v1", "pods", registry=registry)
     @kopf.on.event("v1", "services", registry=registry)
-    async def on_child(body: kopf.Body, resource: kopf.Resource, **_: Any) -> None:
-        health.count_event(resource.plural, body["metadata"]["namespace"])
-        if name := body["metadata"]["labels"].get(names.JOB_LABEL):
-            job_changed(JobKey(body["metadata"]["namespace"], name))
+    async def on_event(event: Any, resource: kopf.Resource, **_: Any) -> None:
+        health.count_event(resource.plural, event["object"]["metadata"].get("namespace", ""))
+        cache.note(resource.plural, event["object"], is_deleted=event["type"] == "DELETED")
 
     # kopf takes each task that began after it for its own, and gives those 5 seconds before it returns.
     @kopf.on.cleanup(registry=registry)
@@ -66,6 +51,7 @@ async def watch(
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.persistence.diffbase_storage = _NoHistory()
+    settings.watching.chunk_size = 250
     settings.scanning.disabled = True  # which spares the right to watch namespaces and CRDs
     settings.networking.error_backoffs = itertools.repeat(2)  # by default a watch gives up after a minute
     settings.networking.connect_timeout = 10

@@ -21,6 +21,7 @@ class WorkQueue(Generic[Key]):
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
         self._dirty: set[Key] = set()
         self._busy: set[Key] = set()
+        self._coming: set[Key] = set()
         self._timers: dict[Key, asyncio.TimerHandle] = {}
         self._errors: Counter[Key] = Counter()
 
@@ -32,16 +33,34 @@ class WorkQueue(Generic[Key]):
             self._ready.put_nowait(key)
         self._dirty.add(key)
 
+    def add_within(self, key: Key, seconds: float) -> None:
+        """All calls for the key until then make one."""
+
+        def add() -> None:
+            self._coming.remove(key)
+            self.add(key)
+
+        if key not in self._coming:
+            self._coming.add(key)
+            asyncio.get_running_loop().call_later(seconds, add)
+
     async def work(self, handle: Callable[[Key], Awaitable[float | None]]) -> None:
-        """Runs for ever. `handle` returns the seconds after which it wants the key again, if it does."""
+        """Runs until cancelled. `handle` returns the seconds after which it wants the key again, if it does."""
         while True:
             key = await self._ready.get()
             self._dirty.remove(key)
             self._busy.add(key)
             if timer := self._timers.pop(key, None):
                 timer.cancel()
-            with logs.about(key):
-                delay = await self._run(handle, key)
+            try:
+                with logs.about(key):
+                    delay = await self._run(handle, key)
+                await asyncio.sleep(0)  # a pass need not wait for anything, and a long queue must not starve the Lease
+            except asyncio.CancelledError:
+                self._busy.remove(key)
+                self._dirty.add(key)
+                self._ready.put_nowait(key)
+                raise
             self._busy.remove(key)
             if key in self._dirty:
                 self._ready.put_nowait(key)

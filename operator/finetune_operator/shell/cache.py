@@ -1,0 +1,126 @@
+"""What the operator knows of jobs, runtimes, pods and Services, so that a pass needs to read nothing.
+
+It may lag behind the API server, but shows the operator's own writes. The planner asks for no more.
+"""
+
+import logging
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from finetune_api import FineTuneJob, FineTuneRuntime, names
+from finetune_api.base import JsonObject
+from finetune_operator.planner.naming import service_name, with_their_own_names
+from finetune_operator.planner.observation import Pod
+from finetune_operator.shell import readers
+from finetune_operator.shell.api import Api, ApiError
+from finetune_operator.shell.cluster import JobKey
+from finetune_operator.shell.mirror import Mirror
+from finetune_operator.shell.scopes import NAMESPACED, RUNTIMES, Scope, scopes_of
+from finetune_operator.shell.work_queue import WorkQueue
+
+log = logging.getLogger(__name__)
+
+_PAGE_SIZE = "250"
+# A pass looks at every pod of its job. With a pass for each change, the work would grow with the square of the nodes.
+_PAUSE_FOR_EACH_POD = 0.0002
+_CLUSTER = JobKey("", "")
+
+
+def _own_key(metadata: JsonObject) -> JobKey:
+    return JobKey(metadata["namespace"], metadata["name"])
+
+
+def _jobs_key(metadata: JsonObject) -> JobKey:
+    return JobKey(metadata["namespace"], metadata.get("labels", {}).get(names.JOB_LABEL, ""))
+
+
+class Cache:
+    def __init__(self, api: Api, namespaces: Sequence[str], queue: WorkQueue[JobKey]) -> None:
+        self._api, self._queue = api, queue
+        self._scopes = scopes_of(namespaces)
+        self._jobs = Mirror(_own_key, readers.read_job, queue.add)
+        self._runtimes = Mirror(lambda _: _CLUSTER, readers.read_runtime, self._runtime_changed)
+        self._pods = Mirror(_jobs_key, readers.read_owned_pod, self._child_changed)
+        self._services = Mirror(_jobs_key, readers.read_owned_service, self._child_changed)
+        self._mirrors: dict[str, Mirror[JobKey, Any]] = {
+            names.JOB_PLURAL: self._jobs,
+            names.RUNTIME_PLURAL: self._runtimes,
+            "pods": self._pods,
+            "services": self._services,
+        }
+        self._listed: set[Scope] = set()
+        self._doubted: set[JobKey] = set()
+
+    def job(self, key: JobKey) -> FineTuneJob | readers.UnreadableJob | None:
+        return next(iter(self._jobs.get(key)), None)
+
+    def runtimes(self) -> list[FineTuneRuntime]:
+        return self._runtimes.get(_CLUSTER)
+
+    def pods(self, job: FineTuneJob) -> list[Pod]:
+        owned = self._pods.get(JobKey.of(job))
+        return with_their_own_names(job, (pod.child for pod in owned if pod.controller == job.metadata.uid))
+
+    def service(self, job: FineTuneJob) -> readers.Service | None:
+        owned = (item.child for item in self._services.get(JobKey.of(job)) if item.controller == job.metadata.uid)
+        return next((service for service in owned if service.name == service_name(job)), None)
+
+    def note(self, plural: str, item: JsonObject, *, is_deleted: bool = False) -> None:
+        self._mirrors[plural].note(item, is_deleted=is_deleted)
+
+    def doubt(self, key: JobKey) -> None:
+        """For a job with a write that failed, and may have been carried out all the same."""
+        self._doubted.add(key)
+
+    def doubt_all(self) -> None:
+        """For a new leader, whose watches may not show all that the last one wrote."""
+        self._listed.clear()
+
+    async def make_sure(self, key: JobKey) -> None:
+        """Reads whatever is in doubt for this job, which is usually nothing."""
+        if RUNTIMES not in self._listed:
+            await self._relist(RUNTIMES)
+        for plural in NAMESPACED:
+            if key in self._doubted or self._listed.isdisjoint({Scope(plural), Scope(plural, key.namespace)}):
+                await self.reread(plural, key)
+        self._doubted.discard(key)
+
+    async def reread(self, plural: str, key: JobKey) -> None:
+        scope = Scope(plural, key.namespace)
+        if scope.selector:
+            pages = self._pages(scope, labelSelector=f"{scope.selector},{names.JOB_LABEL}={key.name}")
+        else:
+            pages = self._pages(scope, fieldSelector=f"metadata.name={key.name}")
+        await self._mirrors[plural].replace([key], pages)
+
+    async def relist(self) -> None:
+        """kopf sends no event for an object that vanished while a watch was down."""
+        for scope in self._scopes:
+            try:
+                await self._relist(scope)
+            except ApiError as error:
+                log.warning("Could not list %s: %s", scope.path, error)
+
+    async def _relist(self, scope: Scope) -> None:
+        mirror = self._mirrors[scope.plural]
+        covered = [key for key in mirror.all_keys() if scope.namespace in ("", key.namespace)]
+        await mirror.replace(covered, self._pages(scope, labelSelector=scope.selector))
+        self._listed.add(scope)
+
+    async def _pages(self, scope: Scope, **query: str) -> AsyncIterator[JsonObject]:
+        while True:
+            page = await self._api.request("GET", scope.path, None, limit=_PAGE_SIZE, **query)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    def _child_changed(self, key: JobKey) -> None:
+        if self.job(key):
+            self._queue.add_within(key, _PAUSE_FOR_EACH_POD * self._pods.count(key))
+
+    def _runtime_changed(self, _: JobKey) -> None:
+        for key in self._jobs.all_keys():
+            job = self.job(key)
+            if isinstance(job, FineTuneJob) and not (job.status and job.status.finished):
+                self._queue.add(key)

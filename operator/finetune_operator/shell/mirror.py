@@ -1,0 +1,87 @@
+"""A copy of the objects of one kind, which never goes back to an older version of one.
+
+Watches, listings and the answers to the operator's own writes all feed it, in any order.
+"""
+
+from collections.abc import AsyncIterable, Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from finetune_api.base import JsonObject
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, slots=True)
+class _Held(Generic[Value]):
+    version: int
+    value: Value | None
+    is_deleted: bool = False
+    """It is remembered until the next listing, so that a late answer cannot bring it back."""
+
+
+class Mirror(Generic[Key, Value]):
+    def __init__(
+        self,
+        key_of: Callable[[JsonObject], Key],
+        read: Callable[[JsonObject], Value | None],
+        changed: Callable[[Key], None],
+    ) -> None:
+        """Objects are grouped by the key of their metadata. Only what `read` makes of one is kept, and is news."""
+        self._key_of, self._read, self._changed = key_of, read, changed
+        self._groups: dict[Key, dict[str, _Held[Value]]] = {}
+
+    def all_keys(self) -> list[Key]:
+        return list(self._groups)
+
+    def count(self, key: Key) -> int:
+        return len(self._groups.get(key, ()))
+
+    def get(self, key: Key) -> list[Value]:
+        return [held.value for _, held in sorted(self._groups.get(key, {}).items()) if held.value is not None]
+
+    def note(self, item: JsonObject, *, is_deleted: bool = False) -> None:
+        key, name, version = self._identify(item)
+        held = self._held(key, name)
+        if held is None or (version, is_deleted) > (held.version, held.is_deleted):
+            self._hold(key, name, _Held(version, None if is_deleted else self._read(item), is_deleted))
+
+    async def replace(self, keys: Iterable[Key], pages: AsyncIterable[JsonObject]) -> None:
+        """Takes a listing that covers the keys, and is yet to be asked for. It overrules all that is held by now."""
+        earlier = {(key, name): held for key in keys for name, held in self._groups.get(key, {}).items()}
+        listed_at = 0
+        async for page in pages:
+            listed_at = int(page["metadata"]["resourceVersion"])
+            for item in page["items"]:
+                key, name, version = self._identify(item)
+                held = earlier.pop((key, name), None)
+                if held and held is self._held(key, name) and held.version > version:  # etcd was restored
+                    self._hold(key, name, _Held(version, self._read(item)))
+                else:
+                    self.note(item)
+        for (key, name), held in earlier.items():
+            if held is not self._held(key, name):
+                continue
+            if held.is_deleted:
+                self._drop(key, name)
+            else:
+                self._hold(key, name, _Held(listed_at, None, is_deleted=True))
+
+    def _identify(self, item: JsonObject) -> tuple[Key, str, int]:
+        metadata = item["metadata"]
+        return self._key_of(metadata), metadata["name"], int(metadata["resourceVersion"])
+
+    def _held(self, key: Key, name: str) -> _Held[Value] | None:
+        return self._groups.get(key, {}).get(name)
+
+    def _hold(self, key: Key, name: str, held: _Held[Value]) -> None:
+        before = self._held(key, name)
+        self._groups.setdefault(key, {})[name] = held
+        if held.value != (before and before.value):
+            self._changed(key)
+
+    def _drop(self, key: Key, name: str) -> None:
+        del self._groups[key][name]
+        if not self._groups[key]:
+            del self._groups[key]
