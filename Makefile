@@ -24,7 +24,8 @@ CLUSTER := $(AS_ROOT) $(BIN)/python -m hack.cluster --nodes 2 --images $(dir $(I
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
 .PHONY: help install demo demo-local test lint test-unit test-control-plane test-e2e shell images dist generate format \
-	lane-images lane-others lane-sdk test-unit-sdk test-unit-others pins clean chaos bench-data bench-recovery
+	lane-images lane-others lane-sdk test-unit-sdk test-unit-others pins clean chaos bench bench-operator bench-data \
+	bench-recovery test-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -65,10 +66,14 @@ lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
 
 test-unit: ## The tests that need no cluster, real training included
 test-unit-sdk: ARGS += tests/sdk
-test-unit-others: ARGS += -o testpaths=tests --ignore=tests/sdk --ignore=tests/control_plane --ignore=tests/e2e
+test-unit-others: ARGS += -o testpaths=tests --ignore=tests/sdk --ignore=tests/control_plane --ignore=tests/e2e \
+	--ignore=tests/gpu
 test-unit test-unit-others: $(PROMETHEUS)
 test-unit test-unit-sdk test-unit-others: $(VENV) $(KUBE) $(AZURITE)
 	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(VENV) ## Training on a GPU, which fails without one; it needs a CUDA build of torch
+	$(BIN)/pytest tests/gpu $(ARGS)
 
 test-control-plane: $(VENV) $(KUBE) ## The chart and the operator against a real API server
 	$(BIN)/python tests/support/tiny_model.py
@@ -87,6 +92,12 @@ endif
 chaos: $(CLUSTER_PARTS) ## Jobs on a throwaway cluster under FAULTS=50 faults, which SEED=0 chooses
 	$(BIN)/python tests/support/tiny_model.py
 	$(CLUSTER) env CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py -s --timeout=0
+
+bench: $(VENV) ## Training speed beside the Hugging Face Trainer; needs FINETUNE_DATA; ARGS=--gpu for a GPU
+	$(BIN)/python -m benchmarks.training $(ARGS)
+
+bench-operator: $(VENV) $(KUBE) ## The operator beside Kubernetes' Job controller, on a real control plane
+	$(WITH_NAMESPACES) $(BIN)/python -m benchmarks.reconciling $(ARGS)
 
 bench-recovery: $(CLUSTER_PARTS) ## The time from a deleted pod to the next training step, in its parts
 	@$(BIN)/python examples/demo/fetch_model.py .work/demo-model

@@ -1,0 +1,1 @@
+"""Our trainer beside the stock Hugging Face Trainer."""

@@ -1,0 +1,120 @@
+"""Measures our trainer and the stock one in turns, and prints the tables of docs/performance.md."""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from benchmarks.training import report
+from benchmarks.training.runs import Job, Run, limit_of, run
+from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Workload, imdb, write_examples
+from finetune_trainer.launcher import threads
+from finetune_trainer.training.precision import choose_precision, native_precisions
+
+Key = TypeVar("Key")
+PARTS = ("speed", "limit", "scaling", "quality")
+_PLOT = Path(".work/training-speed.png")
+
+
+def in_turns(entries: Mapping[Key, tuple[str, Job]], rounds: int) -> dict[Key, list[Run]]:
+    """Every other round runs backwards, so that a machine which drifts favours nobody."""
+    runs: dict[Key, list[Run]] = {key: [] for key in entries}
+    for number in range(rounds):
+        for key in list(entries)[:: -1 if number % 2 else 1]:
+            trainer, job = entries[key]
+            runs[key].append(run(trainer, replace(job, seed=job.seed + number)))
+            print(f"{job.workload.name} {key}: {runs[key][-1]}", file=sys.stderr, flush=True)
+    return runs
+
+
+def speed(job: Job, precisions: Sequence[str], rounds: int) -> dict[tuple[str, str], list[Run]]:
+    entries = {(name, p): (name, replace(job, precision=p)) for p in precisions for name in ("tuned", "ours")}
+    short = job.train.with_name("tutorial.jsonl")
+    rows = job.workload.batch_size * (GROUPED_BATCHES if job.on_gpu else 2)
+    short.write_bytes(b"".join(job.train.read_bytes().splitlines(keepends=True)[:rows]))
+    return in_turns({("tutorial", "fp32"): ("tutorial", replace(job, train=short, precision="fp32"))} | entries, rounds)
+
+
+def scaling(job: Job, precisions: Sequence[str], rounds: int) -> str:
+    sizes = {(p, n): ("ours", replace(job, precision=p, threads=1, processes=n)) for p in precisions for n in (1, 2)}
+    runs = in_turns(sizes, rounds)
+    return report.table(
+        ["precision", "one process, examples/s", "two processes", "two against one"],
+        (
+            [p, *(f"{report.median_rate(runs[p, n]):.2f}" for n in (1, 2)), report.ratios(runs[p, 2], runs[p, 1])]
+            for p in precisions
+        ),
+    )
+
+
+def quality(job: Job) -> str:
+    runs = in_turns({trainer: (trainer, job) for trainer in ("tuned", "ours")}, rounds=3)
+    return report.table(
+        [f"trainer, {job.precision}", "accuracy with each seed", "examples/s"],
+        (
+            [trainer, ", ".join(f"{run.accuracy:.3f}" for run in its), f"{report.median_rate(its):.0f}"]
+            for trainer, its in runs.items()
+        ),
+    )
+
+
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, choices=range(2, GROUPED_BATCHES + 1), metavar="2..50", help="of a run")
+    parser.add_argument("--gpu", action="store_true", help="train on a GPU, for 50 steps; scaling needs two")
+    options = parser.parse_args()
+    if "FINETUNE_DATA" not in os.environ:
+        parser.error("set FINETUNE_DATA to the folder that holds squad/, imdb/ and cola/")
+    if options.gpu and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} finds no GPU")
+    return options
+
+
+def main(options: argparse.Namespace, folder: Path) -> None:
+    fastest = choose_precision("auto", native_precisions(torch.device("cuda" if options.gpu else "cpu")))
+    precisions = list(dict.fromkeys(("fp32", fastest)))
+    cores = threads.threads_per_process(threads.cpu_limit(), threads.usable_cores(), 1)
+    cpu = f"{cores} cores of {torch.cpu.get_capabilities()['cpu_name']}"
+    machine = torch.cuda.get_device_name() if options.gpu else cpu
+    print(f"{machine}, torch {torch.__version__}, natively {' and '.join(precisions)}\n", flush=True)
+
+    def job_for(workload: Workload) -> Job:
+        sized = replace(workload, steps=options.steps or (GROUPED_BATCHES if options.gpu else workload.steps))
+        return Job(sized, write_examples(sized.sample(), folder / f"{sized.name}.jsonl"), fastest, cores, options.gpu)
+
+    jobs = [job_for(WORKLOADS[name]) for name in options.workloads]
+    speeds = {}
+    if "speed" in options.parts:
+        speeds = {job.workload.name: speed(job, precisions, options.rounds) for job in jobs}
+        _PLOT.parent.mkdir(exist_ok=True)
+        report.plot(speeds, machine, _PLOT)
+        print(f"{report.speed_table(speeds)}\nThe plot is {_PLOT}.\n", flush=True)
+    if "limit" in options.parts and not options.gpu:
+        limits = {(job.workload.name, p): limit_of(replace(job, precision=p)) for job in jobs for p in precisions}
+        print(report.limit_table(limits, speeds), flush=True)
+    if "scaling" in options.parts:
+        if (torch.cuda.device_count() if options.gpu else cores) < 2:
+            print("Scaling is not measured, as it needs two cores or two GPUs.\n")
+        else:
+            print(scaling(job_for(WORKLOADS["squad"]), precisions, options.rounds), flush=True)
+    if "quality" in options.parts:
+        train, test = (
+            write_examples(random.Random(0).sample(imdb(part), count), folder / f"{part}.jsonl")
+            for part, count in (("train", TINY.steps * TINY.batch_size), ("test", 2000))
+        )
+        print(quality(Job(TINY, train, fastest, cores, options.gpu, learning_rate=3e-4, evaluate_on=test)))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(_options(), Path(scratch))

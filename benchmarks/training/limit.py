@@ -1,0 +1,85 @@
+"""Times our warm steps in turns with their multiplies alone, and profiles one.
+
+python -m benchmarks.training.limit <JOB.json
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.training import multiplies
+from finetune_api.recipe import Recipe
+from finetune_trainer import models, preparation
+from finetune_trainer.packed.choice import fastest_form
+from finetune_trainer.storage.cache import Cache
+from finetune_trainer.training.batches import Schedule
+from finetune_trainer.training.learner import Learner
+from finetune_trainer.training.precision import DTYPES
+from finetune_trainer.training.world import World
+
+_WARM_UP_STEPS, _TIMED_STEPS = 2, 5
+# By a word in the operator's name.
+_PARTS = {
+    "multiplies": ("linear", "::mm", "::bmm", "::addmm"),
+    "optimizer and clipping": ("adamw", "vector_norm", "::mul_"),
+    "GELU, softmax and norms": ("gelu", "softmax", "layer_norm"),
+}
+
+
+@dataclass(frozen=True)
+class Limit:
+    peak_operations_per_second: float
+    peak_library: str
+    operations_per_example: float
+    step_over_multiplies: float
+    shares_of_a_step: dict[str, float]
+
+
+def measure(recipe: Recipe, folder: Path) -> Limit:
+    settings, dtype = recipe.training, DTYPES[recipe.training.precision]
+    source = models.open_source(models.Origin(recipe.model))
+    preparation.prepare(recipe, preparation.find_files(recipe, Cache(None)), source, Cache(None), folder)
+    data = preparation.Prepared.open(folder, recipe.task, source.tokenizer)
+    model, lengths = source.load(data.task).model, data.train_rows.numbers("length")
+    schedule = Schedule(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
+    world = World(0, 1, torch.device("cpu"))
+    learner = Learner(
+        model, fastest_form(model), data.task, data.train_rows, schedule, settings, settings.precision, world
+    )
+
+    def necessary(step: int) -> Counter[multiplies.Multiply]:
+        classifies = recipe.task == "text-classification"
+        return multiplies.necessary(model.config, lengths[schedule.rows_of(step)].tolist(), classifies=classifies)
+
+    ratios = []
+    for step in range(_WARM_UP_STEPS + _TIMED_STEPS):
+        started = time.perf_counter()
+        learner.take_step(step, wants_stop=False)
+        if step >= _WARM_UP_STEPS:
+            ratios.append((time.perf_counter() - started) / multiplies.seconds_alone(necessary(step), dtype))
+    with torch.profiler.profile() as profile:
+        learner.take_step(schedule.total_steps - 1, wants_stop=False)
+    times: Counter[str] = Counter()
+    for event in profile.key_averages():
+        part = next((part for part, words in _PARTS.items() if any(word in event.key for word in words)), "the rest")
+        times[part] += event.self_cpu_time_total
+    epoch = sum(map(necessary, range(schedule.steps_per_epoch)), Counter[multiplies.Multiply]())
+    return Limit(
+        *multiplies.peak(dtype),
+        sum(multiply.operations * count for multiply, count in epoch.items()) / len(lengths),
+        statistics.median(ratios),
+        {part: times[part] / times.total() for part in (*_PARTS, "the rest")},
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        written = json.load(sys.stdin)["spec"]["recipe"]
+        print(json.dumps(asdict(measure(Recipe.model_validate(written), Path(scratch)))))

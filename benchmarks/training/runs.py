@@ -1,0 +1,113 @@
+"""Runs one job file through one trainer, in processes of its own, and measures it from outside."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.training.limit import Limit
+from benchmarks.training.workloads import Workload
+from finetune_trainer.launcher.supervisor import KEEP_FREED_MEMORY
+
+_STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]
+_COMMANDS = {
+    "tutorial": [*_STOCK, "tutorial"],
+    "tuned": [*_STOCK, "tuned"],
+    "ours": [sys.executable, "-m", "finetune_client", "run", "--json"],
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    train: Path
+    precision: str
+    threads: int
+    on_gpu: bool = False
+    processes: int = 1
+    learning_rate: float = 5e-5
+    seed: int = 42
+    evaluate_on: Path | None = None
+
+    def document(self) -> str:
+        workload = self.workload
+        training = {
+            "epochs": 1,
+            "maxLength": workload.max_length,
+            "globalBatchSize": workload.batch_size,
+            "precision": self.precision,
+            "learningRate": self.learning_rate,
+            "seed": self.seed,
+        }
+        data = {"train": str(self.train)} | ({"eval": str(self.evaluate_on)} if self.evaluate_on else {})
+        recipe = {"task": workload.task, "model": workload.model, "data": data, "training": training}
+        spec = {"recipe": recipe, "processesPerNode": self.processes, "backoffLimit": 0}
+        if self.on_gpu:
+            spec["resources"] = {"limits": {"nvidia.com/gpu": self.processes}}
+        kind = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob"}
+        return json.dumps(kind | {"metadata": {"name": "bench"}, "spec": spec})
+
+
+@dataclass(frozen=True)
+class Run:
+    examples_per_second: float
+    peak_bytes: int
+    """The sum of each process's own peak. Pages that two of them share count twice."""
+    seconds_to_first_step: float
+    accuracy: float | None
+
+
+def limit_of(job: Job) -> Limit:
+    environment = KEEP_FREED_MEMORY | os.environ | {"OMP_NUM_THREADS": str(job.threads)}
+    command = [sys.executable, "-m", "benchmarks.training.limit"]
+    done = subprocess.run(command, input=job.document(), capture_output=True, text=True, env=environment, check=False)
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    return Limit(**json.loads(done.stdout))
+
+
+def run(trainer: str, job: Job) -> Run:
+    environment = os.environ | {"OMP_NUM_THREADS": str(job.threads)}
+    if job.on_gpu and trainer != "ours":  # or the Trainer would take every GPU
+        environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        file.write(job.document())
+        file.flush()
+        started, log, first_step = time.monotonic(), [], None
+        peaks: dict[int, int] = {}
+        with subprocess.Popen(
+            [*_COMMANDS[trainer], file.name], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+        ) as process:
+            assert process.stdout
+            assert process.stderr
+            threading.Thread(target=_watch_memory, args=(process.pid, peaks), daemon=True).start()
+            for line in process.stderr:
+                log.append(line)
+                if first_step is None and "step 1/" in line:
+                    first_step = time.monotonic() - started
+            printed = process.stdout.read()
+    if process.returncode or first_step is None:
+        raise SystemExit(f"{''.join(log)}\n{trainer} failed on {job.workload.name}.")
+    result = json.loads(printed)["status"]["result"]
+    rate = result["trainExamples"] / result["trainSeconds"]
+    return Run(rate, sum(peaks.values()), first_step, result.get("metrics", {}).get("accuracy"))
+
+
+def _watch_memory(root: int, peaks: dict[int, int]) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(root)
+        while True:
+            for process in (parent, *parent.children(recursive=True)):
+                with contextlib.suppress(OSError):
+                    if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                        peaks[process.pid] = int(peak[1]) * 1024
+            time.sleep(0.5)

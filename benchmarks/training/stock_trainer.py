@@ -1,0 +1,109 @@
+"""The peer: runs a job file's recipe through the stock Trainer, as the tutorials do or at its best.
+
+python -m benchmarks.training.stock_trainer tutorial|tuned JOB.json
+"""
+
+import contextlib
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.trainer_pt_utils import get_length_grouped_indices
+
+from benchmarks.training.workloads import GROUPED_BATCHES, Example
+
+
+class TightlyGrouping(transformers.Trainer):
+    """Left alone, the Trainer groups a small sample more loosely than a whole data set."""
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        lengths = [len(row["input_ids"]) for row in train_dataset]
+        return get_length_grouped_indices(lengths, self.args.train_batch_size, GROUPED_BATCHES)
+
+
+class Stopwatch(transformers.TrainerCallback):
+    """Times what `trainSeconds` does: the steps, with their warm-up."""
+
+    started = seconds = first_step_seconds = 0.0
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self.started = time.monotonic()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.seconds = time.monotonic() - self.started
+        if state.global_step == 1:
+            self.first_step_seconds = self.seconds
+            print(f"step 1/{state.max_steps}", file=sys.stderr, flush=True)
+
+
+def encode(example: Example, tokenizer: Any, **options: Any) -> dict[str, Any]:
+    if "text" in example:
+        return {**tokenizer(example["text"], truncation=True, **options), "labels": example["label"]}
+    tokens = tokenizer(example["question"], example["context"], truncation="only_second", **options)
+    answer = example["answers"][0]
+    edges = answer["answer_start"], answer["answer_start"] + len(answer["text"]) - 1
+    start, end = (tokens.char_to_token(edge, sequence_index=1) or 0 for edge in edges)
+    return {**tokens, "start_positions": start, "end_positions": end}
+
+
+def train(recipe: dict[str, Any], scratch: str, *, is_tuned: bool) -> dict[str, Any]:
+    settings = recipe["training"]
+    transformers.set_seed(settings["seed"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(recipe["model"])
+    options = {"max_length": settings["maxLength"], "padding": False if is_tuned else "max_length"}
+    rows: dict[str, Any] = {
+        part: [encode(json.loads(line), tokenizer, **options) for line in Path(path).read_text().splitlines()]
+        for part, path in recipe["data"].items()
+    }
+    answers = recipe["task"] == "question-answering"
+    kind = transformers.AutoModelForQuestionAnswering if answers else transformers.AutoModelForSequenceClassification
+    arguments = transformers.TrainingArguments(
+        output_dir=scratch,
+        per_device_train_batch_size=settings["globalBatchSize"],
+        num_train_epochs=1,
+        learning_rate=settings["learningRate"],
+        weight_decay=0.01,
+        seed=settings["seed"],
+        bf16=settings["precision"] == "bf16",
+        fp16=settings["precision"] == "fp16",
+        use_cpu=not recipe["onGpu"],
+        optim="adamw_torch_fused",
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    stopwatch = Stopwatch()
+    trainer = (TightlyGrouping if is_tuned else transformers.Trainer)(
+        kind.from_pretrained(recipe["model"], attn_implementation="sdpa"),
+        arguments,
+        transformers.DataCollatorWithPadding(tokenizer),
+        rows["train"],
+        callbacks=[stopwatch],
+    )
+    trainer.train()
+    result = {"trainExamples": len(rows["train"]), "trainSeconds": stopwatch.seconds, "metrics": {}}
+    if not is_tuned:  # its steps are all alike and it takes few, so it is spared the warm-up
+        result["trainExamples"] = len(rows["train"]) - settings["globalBatchSize"]
+        result["trainSeconds"] = stopwatch.seconds - stopwatch.first_step_seconds
+    if "eval" in rows:
+        scored: Any = trainer.predict(sorted(rows["eval"], key=lambda row: len(row["input_ids"])))  # type: ignore[arg-type]
+        result["metrics"] = {"accuracy": float((scored.predictions.argmax(-1) == scored.label_ids).mean())}
+    return result
+
+
+def main(style: str, job_file: str) -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    spec = json.loads(Path(job_file).read_text())["spec"]
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
+        result = train(spec["recipe"] | {"onGpu": "resources" in spec}, scratch, is_tuned=style == "tuned")
+    print(json.dumps({"status": {"result": result}}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
