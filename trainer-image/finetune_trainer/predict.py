@@ -20,6 +20,7 @@ from finetune_trainer.data.values import ValueReader, Values
 from finetune_trainer.errors import InvalidInput
 from finetune_trainer.output.plain_model import guess_settings
 from finetune_trainer.output.settings_file import read_settings
+from finetune_trainer.packed.choice import fastest_form
 from finetune_trainer.tasks import TASKS
 from finetune_trainer.tasks.task import AnyTask
 from finetune_trainer.training.evaluation import score_rows
@@ -44,7 +45,7 @@ class Predictor:
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
                 "A model of a class of your own needs that class to load it."
             )
-        self._model = loaded.model
+        self._model = fastest_form(loaded.model)
 
     def for_inputs(self, inputs: Mapping[str, str]) -> JsonObject:
         """`inputs` has the keys of `data.columns`, such as `text`, or `question` and `context`."""

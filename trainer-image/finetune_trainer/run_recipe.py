@@ -25,6 +25,7 @@ from finetune_trainer.errors import FinalError
 from finetune_trainer.mailbox import Mailbox
 from finetune_trainer.output import export
 from finetune_trainer.output.report import Report
+from finetune_trainer.packed.choice import fastest_form
 from finetune_trainer.preparation import Prepared
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.claim import Claim, Writer
@@ -83,12 +84,13 @@ def _run(recipe: Recipe, claim: Claim | None, world: World, mailbox: Mailbox) ->
     )
     precision = agree_on_precision(settings.precision, world)
     model = loaded.model.to(world.device)
-    learner = Learner(model, data.task, data.train_rows, schedule, settings, precision, world)
+    fastest = fastest_form(model)
+    learner = Learner(model, fastest, data.task, data.train_rows, schedule, settings, precision, world)
     meter = Meter(schedule, data.summary.train_examples, settings.log_every_steps, mailbox if world.is_first else None)
     keeper = Keeper(shelf, learner, settings, meter, world)
     history, wants_stop = keeper.history, mailbox.is_stop_requested
     score = functools.partial(
-        evaluate, model, data.task, data.eval_examples, data.eval_rows, settings.micro_batch_size, world, wants_stop
+        evaluate, fastest, data.task, data.eval_examples, data.eval_rows, settings.micro_batch_size, world, wants_stop
     )
 
     if history.step < schedule.total_steps:

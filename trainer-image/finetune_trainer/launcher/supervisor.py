@@ -26,6 +26,8 @@ from finetune_trainer.mailbox import FOLDER_VARIABLE, Mailbox
 from finetune_trainer.tracking.process import tracking
 
 _FOR_EVER_SECONDS = 30 * 24 * 3600  # the watchdog judges, since it can say why
+# A step frees what the next one needs. Left alone, malloc gives that back, and the kernel must clear it again.
+KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"}
 
 
 def launch() -> int:
@@ -75,7 +77,7 @@ def _run(assignment: Assignment, script: Script | None, mailbox: Mailbox, stop: 
     limits = Limits(processes, assignment.startup_deadline_seconds, assignment.stall_timeout_seconds)
     if script:
         return ScriptNode(script, mailbox, limits, stop).run(environment, under_torchrun=assignment.launcher is None)
-    torchrun = start_torchrun("finetune_trainer.worker", environment)
+    torchrun = start_torchrun("finetune_trainer.worker", KEEP_FREED_MEMORY | environment)
     watchdog = Watchdog(mailbox, limits)
     while torchrun.poll() is None:
         if stop:

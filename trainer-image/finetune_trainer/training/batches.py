@@ -1,6 +1,7 @@
 """Decides which rows make up a step, which rank takes which, and how they are padded."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from finetune_api.recipe import Training
 from finetune_trainer.data.store import Indices
 from finetune_trainer.tasks.task import Batch, Row
 
-# Padded tokens in one pass, when the job sets no microBatchSize. This bounds the memory for activations.
+# Computed tokens in one pass, when the job sets no microBatchSize. This bounds the memory for activations.
 _TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
+# Packed rows are padded again for the head, so very unequal ones do not share a pass.
+_MOST_PADDING_OF_PACKED = 4
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,15 @@ def share_out(rows: Indices, lengths: Indices, ranks: int) -> list[list[int]]:
     return shares
 
 
-def micro_batches(rows: Sequence[Row], most_rows: int | None, device: torch.device) -> Iterator[Sequence[Row]]:
+def micro_batches(
+    rows: Sequence[Row], most_rows: int | None, device: torch.device, *, are_packed: bool
+) -> Iterator[Sequence[Row]]:
     """Takes rows that are sorted longest first, so that neighbours need little padding."""
-    done = 0
+    most_tokens, done = _TOKENS_PER_PASS[device.type], 0
     while done < len(rows):
-        size = most_rows or max(1, _TOKENS_PER_PASS[device.type] // rows[done].length)
+        size = most_tokens * (_MOST_PADDING_OF_PACKED if are_packed else 1) // rows[done].length
+        totals = itertools.accumulate(row.length for row in rows[done : done + size])
+        size = most_rows or max(1, sum(total <= most_tokens for total in totals))
         yield rows[done : done + size]
         done += size
 

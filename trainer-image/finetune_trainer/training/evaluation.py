@@ -13,6 +13,7 @@ import torch
 
 from finetune_trainer.data.store import Store, chunks
 from finetune_trainer.errors import Diverged, Stopped
+from finetune_trainer.packed.model import PackedModel
 from finetune_trainer.pulse import heart
 from finetune_trainer.tasks.task import AnyTask, Row
 from finetune_trainer.training.batches import collate, micro_batches, share_out
@@ -74,7 +75,7 @@ def score_rows(
 ) -> Iterator[tuple[float, Any]]:
     """Yields each row's loss and guess. It computes in fp32, so the scores are those of the exported model."""
     model.eval()
-    for part in micro_batches(rows, most_rows, device):
+    for part in micro_batches(rows, most_rows, device, are_packed=isinstance(model, PackedModel)):
         batch = collate(part, task.tokenizer.pad_token_id, device)
         heart.beat()
         output = model(**batch.inputs)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from finetune_api.recipe import Precision, Training
 from finetune_trainer.data.store import Store
 from finetune_trainer.errors import Diverged
+from finetune_trainer.packed.model import PackedModel
 from finetune_trainer.pulse import heart
 from finetune_trainer.storage.writing import Tensors
 from finetune_trainer.tasks.task import AnyTask, Row
@@ -39,6 +40,7 @@ class Learner:
     def __init__(
         self,
         model: torch.nn.Module,
+        fastest_form: torch.nn.Module,
         task: AnyTask,
         rows: Store[Row],
         schedule: Schedule,
@@ -46,9 +48,15 @@ class Learner:
         precision: Precision,
         world: World,
     ) -> None:
+        """The passes go through `fastest_form`, which has the weights of `model`, but not under their names."""
         self.model = model
+        self._are_packed = isinstance(fastest_form, PackedModel)
         self._task, self._rows, self._schedule, self._settings, self._world = task, rows, schedule, settings, world
         self._lengths = rows.numbers("length")
+        if isinstance(fastest_form, PackedModel):
+            fastest_form.expect_tokens_per_step(
+                settings.global_batch_size * int(self._lengths.sum()) / max(1, len(rows))
+            )
         self._dtype = DTYPES[precision]
         self._optimizer = build_optimizer(model, settings)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
@@ -57,9 +65,11 @@ class Learner:
         with world.waiting(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # its successor does not do the same
             self._shared = (
-                DistributedDataParallel(model, find_unused_parameters=True, broadcast_buffers=False)
+                DistributedDataParallel(
+                    fastest_form, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
+                )
                 if world.size > 1
-                else model
+                else fastest_form
             )
 
     def take_step(self, step: int, *, wants_stop: bool) -> Step:
@@ -93,7 +103,7 @@ class Learner:
         """Accumulates the gradient of the rows' weighted losses, and returns their sum."""
         device = self._world.device
         total = torch.zeros((), device=device)
-        parts = list(micro_batches(rows, self._settings.micro_batch_size, device))
+        parts = list(micro_batches(rows, self._settings.micro_batch_size, device, are_packed=self._are_packed))
         self._shared.train()
         for number, part in enumerate(parts, 1):
             with contextlib.ExitStack() as stack:
@@ -108,6 +118,9 @@ class Learner:
                     stack.enter_context(self._world.waiting())  # DDP sums within this backward pass
                 self._scaler.scale(loss).backward()
             total += loss.detach()
+        for parameter in self.model.parameters():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
         return total
 
     def has_finite_weights(self) -> bool:

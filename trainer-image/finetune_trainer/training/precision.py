@@ -15,7 +15,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 def agree_on_precision(wanted: Precision, world: World) -> Precision:
     """Nodes can differ, and their gradients must be scaled alike."""
-    return choose_precision(wanted, set.intersection(*world.gather(_native(world.device))))
+    return choose_precision(wanted, set.intersection(*world.gather(native_precisions(world.device))))
 
 
 def choose_precision(wanted: Precision, native: Collection[Precision]) -> Precision:
@@ -26,7 +26,7 @@ def choose_precision(wanted: Precision, native: Collection[Precision]) -> Precis
     return wanted
 
 
-def _native(device: torch.device) -> set[Precision]:
+def native_precisions(device: torch.device) -> set[Precision]:
     if device.type == "cuda":
         generation, _ = torch.cuda.get_device_capability(device)
         return {"fp32", "fp16", "bf16"} if generation >= 8 else {"fp32", "fp16"} if generation == 7 else {"fp32"}

@@ -1,0 +1,123 @@
+"""The packed path against plain transformers."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from equivalence import CASES, assert_equal, packed_results, plain_results, relative_errors, rows_for, small_model
+from finetune_trainer.packed import attention, linear
+from finetune_trainer.packed.choice import fastest_form
+from finetune_trainer.packed.dropout import dropout
+from finetune_trainer.packed.layout import Layout, form_bands
+from finetune_trainer.packed.model import PackedModel
+
+# Attention takes another way with dropout than without. At this rate it takes that way, and drops nothing.
+NEVER = 1e-30
+
+
+@pytest.mark.parametrize("rate", [0.0, NEVER])
+@pytest.mark.parametrize(("family", "head"), CASES)
+def test_losses_and_gradients_are_those_of_transformers(family, head, rate):
+    model = small_model(family, head, rate)
+    packed, rows = fastest_form(model), rows_for(model, head)
+    assert isinstance(packed, PackedModel)
+    packed.expect_tokens_per_step(1 if rate else 1000)
+    assert_equal(packed_results(model, packed.train(), head, rows), plain_results(model.eval(), head, rows))
+
+
+@pytest.mark.parametrize(("family", "head"), [("bert", "answers"), ("bert", "classification"), CASES[-1]])
+def test_in_bf16_they_are_as_near_as_those_of_transformers(family, head):
+    model = small_model(family, head, NEVER)
+    packed, rows = PackedModel(model), rows_for(model, head)
+    exact = plain_results(model.eval(), head, rows)
+    ours, theirs = (packed_results(model, form, head, rows, torch.bfloat16) for form in (packed, model))
+    for our_error, their_error in zip(relative_errors(ours, exact), relative_errors(theirs, exact), strict=True):
+        assert 0 < our_error < 2 * their_error
+
+
+def test_a_processor_with_no_onednn(monkeypatch):
+    monkeypatch.setattr(linear, "has_onednn", lambda _: False)
+    model = small_model("bert", "classification")
+    rows = rows_for(model, "classification", lengths=(5, 40, 5))  # and rows in any order
+    ours = packed_results(model, PackedModel(model), "classification", rows)
+    assert_equal(ours, plain_results(model, "classification", rows))
+
+
+@pytest.mark.parametrize("place", ["attention_probs_dropout_prob", "hidden_dropout_prob"])
+@pytest.mark.parametrize("head", ["answers", "classification"])
+def test_dropout_disturbs_the_output_as_much_as_that_of_transformers(place, head):
+    model = small_model("bert", head, num_hidden_layers=1)
+    model.config.update({place: 0.3})
+    noisy = type(model)(model.config)
+    noisy.load_state_dict(model.state_dict())
+    inputs = {"input_ids": torch.arange(2, 10).expand(4000, 8), "attention_mask": torch.ones(4000, 8)}
+    with torch.no_grad():
+        ours, theirs = (form.train()(**inputs)[0] for form in (PackedModel(noisy), noisy))
+    assert theirs.std(0).min() > 0.01
+    torch.testing.assert_close(ours.std(0), theirs.std(0), rtol=0.1, atol=0)
+    assert ((ours.mean(0) - theirs.mean(0)).abs() < 0.1 * theirs.std(0)).all()
+
+
+@pytest.mark.parametrize("count", [500_000, 9_000_001])
+def test_masks_are_independent_and_follow_the_seed(count):
+    def masks(seed):
+        torch.manual_seed(seed)
+        return torch.stack([dropout(torch.ones(count), 0.25) for _ in range(2)])
+
+    first, second = drawn = masks(1)
+    assert first[:1000].unique().tolist() == pytest.approx([0, 4 / 3])
+    assert float(first.mean()) == pytest.approx(1, abs=0.005)
+    for other in (second, first.roll(1), first.roll(2**22), masks(2)[0]):
+        assert float((first * other).mean()) == pytest.approx(1, abs=0.005)
+    assert torch.equal(drawn, masks(1))
+
+
+@given(st.lists(st.integers(1, 512), min_size=1, max_size=64))
+def test_bands_hold_each_row_once_with_little_padding(lengths):
+    bands = form_bands(sorted(lengths, reverse=True))
+    assert list(itertools.chain(*(band.lengths for band in bands))) == sorted(lengths, reverse=True)
+    assert all(band.width >= max(band.lengths) for band in bands)
+    assert sum(band.scores for band in bands) <= sum((length + 8) ** 2 + 2048 for length in lengths)
+
+
+def test_the_call_of_the_gpu_kernel_fits_its_signature_and_has_a_gradient():
+    """Tensors with no data are as far as it goes without a GPU. tests/gpu has the rest."""
+    query = torch.empty(5, 2, 16, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    layout = Layout(torch.tensor([[1, 1, 1], [1, 1, 0]]), heads=2)
+    assert layout.edges.tolist() == [0, 3, 5]
+    attention.flash_attention(layout, query, query, query, 0.25, 0.1, 4).sum().backward()
+    assert query.grad.shape == query.shape
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("deberta-v2", {"pooler_hidden_size": 32}, "the architecture deberta-v2 is not one of albert, bert,"),
+        ("bert", {"is_decoder": True}, "the model's config sets is_decoder"),
+    ],
+)
+def test_other_models_are_padded_and_the_log_says_why(family, changes, reason, caplog):
+    model = small_model(family, "classification", **changes)
+    assert fastest_form(model) is model
+    assert f"Rows are padded, which is slower than packing them, because {reason}" in caplog.text
+
+
+def test_packing_can_be_turned_off(monkeypatch, caplog):
+    monkeypatch.setenv("FINETUNE_PACKING", "off")
+    model = small_model("bert", "answers")
+    assert fastest_form(model) is model
+    assert "because FINETUNE_PACKING is off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [(lambda x: x.cumsum(1), "gives other results when packed"), (lambda x: x.view(2, 7, -1), "fails when packed")],
+)
+def test_a_model_whose_tokens_meet_outside_attention_is_found_out(change, reason, caplog):
+    model = small_model("bert", "answers")
+    model.bert.embeddings.register_forward_hook(lambda _, __, output: change(output))
+    assert fastest_form(model) is model
+    assert reason in caplog.text

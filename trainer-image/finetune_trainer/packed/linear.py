@@ -1,0 +1,55 @@
+"""A linear layer on oneDNN. In fp32 torch takes MKL, which is slower on AMD's processors."""
+
+import functools
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def has_onednn(dtype: torch.dtype) -> bool:
+    """On x86 alone, where it was measured. It refuses a format that the processor lacks."""
+    able = torch.cpu.get_capabilities()
+    if not (torch.backends.mkldnn.is_available() and able.get("avx2")):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(able.get("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+def times_transposed(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return product
+
+
+def weight_gradient(gradient: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if gradient.dtype != torch.float32:
+        return gradient.T @ inputs
+    return torch.mkldnn_linear_backward_weights(gradient.to_mkldnn(), inputs.to_mkldnn(), weight, False)[0]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        context.save_for_backward(inputs, weight)
+        return times_transposed(inputs, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        inputs, weight = context.saved_tensors
+        gradient = gradients[0].flatten(0, -2)
+        return (
+            times_transposed(gradient, weight.T).view_as(inputs),
+            weight_gradient(gradient, inputs.flatten(0, -2), weight),
+            gradient.sum(0) if context.needs_input_grad[2] else None,
+        )
+
+
+class Linear(torch.nn.Linear):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+        if not has_onednn(dtype):
+            return super().forward(inputs)
+        bias = None if self.bias is None else self.bias.to(dtype)
+        product: torch.Tensor = _Product.apply(inputs.to(dtype), self.weight.to(dtype), bias)
+        return product
