@@ -65,6 +65,7 @@ class Rows:
     def running(self) -> Iterator[str]:
         ours = self._measure("running", self._options.jobs)
         yield _line(f"{self._options.jobs} jobs that report progress: the oldest status", ours["oldest"], "s")
+        yield _line("  the same before that, while their pods start", ours["oldest_while_starting"], "s")
         yield _line("  the operator's share of a core", ours["cores"], "")
         yield _line("  its peak memory, also across a restart", ours["memory"], "MiB")
         yield _line("  writes once they have settled", ours["writes"], "")

@@ -33,11 +33,13 @@ class Bench:
         self.steps: dict[str, int] = {}
         self.oldest_step_age = 0
 
-    def note_job(self, _: str, job: JsonObject) -> None:
+    def note_job(self, change: str, job: JsonObject) -> None:
         name, status = job["metadata"]["name"], job.get("status", {})
         for condition in status.get("conditions", []):
-            if condition["status"] == "True" and condition["type"] in self.holds:
-                self.holds[condition["type"]].add(name)
+            if (holders := self.holds.get(condition["type"])) is not None:
+                holders.discard(name)
+                if condition["status"] == "True" and change != "DELETED":
+                    holders.add(name)
         if "progress" in status:
             step = status["progress"]["step"]
             self.oldest_step_age = max(self.oldest_step_age, self.trainers.step() - self.steps.get(name, step))
@@ -59,8 +61,8 @@ class Bench:
         await self.controller.suspend("warm-up")
         await until(lambda: not self.pods.present and self.holds["Suspended"])
         await self.server.send("DELETE", f"{self.controller.jobs_path}/warm-up", {"propagationPolicy": "Background"})
+        await until(lambda: not self.holds["Suspended"])
         self.pods.created.clear()
-        self.holds["Suspended"].clear()
 
     async def count_requests(self) -> Counter[str]:
         counts = await self.server.count_requests()
@@ -112,7 +114,7 @@ async def running(bench: Bench, jobs: int) -> JsonObject:
     await bench.create(_names(jobs), 2)
     await for_each(bench.pods.present, bench.pods.start)
     await until(lambda: len(bench.steps) == jobs)
-    spent = operator.cpu_seconds()
+    spent, while_starting, bench.oldest_step_age = operator.cpu_seconds(), bench.oldest_step_age / 1000, 0
     await asyncio.sleep(_WATCHED_SECONDS)
     cores = (operator.cpu_seconds() - spent) / _WATCHED_SECONDS
     oldest = max(bench.oldest_step_age, bench.trainers.step() - min(bench.steps.values())) / 1000
@@ -138,6 +140,7 @@ async def running(bench: Bench, jobs: int) -> JsonObject:
     await asyncio.sleep(_QUIET_SECONDS)
     return {
         "oldest": oldest,
+        "oldest_while_starting": while_starting,
         "cores": cores,
         "writes": settled - writes,
         "writes_across_restart": await bench.count_writes() - settled,

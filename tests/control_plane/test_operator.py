@@ -12,28 +12,6 @@ from simulation import SUCCESS
 from waiting import eventually
 
 
-@pytest.mark.parametrize("name", ["job", "9." + "a" * 61], ids=["short", "longest"])
-def test_a_job_completes_and_its_deletion_leaves_nothing(space, name):
-    first, second = start(space, name)
-    space.set_trainer(first, ended(0, SUCCESS))
-    space.set_trainer(second, ended(0, Outcome()))
-    space.kubectl("wait", "--for=condition=Complete", f"ftj/{name}", "--timeout=60s")
-
-    header, row = (line.split() for line in space.kubectl("get", "ftj").stdout.splitlines())
-    assert header == ["NAME", "PHASE", "NODES", "PROGRESS", "LOSS", "RESTARTS", "AGE"]
-    assert row[:-1] == [name, "Complete", "2", "4/4", "0.25", "0"]
-    job = space.get("ftj", name)
-    assert job["status"]["result"] == SUCCESS.result.to_json()
-    assert (job["metadata"]["generation"], job["metadata"].get("finalizers")) == (1, None)
-    assert list(job["metadata"]["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
-    eventually(lambda: "Succeeded" in space.kubectl("describe", "ftj", name).stdout.partition("Events:")[2])
-
-    space.patch("ftj", name, {"spec": {"backoffLimit": 9}})
-    space.kubectl("wait", "--for=condition=Complete", f"ftj/{name}", "--timeout=60s")
-    space.kubectl("delete", "ftj", name)
-    eventually(lambda: not space.get("pods,services")["items"], seconds=120)
-
-
 def test_all_nodes_restart_up_to_the_limit(space, operator):
     pods = start(space, backoffLimit=1)
     space.set_trainer(pods[1], failed("TrainerError"))
@@ -210,3 +188,26 @@ def test_retention_leaves_only_the_job(space):
         space.set_trainer(pod, ended(0, SUCCESS))
     eventually(lambda: not space.get("pods,services")["items"])
     assert space.get("ftj", "job")["status"]["phase"] == "Complete"
+
+
+# It comes last, since the garbage collector takes up to 30 seconds to learn of a new CRD.
+@pytest.mark.parametrize("name", ["job", "9." + "a" * 61], ids=["short", "longest"])
+def test_a_job_completes_and_its_deletion_leaves_nothing(space, name):
+    first, second = start(space, name)
+    space.set_trainer(first, ended(0, SUCCESS))
+    space.set_trainer(second, ended(0, Outcome()))
+    space.kubectl("wait", "--for=condition=Complete", f"ftj/{name}", "--timeout=60s")
+
+    header, row = (line.split() for line in space.kubectl("get", "ftj").stdout.splitlines())
+    assert header == ["NAME", "PHASE", "NODES", "PROGRESS", "LOSS", "RESTARTS", "AGE"]
+    assert row[:-1] == [name, "Complete", "2", "4/4", "0.25", "0"]
+    job = space.get("ftj", name)
+    assert job["status"]["result"] == SUCCESS.result.to_json()
+    assert (job["metadata"]["generation"], job["metadata"].get("finalizers")) == (1, None)
+    assert list(job["metadata"]["annotations"]) == ["kubectl.kubernetes.io/last-applied-configuration"]
+    eventually(lambda: "Succeeded" in space.kubectl("describe", "ftj", name).stdout.partition("Events:")[2])
+
+    space.patch("ftj", name, {"spec": {"backoffLimit": 9}})
+    space.kubectl("wait", "--for=condition=Complete", f"ftj/{name}", "--timeout=60s")
+    space.kubectl("delete", "ftj", name)
+    eventually(lambda: not space.get("pods,services")["items"], seconds=120)

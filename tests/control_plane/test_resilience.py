@@ -4,6 +4,7 @@ import itertools
 import signal
 import socket
 import time
+from collections import Counter
 
 import pytest
 
@@ -44,10 +45,10 @@ def test_an_outage_of_the_api_server_is_outlasted(space, operator):
 
 
 @pytest.fixture
-def proxy(operator):
+def proxy(operator, request):
     with ApiProxy() as running:
         operator.stop()
-        operator.start(running.url, "watchCheckSeconds: 0.3\n")
+        operator.start(running.url, "watchCheckSeconds: 0.3\n" + getattr(request, "param", ""))
         yield running
         operator.stop()
     operator.start()
@@ -69,6 +70,34 @@ def test_conflicts_throttling_and_expired_watches_change_no_count(space, proxy):
     assert (status["restarts"], status["failures"], proxy.expired) == (1, 1, set())
     assert 429 in proxy.refused
     assert 409 in proxy.refused
+
+
+@pytest.mark.parametrize("proxy", ["relistSeconds: 2\n"], ids=["relisting"], indirect=True)
+def test_a_job_costs_no_reads_and_a_deaf_operator_repeats_no_write_and_finds_what_vanished(space, proxy):
+    asked, refusals = Counter(), []
+
+    def count(request):
+        _, is_of_job, tail = request.path.partition(f"/namespaces/{space.name}/")
+        if is_of_job and (kind := tail.partition("/")[0]) in ("finetunejobs", "pods", "services"):
+            asked[request.method, kind] += 1
+            return refusals.pop() if refusals and request.method == "POST" else None
+        return None
+
+    proxy.refuse = count
+    proxy.muted |= {"pods", "services"}
+    pods = start(space)
+    space.kubectl("delete", "pod", pods[0]["metadata"]["name"], "--force")
+    assert space.await_reason("Disrupted")["failures"] == 0
+    eventually(lambda: asked["DELETE", "pods"])
+    release(space, attempt=1)
+    space.await_pods(2, attempt=2)
+    del asked["PUT", "finetunejobs"], asked["PATCH", "services"]  # their number depends on the time that it took
+    assert asked == {("POST", "services"): 1, ("POST", "pods"): 4, ("DELETE", "pods"): 1}
+
+    refusals.append(504)  # after which the object may exist or not
+    space.apply(document("doubted"))
+    eventually(lambda: asked["POST", "pods"] == 5)
+    assert [asked["GET", kind] for kind in ("finetunejobs", "pods", "services")] == [1, 1, 1]
 
 
 def test_a_leader_that_stops_in_the_middle_of_a_renewal_hands_the_lease_on(operator, proxy):

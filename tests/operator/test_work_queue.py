@@ -47,3 +47,51 @@ def test_an_error_is_retried_and_a_delay_is_kept():
 
     drive(["a"], handle)
     assert calls == ["a", "a", "a"]
+
+
+def test_marks_that_may_wait_make_one_pass():
+    calls = []
+
+    async def handle(key, queue, finish):
+        calls.append(key)
+        if key == "first":
+            for _ in range(3):
+                queue.add_within("later", 0.01)
+        else:
+            finish()
+
+    drive(["first"], handle)
+    assert calls == ["first", "later"]
+
+
+def test_the_key_of_a_cancelled_worker_goes_to_the_next():
+    async def main():
+        queue, taken = WorkQueue(), asyncio.Queue()
+
+        async def hang(key):
+            taken.put_nowait(key)
+            await asyncio.Event().wait()
+
+        queue.add("a")
+        for _ in range(2):
+            worker = asyncio.create_task(queue.work(hang))
+            assert await asyncio.wait_for(taken.get(), 30) == "a"
+            worker.cancel()
+            await asyncio.wait([worker])
+        assert len(queue) == 1
+
+    asyncio.run(main())
+
+
+def test_passes_that_wait_for_nothing_let_other_tasks_run():
+    order = []
+
+    async def handle(key, _queue, finish):
+        order.append(key)
+        if key == 0:
+            asyncio.get_running_loop().call_soon(order.append, "other")
+        if key == 19:
+            finish()
+
+    drive(range(20), handle)
+    assert order.index("other") < order.index(19)

@@ -51,7 +51,9 @@ class Plan:
 
         A shell may put off storing such a status for a moment, if it plans on from it meanwhile.
         """
-        return not (self._has_actions or self.events) and _but_nodes(stored or JobStatus()) == _but_nodes(self.status)
+        if self._has_actions or self.events or stored is None or stored.progress != self.status.progress:
+            return False
+        return _but_nodes(stored) == _but_nodes(self.status)
 
     @property
     def _has_actions(self) -> bool:

@@ -68,6 +68,10 @@ class Cache:
     def note(self, plural: str, item: JsonObject, *, is_deleted: bool = False) -> None:
         self._mirrors[plural].note(item, is_deleted=is_deleted)
 
+    def note_own_write(self, job: FineTuneJob) -> None:
+        """Spares parsing the job again, and a pass, when the watch tells of it."""
+        self._jobs.put(JobKey.of(job), job.metadata.name, int(job.metadata.resource_version or 0), job)
+
     def doubt(self, key: JobKey) -> None:
         """For a job with a write that failed, and may have been carried out all the same."""
         self._doubted.add(key)

@@ -12,6 +12,7 @@ from finetune_operator.planner.observation import Claim, Pod
 from finetune_operator.shell.api import MANAGER, Api, ApiError
 
 REMINDER_ANNOTATION = f"{names.GROUP}/reminder"
+_ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 class JobKey(NamedTuple):
@@ -59,11 +60,13 @@ class Cluster:
             return None if {"ReadWriteMany", "ReadOnlyMany"} & set(modes) else Claim(name, modes[0])
         return None
 
-    async def write_status(self, job: FineTuneJob, status: JobStatus) -> JsonObject:
+    async def write_status(self, job: FineTuneJob, status: JobStatus) -> FineTuneJob:
         """Fails with 409 if the job has changed since it was read."""
         path = f"/apis/{names.API_VERSION}/namespaces/{job.metadata.namespace}/{names.JOB_PLURAL}/{job.metadata.name}"
         body = job.model_copy(update={"status": None}).as_written() | {"status": status.to_json()}
-        return await self.api.request("PUT", f"{path}/status", body, fieldManager=MANAGER)
+        stored = await self.api.request("PUT", f"{path}/status", body, accept=_ONLY_METADATA, fieldManager=MANAGER)
+        metadata = job.metadata.model_copy(update={"resource_version": stored["metadata"]["resourceVersion"]})
+        return job.model_copy(update={"metadata": metadata, "status": status})
 
     async def create(self, job: FineTuneJob, manifest: JsonObject, *, dry_run: bool = False) -> JsonObject:
         query = {"fieldManager": MANAGER, "fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})

@@ -23,6 +23,7 @@ class Config(Model):
     namespaces: list[DnsLabel] = Field(default_factory=list)
     """Empty, the operator watches all."""
     watch_check_seconds: Annotated[float, Field(gt=0)] = 20
+    relist_seconds: Annotated[float, Field(gt=0)] = 60
     api_requests_per_second: Annotated[int, Field(ge=0)] = 0
     allow: Policy = Field(default_factory=Policy)
     progress_interval_seconds: Annotated[float, Field(gt=0)] = 15

@@ -29,7 +29,6 @@ from finetune_operator.shell.work_queue import WorkQueue
 log = logging.getLogger(__name__)
 
 _WORKERS = 8
-_RELIST_SECONDS = 60
 _STANDBY_RELIST_SECONDS = 600  # only so that its cache lets go of what was deleted
 
 
@@ -46,7 +45,9 @@ async def _prepare(api: Api, config: Config) -> None:
         await asyncio.sleep(2)
 
 
-async def _lead(leadership: Leadership, cache: Cache, queue: WorkQueue[JobKey], reconciler: Reconciler) -> None:
+async def _lead(
+    leadership: Leadership, cache: Cache, queue: WorkQueue[JobKey], reconciler: Reconciler, relist_seconds: float
+) -> None:
     """Every replica watches, so the next leader's queue is ready. Only the leader works on it."""
 
     async def work() -> None:
@@ -56,7 +57,7 @@ async def _lead(leadership: Leadership, cache: Cache, queue: WorkQueue[JobKey], 
             for _ in range(_WORKERS):
                 workers.create_task(queue.work(reconciler.reconcile))
             while True:
-                await asyncio.sleep(_RELIST_SECONDS)
+                await asyncio.sleep(relist_seconds)
                 await cache.relist()
 
     while True:
@@ -89,7 +90,7 @@ async def _run(config: Config, port: int) -> None:
         leadership, health = Leadership(api, config.lease), WatchHealth(config.namespaces)
 
         async with serve(port, health.dead_watches), asyncio.TaskGroup() as group:
-            chores = [_lead(leadership, cache, queue, reconciler), events.post()]
+            chores = [_lead(leadership, cache, queue, reconciler, config.relist_seconds), events.post()]
             chores += [health.check(api, config.watch_check_seconds), leadership.campaign()]
             tasks = list(map(group.create_task, chores))
 

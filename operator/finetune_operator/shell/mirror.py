@@ -47,6 +47,12 @@ class Mirror(Generic[Key, Value]):
         if held is None or (version, is_deleted) > (held.version, held.is_deleted):
             self._hold(key, name, _Held(version, None if is_deleted else self._read(item), is_deleted))
 
+    def put(self, key: Key, name: str, version: int, value: Value) -> None:
+        """For a caller that knows the value, to whom it is no news."""
+        held = self._held(key, name)
+        if held is None or version > held.version:
+            self._groups.setdefault(key, {})[name] = _Held(version, value)
+
     async def replace(self, keys: Iterable[Key], pages: AsyncIterable[JsonObject]) -> None:
         """Takes a listing that covers the keys, and is yet to be asked for. It overrules all that is held by now."""
         earlier = {(key, name): held for key in keys for name, held in self._groups.get(key, {}).items()}

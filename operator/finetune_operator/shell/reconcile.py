@@ -108,7 +108,7 @@ class Reconciler:
         reminders = name_reminders.count_reminders(job.spec, decided.status, datetime.now(UTC))
         if reminders and service and service.reminder != (mark := f"{decided.status.attempts[-1].number}.{reminders}"):
             self._note(await self._cluster.touch_service(job, service.uid, mark))
-        return _seconds_to_next_pass(seen, decided)
+        return 0 if decided.events else _seconds_to_next_pass(seen, decided)  # a new cause may lead to another
 
     async def _observe(self, key: JobKey, job: FineTuneJob, service: Service | None) -> Observation:
         runtimes, pods = self._cache.runtimes(), self._cache.pods(job)
@@ -133,14 +133,12 @@ class Reconciler:
         before = job.status or JobStatus()
         if must_store:
             try:
-                stored = await self._cluster.write_status(job, decided.status)
+                job = await self._cluster.write_status(job, decided.status)
             except ApiError as error:
                 if error.status in (404, 409):
                     raise _JobChanged from error
                 raise
-            self._note(stored)
-            metadata = job.metadata.model_copy(update={"resource_version": stored["metadata"]["resourceVersion"]})
-            job = job.model_copy(update={"metadata": metadata, "status": decided.status})
+            self._cache.note_own_write(job)
         self._drafts.drop(key)
         metrics.count_job(key, before, decided.status)
         for event in decided.events:

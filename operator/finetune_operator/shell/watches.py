@@ -52,6 +52,7 @@ async def watch(namespaces: Sequence[str], cache: Cache, stopping: Callable[[], 
     settings.posting.enabled = False
     settings.persistence.diffbase_storage = _NoHistory()
     settings.watching.chunk_size = 250
+    settings.queueing.idle_timeout = 0.2  # for so long, a task holds on to the whole of each object that has changed
     settings.scanning.disabled = True  # which spares the right to watch namespaces and CRDs
     settings.networking.error_backoffs = itertools.repeat(2)  # by default a watch gives up after a minute
     settings.networking.connect_timeout = 10
