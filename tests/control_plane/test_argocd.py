@@ -99,6 +99,8 @@ def test_the_example_job_shows_its_health_obeys_the_actions_and_never_drifts(spa
     versions = {"generation": 3, "resourceVersion": complete["metadata"]["resourceVersion"]}  # the two actions
     assert (complete["metadata"], complete["spec"]) == (created["metadata"] | versions, created["spec"])
 
+    # kubectl's first server-side apply takes several requests, and the operator would answer between them.
+    sync(space, in_git, SERVER_SIDE)
     # The old run's success must not pass for the new one's.
     _, again = sync(space, in_git.replace('runId: "1"', 'runId: "2"'), SERVER_SIDE)
     assert (again["status"]["phase"], argocd.health(again)) == ("Complete", UNSEEN)

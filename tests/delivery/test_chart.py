@@ -206,3 +206,8 @@ def test_a_further_release_leaves_crds_and_runtimes_to_the_first():
         (["finetuneruntimes"], ["list", "watch"])
     ]
     assert "true" not in {value for role in roles.values() for value in role["metadata"]["labels"].values()}
+
+
+def test_the_operator_has_no_rate_limit_unless_a_value_sets_one():
+    limits = [config_of(render(**values)).api_requests_per_second for values in ({}, {"apiRequestsPerSecond": 20})]
+    assert limits == [0, 20]

@@ -96,3 +96,8 @@ def test_a_listing_from_a_restored_etcd_is_believed(mirror):
     relist(mirror, 5, item("a", 4))
     mirror.note(item("a", 6))
     assert mirror.get("job") == ["a6"]
+
+
+def test_an_object_that_cannot_be_read_hides_no_other(mirror, caplog):
+    relist(mirror, 5, {"metadata": item("odd", 1)["metadata"]}, item("plain", 2))
+    assert (mirror.get("job"), "Passing over odd" in caplog.text) == (["plain2"], True)

@@ -186,7 +186,7 @@ def test_a_group_that_is_deleted_is_made_again_while_pods_wait():
     sim.groups.clear()
     assert [item["kind"] for item in sim.step().create] == ["PodGroup"]
     sim.run().groups.clear()
-    assert sim.step().create == []
+    assert list(sim.step().create) == []
 
 
 @pytest.mark.parametrize(("edit", "left"), [({"suspend": True}, []), ({"nodes": 1}, [2]), ({"runtime": "plain"}, [])])

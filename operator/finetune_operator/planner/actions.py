@@ -1,6 +1,6 @@
 """What the planner asks a shell to do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
@@ -15,6 +15,22 @@ class Event:
     type: Literal["Normal", "Warning"]
     reason: str
     message: str
+
+
+@dataclass(frozen=True)
+class Manifests(Sequence[JsonObject]):
+    """Each is built when it is asked for. A job can have thousands of large pods, and the first may be refused."""
+
+    builders: Sequence[Callable[[], JsonObject]]
+
+    def __len__(self) -> int:
+        return len(self.builders)
+
+    def __iter__(self) -> Iterator[JsonObject]:
+        return (build() for build in self.builders)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Manifests(self.builders[index]) if isinstance(index, slice) else self.builders[index]()
 
 
 @dataclass(frozen=True)

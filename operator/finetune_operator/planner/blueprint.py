@@ -24,7 +24,7 @@ from finetune_operator.planner.runtimes import choose_runtime
 from finetune_operator.planner.template import job_template, runtime_template, trainer_of
 from finetune_operator.planner.volumes import outlives_pod
 
-# Every pod carries most of the spec, and the operator holds all of a job's pods in memory at once.
+# Every pod carries most of the spec, and the operator reads each of them whenever it changes.
 MAX_MEBIBYTES_ON_ALL_NODES = 32
 _LISTED_DEMANDS = 6
 _NEEDS_NO_NEW_PODS = {

@@ -1,24 +1,36 @@
 """Decides what becomes of pods that no live attempt needs."""
 
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from finetune_api.status import JobStatus
-from finetune_operator.planner import deadlines, reasons, retries, transitions
+from finetune_operator.planner import deadlines, reasons, transitions
 from finetune_operator.planner.actions import Plan
 from finetune_operator.planner.observation import Observation, Pod
+
+# A pod on a dead node stays Terminating for ever.
+_DELETION_PATIENCE = timedelta(seconds=30)
 
 
 def release(status: JobStatus, pods: Sequence[Pod], now: datetime) -> Plan:
     """The plan has a wake-up for as long as one of the pods may still be running and is worth waiting for."""
     pods = [pod for pod in pods if not pod.is_removed or _holds_quota_for_ever(pod)]
-    patience = {pod.name: retries.given_up_at(pod, now) for pod in pods}
+    patience = {pod.name: _given_up_at(pod, now) for pod in pods}
     return Plan(
         status,
         delete=[pod.name for pod in pods if not pod.deletion_deadline],
         abandon=[pod.name for pod in pods if patience[pod.name] <= now],
         wake_at=min((patience[pod.name] for pod in pods if pod.active and patience[pod.name] > now), default=None),
     )
+
+
+def _given_up_at(pod: Pod, now: datetime) -> datetime:
+    """When to stop waiting for an old pod. One that has not been told to go yet is waited for until it has been."""
+    if pod.is_removed:
+        return now  # Kueue's finalizer can stay for as long as it likes
+    if pod.deletion_deadline and pod.is_node_silent:
+        return now  # if it does live on, the next attempt fences it from the output
+    return (pod.deletion_deadline or now) + _DELETION_PATIENCE
 
 
 def _holds_quota_for_ever(pod: Pod) -> bool:

@@ -1,13 +1,14 @@
 """Decides the next step for one job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 
 from finetune_api.base import JsonObject
 from finetune_api.status import Attempt, JobStatus, Result
 from finetune_operator.planner import deadlines, gangs, kueue, reasons, retries, transitions
-from finetune_operator.planner.actions import Plan
+from finetune_operator.planner.actions import Manifests, Plan
 from finetune_operator.planner.blueprint import Blueprint, draw_blueprint, spec_digest
 from finetune_operator.planner.cleanup import earliest, old_pods, release, wind_down
 from finetune_operator.planner.diagnosis import Cause, late_node, root_cause
@@ -39,6 +40,8 @@ class _Pass:
     seen: Observation
     policy: Policy | None
     now: datetime
+    drawn: Blueprint | None = None
+    """That of an attempt which begins in this pass."""
 
     def decide(self, status: JobStatus) -> Plan:
         status = self._with_news(status)
@@ -76,7 +79,7 @@ class _Pass:
         if isinstance(blueprint, Blocked):
             return replace(released, status=transitions.waiting(status, blueprint.reason, blueprint.message, self.now))
         status = transitions.begin_attempt(status, self.seen.job, blueprint, self.now)
-        return self._follow(status, status.attempts[-1])
+        return replace(self, drawn=blueprint)._follow(status, status.attempts[-1])
 
     def _follow(self, status: JobStatus, attempt: Attempt) -> Plan:
         spec = self.seen.job.spec
@@ -111,7 +114,7 @@ class _Pass:
         edited = attempt.spec_digest != spec_digest(job.spec)
         if not edited and sum(bool(pod.started or pod.exit) for pod in pods.values()) == attempt.nodes:
             return self._keep_going(status, pods)  # the usual pass, which needs no blueprint
-        blueprint = self._blueprint(status)
+        blueprint = self.drawn or self._blueprint(status)
         if isinstance(blueprint, Blocked):
             if len(pods) < attempt.nodes:
                 return self._restart(status, blueprint.reason, blueprint.message)
@@ -131,8 +134,12 @@ class _Pass:
                 status, reasons.QUEUE_UNAVAILABLE, "The pods are replaced, in case Kueue takes new ones."
             )
         group = build_pod_group(job, blueprint, attempt.number) if gangs.lacks_group(attempt, self.seen) else None
-        missing = [build_pod(job, blueprint, attempt.number, node) for node in range(attempt.nodes) if node not in pods]
-        decided = self._keep_going(status, pods, missing=[group, *missing] if group else missing)
+        missing = [
+            partial(build_pod, job, blueprint, attempt.number, node)
+            for node in range(attempt.nodes)
+            if node not in pods
+        ]
+        decided = self._keep_going(status, pods, missing=[group.copy, *missing] if group else missing)
         return replace(decided, wake_at=earliest(decided.wake_at, offer_at))
 
     def _keep_going(
@@ -140,11 +147,11 @@ class _Pass:
         status: JobStatus,
         pods: dict[int, Pod],
         *,
-        missing: Sequence[JsonObject] = (),
+        missing: Sequence[Callable[[], JsonObject]] = (),
         unapplied: str | None = None,
     ) -> Plan:
         seen, attempt = self.seen, status.attempts[-1]
-        create = [*missing] if seen.has_service else [build_service(seen.job), *missing]
+        create = Manifests(missing if seen.has_service else [partial(build_service, seen.job), *missing])
         all_started = not missing and all(pod.phase != "Pending" for pod in pods.values())
         if unapplied:
             state = Problem(reasons.CHANGE_NOT_APPLIED, f"Attempt {attempt.number} keeps its old settings. {unapplied}")

@@ -6,14 +6,11 @@ from datetime import datetime, timedelta
 from finetune_api.status import JobStatus
 from finetune_operator.planner import reasons
 from finetune_operator.planner.diagnosis import Cause
-from finetune_operator.planner.observation import Pod
 
 # Peers notice a dead node at once, and Kubernetes after about 50 seconds.
 CAUSE_PATIENCE = timedelta(seconds=90)
 # A kubelet can report that a container has ended before it says that it evicted the pod.
 _EVICTION_PATIENCE = timedelta(seconds=10)
-# A pod on a dead node stays Terminating for ever.
-DELETION_PATIENCE = timedelta(seconds=30)
 _LONGEST_DELAY_SECONDS = 300
 _PROMPT_DISRUPTIONS = 3
 TO_GO_ON = "A new spec.runId starts the job again."
@@ -58,12 +55,3 @@ def decide(cause: Cause, status: JobStatus, backoff_limit: int, now: datetime) -
 
 def _delay(doublings: int) -> timedelta:
     return timedelta(seconds=min(5 * (2 ** min(max(doublings, 0), 16) - 1), _LONGEST_DELAY_SECONDS))
-
-
-def given_up_at(pod: Pod, now: datetime) -> datetime:
-    """When to stop waiting for an old pod. One that has not been told to go yet is waited for until it has been."""
-    if pod.is_removed:
-        return now  # Kueue's finalizer can stay for as long as it likes
-    if pod.deletion_deadline and pod.is_node_silent:
-        return now  # if it does live on, the next attempt fences it from the output
-    return (pod.deletion_deadline or now) + DELETION_PATIENCE

@@ -30,13 +30,9 @@ class Api:
         self._session = session
         self._limit = limit
 
-    def limited_to(self, per_second: int) -> "Api":
-        """Shares the connections. 0 is no limit."""
-        return Api(self._session, RateLimit(per_second) if per_second else None)
-
     @classmethod
-    async def connect(cls) -> Self:
-        """Uses the pod's service account, or outside a pod the kubeconfig, as kopf does."""
+    async def connect(cls, requests_per_second: int = 0) -> Self:
+        """Uses the pod's service account, or outside a pod the kubeconfig, as kopf does. 0 is no limit."""
         settings = client.Configuration()
         try:
             config.load_incluster_config(client_configuration=settings)
@@ -44,7 +40,7 @@ class Api:
             await config.load_kube_config(client_configuration=settings)
         # With it on, aiohttp looks for a proxy and a .netrc in another thread, for every request.
         settings.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies().keys() - {"no"})}
-        return cls(client.ApiClient(settings))
+        return cls(client.ApiClient(settings), RateLimit(requests_per_second) if requests_per_second else None)
 
     async def aclose(self) -> None:
         await self._session.close()

@@ -28,7 +28,7 @@ from finetune_operator.shell.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
 
-_WORKERS = 8
+_WORKERS = 32
 _STANDBY_RELIST_SECONDS = 600  # only so that its cache lets go of what was deleted
 
 
@@ -78,15 +78,18 @@ async def _lead(
 
 
 async def _run(config: Config, port: int) -> None:
-    async with contextlib.aclosing(await Api.connect()) as api:
+    # The Lease and the check of the watches share no limit and no connection with the jobs, whose backlog would
+    # otherwise cost the lead.
+    async with (
+        contextlib.aclosing(await Api.connect()) as api,
+        contextlib.aclosing(await Api.connect(config.api_requests_per_second)) as for_jobs,
+    ):
         await _prepare(api, config)
-        # The Lease and the check of the watches stay outside the limit, or a backlog would cost the lead.
-        limited = api.limited_to(config.api_requests_per_second)
         queue: WorkQueue[JobKey] = WorkQueue()
         metrics.QUEUE_DEPTH.set_function(lambda: len(queue))
-        cache, events = Cache(limited, config.namespaces, queue), EventPoster(limited)
+        cache, events = Cache(for_jobs, config.namespaces, queue), EventPoster(for_jobs)
         poller = ProgressPoller(interval=config.progress_interval_seconds, notify=queue.add)
-        reconciler = Reconciler(Cluster(limited), cache, events, poller, config.allow)
+        reconciler = Reconciler(Cluster(for_jobs), cache, events, poller, config.allow)
         leadership, health = Leadership(api, config.lease), WatchHealth(config.namespaces)
 
         async with serve(port, health.dead_watches), asyncio.TaskGroup() as group:

@@ -3,11 +3,14 @@
 Watches, listings and the answers to the operator's own writes all feed it, in any order.
 """
 
+import logging
 from collections.abc import AsyncIterable, Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from finetune_api.base import JsonObject
+
+log = logging.getLogger(__name__)
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -45,7 +48,7 @@ class Mirror(Generic[Key, Value]):
         key, name, version = self._identify(item)
         held = self._held(key, name)
         if held is None or (version, is_deleted) > (held.version, held.is_deleted):
-            self._hold(key, name, _Held(version, None if is_deleted else self._read(item), is_deleted))
+            self._hold(key, name, _Held(version, None if is_deleted else self._value_of(item), is_deleted))
 
     def put(self, key: Key, name: str, version: int, value: Value) -> None:
         """For a caller that knows the value, to whom it is no news."""
@@ -63,7 +66,7 @@ class Mirror(Generic[Key, Value]):
                 key, name, version = self._identify(item)
                 held = earlier.pop((key, name), None)
                 if held and held is self._held(key, name) and held.version > version:  # etcd was restored
-                    self._hold(key, name, _Held(version, self._read(item)))
+                    self._hold(key, name, _Held(version, self._value_of(item)))
                 else:
                     self.note(item)
         for (key, name), held in earlier.items():
@@ -77,6 +80,13 @@ class Mirror(Generic[Key, Value]):
     def _identify(self, item: JsonObject) -> tuple[Key, str, int]:
         metadata = item["metadata"]
         return self._key_of(metadata), metadata["name"], int(metadata["resourceVersion"])
+
+    def _value_of(self, item: JsonObject) -> Value | None:
+        try:
+            return self._read(item)
+        except Exception:  # one tenant's object must not end the listing for all
+            log.exception("Passing over %s, which cannot be read", item["metadata"]["name"])
+            return None
 
     def _held(self, key: Key, name: str) -> _Held[Value] | None:
         return self._groups.get(key, {}).get(name)

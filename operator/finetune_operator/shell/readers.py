@@ -53,16 +53,10 @@ def read_runtime(item: JsonObject) -> FineTuneRuntime | None:
 
 def read_owned_pod(item: JsonObject) -> Owned[Pod] | None:
     """Anyone can make a pod with the operator's labels, or with only some of them."""
-    labels = item["metadata"]["labels"]
+    labels = item["metadata"].get("labels", {})
     is_numbered = all(labels.get(label, "").isdecimal() for label in (names.ATTEMPT_LABEL, names.NODE_LABEL))
     has_trainer = any(container["name"] == names.TRAINER_CONTAINER for container in item["spec"]["containers"])
-    if not (is_numbered and has_trainer):
-        return None
-    try:
-        return Owned(controller_of(item), read_pod(item))
-    except ValueError as error:
-        log.warning("Passing over the pod %s: %s", item["metadata"]["name"], error)
-        return None
+    return Owned(controller_of(item), read_pod(item)) if is_numbered and has_trainer else None
 
 
 def read_owned_service(item: JsonObject) -> Owned[Service]:
