@@ -56,6 +56,7 @@ async def _lead(
         async with asyncio.TaskGroup() as workers:
             for _ in range(_WORKERS):
                 workers.create_task(queue.work(reconciler.reconcile))
+            workers.create_task(reconciler.reminders.send())
             while True:
                 await asyncio.sleep(relist_seconds)
                 await cache.relist()

@@ -25,6 +25,7 @@ from finetune_operator.shell.drafts import Drafts
 from finetune_operator.shell.event_poster import EventPoster
 from finetune_operator.shell.progress import ProgressPoller
 from finetune_operator.shell.readers import Service, UnreadableJob
+from finetune_operator.shell.reminder_sender import ReminderSender
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Reconciler:
         self._poller = poller
         self._policy = policy
         self._investigator = slow_starts.Investigator(cluster)
+        self.reminders = ReminderSender()
         self._known: set[JobKey] = set()
         self._drafts = Drafts()
 
@@ -96,7 +98,7 @@ class Reconciler:
         must_store = decided.must_store(job.status)
         if must_store and (seconds := self._drafts.put_off(job, decided, time.monotonic())):
             self._poller.follow(key, decided.poll)
-            return min(seconds, _seconds_to_next_pass(seen, decided))
+            return min(seconds, self._seconds_to_next_pass(seen, decided))
 
         job = await self._record(key, job, decided, must_store)
         self._poller.follow(key, decided.poll)
@@ -105,10 +107,27 @@ class Reconciler:
             refused = self._plan(replace(seen, job=job, refusal=refusal))
             await self._record(key, job, refused, refused.must_store(job.status))
             return REFUSAL_RETRY_SECONDS
-        reminders = name_reminders.count_reminders(job.spec, decided.status, datetime.now(UTC))
-        if reminders and service and service.reminder != (mark := f"{decided.status.attempts[-1].number}.{reminders}"):
+        self._remind(key, job, service)
+        return 0 if decided.events else self._seconds_to_next_pass(seen, decided)  # a new cause may lead to another
+
+    def _remind(self, key: JobKey, job: FineTuneJob, service: Service | None) -> None:
+        status = job.status or JobStatus()
+        count = name_reminders.count_reminders(job.spec, status, datetime.now(UTC))
+        if not (count and service) or service.reminder == (mark := f"{status.attempts[-1].number}.{count}"):
+            return self.reminders.drop(key)
+
+        async def touch() -> None:
             self._note(await self._cluster.touch_service(job, service.uid, mark))
-        return 0 if decided.events else _seconds_to_next_pass(seen, decided)  # a new cause may lead to another
+
+        return self.reminders.add(key, touch)
+
+    def _seconds_to_next_pass(self, seen: Observation, decided: Plan) -> float:
+        now = datetime.now(UTC)
+        seconds = FINISHED_RESYNC_SECONDS if decided.status.finished else RESYNC_SECONDS
+        seconds = self._investigator.seconds_to_next_look(seen, now) or seconds
+        if name_reminders.count_reminders(seen.job.spec, decided.status, now) is not None:
+            seconds = min(seconds, name_reminders.PAUSE_SECONDS)
+        return min(seconds, max(0.0, (decided.wake_at - now).total_seconds())) if decided.wake_at else seconds
 
     async def _observe(self, key: JobKey, job: FineTuneJob, service: Service | None) -> Observation:
         runtimes, pods = self._cache.runtimes(), self._cache.pods(job)
@@ -203,17 +222,10 @@ class Reconciler:
     def _forget(self, key: JobKey) -> None:
         self._known.discard(key)
         self._drafts.drop(key)
+        self.reminders.drop(key)
+        self._investigator.forget(key)
         metrics.forget_job(key)
         self._poller.follow(key, None)
-
-
-def _seconds_to_next_pass(seen: Observation, decided: Plan) -> float:
-    now = datetime.now(UTC)
-    seconds = FINISHED_RESYNC_SECONDS if decided.status.finished else RESYNC_SECONDS
-    seconds = slow_starts.seconds_to_next_look(seen, now) or seconds
-    if name_reminders.count_reminders(seen.job.spec, decided.status, now) is not None:
-        seconds = min(seconds, name_reminders.PAUSE_SECONDS)
-    return min(seconds, max(0.0, (decided.wake_at - now).total_seconds())) if decided.wake_at else seconds
 
 
 def _batches(manifests: Sequence[JsonObject]) -> Iterator[list[JsonObject]]:

@@ -9,21 +9,14 @@ from typing import Any, TypeVar
 from finetune_api import FineTuneJob
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Observation, Problem
-from finetune_operator.shell.cluster import Cluster
+from finetune_operator.shell.cluster import Cluster, JobKey
 
 # No event reaches the operator when a mount fails or a claim appears, so it asks.
 _PATIENCE = timedelta(seconds=5)
 _LONGEST_PAUSE_SECONDS = 60
+_LOOKS_A_SECOND = 10
 _KEPT_SECONDS = 3  # less than any pause, so that the next look is a new one
 T = TypeVar("T")
-
-
-def seconds_to_next_look(seen: Observation, now: datetime) -> float | None:
-    """The longer a job has waited, the less often it is asked about."""
-    if not (seen.job.status and seen.job.status.attempts and _is_starting(seen)):
-        return None
-    waited = (now - seen.job.status.attempts[-1].start_time).total_seconds()
-    return min(max(_PATIENCE.total_seconds(), waited / 4), _LONGEST_PAUSE_SECONDS)
 
 
 def _is_starting(seen: Observation) -> bool:
@@ -35,7 +28,21 @@ class Investigator:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._answers: dict[Hashable, Any] = {}
+        self._answers: dict[Hashable, asyncio.Future[Any]] = {}
+        self._starting: set[JobKey] = set()
+
+    def seconds_to_next_look(self, seen: Observation, now: datetime) -> float | None:
+        """The longer a job has waited, and the more jobs do, the less often it is asked about."""
+        if not (seen.job.status and seen.job.status.attempts and _is_starting(seen)):
+            self.forget(JobKey.of(seen.job))
+            return None
+        self._starting.add(JobKey.of(seen.job))
+        waited = (now - seen.job.status.attempts[-1].start_time).total_seconds()
+        pause = max(_PATIENCE.total_seconds(), waited / 4, len(self._starting) / _LOOKS_A_SECOND)
+        return min(pause, _LONGEST_PAUSE_SECONDS)
+
+    def forget(self, key: JobKey) -> None:
+        self._starting.discard(key)
 
     async def investigate(self, seen: Observation, now: datetime) -> Observation:
         job = seen.job
@@ -56,7 +63,7 @@ class Investigator:
     async def _ask(self, look_up: Callable[[FineTuneJob, str], Awaitable[T]], job: FineTuneJob, name: str) -> T:
         question = look_up, job.metadata.namespace, name
         if question not in self._answers:
-            self._answers[question] = await look_up(job, name)
-            asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._answers.pop, question, None)
-        answer: T = self._answers[question]
+            self._answers[question] = asyncio.ensure_future(look_up(job, name))
+            asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._answers.pop, question)
+        answer: T = await asyncio.shield(self._answers[question])
         return answer
