@@ -82,7 +82,7 @@ def _options() -> argparse.Namespace:
 
 def main(options: argparse.Namespace, folder: Path) -> None:
     fastest = choose_precision("auto", native_precisions(torch.device("cuda" if options.gpu else "cpu")))
-    precisions = list(dict.fromkeys(("fp32", fastest)))
+    precisions: list[str] = list(dict.fromkeys(("fp32", fastest)))
     cores = threads.threads_per_process(threads.cpu_limit(), threads.usable_cores(), 1)
     cpu = f"{cores} cores of {torch.cpu.get_capabilities()['cpu_name']}"
     machine = torch.cuda.get_device_name() if options.gpu else cpu

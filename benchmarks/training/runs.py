@@ -11,6 +11,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -57,11 +58,17 @@ class Job:
         return json.dumps(kind | {"metadata": {"name": "bench"}, "spec": spec})
 
 
+class Memory(NamedTuple):
+    whole: int
+    private: int
+    """Without mapped files, such as the libraries that the processes share."""
+
+
 @dataclass(frozen=True)
 class Run:
     examples_per_second: float
     peak_bytes: int
-    """The sum of each process's own peak. Pages that two of them share count twice."""
+    """The peak of the largest process, and the most that each other one had to itself."""
     seconds_to_first_step: float
     accuracy: float | None
 
@@ -83,7 +90,7 @@ def run(trainer: str, job: Job) -> Run:
         file.write(job.document())
         file.flush()
         started, log, first_step = time.monotonic(), [], None
-        peaks: dict[int, int] = {}
+        peaks: dict[int, Memory] = {}
         with subprocess.Popen(
             [*_COMMANDS[trainer], file.name], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
         ) as process:
@@ -99,15 +106,18 @@ def run(trainer: str, job: Job) -> Run:
         raise SystemExit(f"{''.join(log)}\n{trainer} failed on {job.workload.name}.")
     result = json.loads(printed)["status"]["result"]
     rate = result["trainExamples"] / result["trainSeconds"]
-    return Run(rate, sum(peaks.values()), first_step, result.get("metrics", {}).get("accuracy"))
+    largest, *others = sorted(peaks.values(), reverse=True)
+    peak = largest.whole + sum(other.private for other in others)
+    return Run(rate, peak, first_step, result.get("metrics", {}).get("accuracy"))
 
 
-def _watch_memory(root: int, peaks: dict[int, int]) -> None:
+def _watch_memory(root: int, peaks: dict[int, Memory]) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(root)
         while True:
             for process in (parent, *parent.children(recursive=True)):
                 with contextlib.suppress(OSError):
-                    if peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                        peaks[process.pid] = int(peak[1]) * 1024
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    if sizes := [int(size) * 1024 for size in re.findall(r"(?:VmHWM|RssAnon):\s*(\d+)", status)]:
+                        peaks[process.pid] = Memory(*map(max, sizes, peaks.get(process.pid, sizes)))
             time.sleep(0.5)

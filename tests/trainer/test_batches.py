@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune_api.recipe import Training
-from finetune_trainer.training.batches import Schedule, share_out
+from finetune_trainer.tasks.task import Row
+from finetune_trainer.training.batches import Schedule, micro_batches, share_out
 from finetune_trainer.training.optimizer import learning_rate
 
 
@@ -29,6 +31,21 @@ def test_ranks_get_each_row_once_and_about_the_same_tokens(lengths, ranks):
     assert sorted(row for share in shares for row in share) == list(range(len(lengths)))
     loads = [sum(lengths[row] for row in share) for share in shares]
     assert max(loads) - min(loads) <= max(lengths)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "most_rows", "are_packed", "sizes"),
+    [
+        ([512, *[100] * 20], None, False, [4, 17]),
+        ([512, *[100] * 20], None, True, [16, 5]),
+        ([512, *[5] * 20], None, True, [16, 5]),
+        ([9000, 3000, 5], None, True, [1, 1, 1]),
+        ([512] * 7, 5, True, [5, 2]),
+    ],
+)
+def test_a_pass_is_bounded_by_the_tokens_that_it_holds(lengths, most_rows, are_packed, sizes):
+    rows = [Row(0, length, [], None, []) for length in lengths]
+    assert list(map(len, micro_batches(rows, most_rows, torch.device("cpu"), are_packed=are_packed))) == sizes
 
 
 @pytest.mark.parametrize(

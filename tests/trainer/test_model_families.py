@@ -20,11 +20,13 @@ def model(request, tmp_path_factory):
     return shrink(request.param, tmp_path_factory.mktemp("model"))
 
 
-def test_classification(model, tmp_path):
+def test_classification(model, tmp_path, caplog):
     recipe = recipe_for(tmp_path, model, reviews(80), data={"evalFraction": 0.2}, learningRate=3e-3, maxSteps=50)
     recipe["training"] |= {"evalEverySteps": 50, "globalBatchSize": 16}
     result = run_here(tmp_path, recipe)
     assert result.metrics["accuracy"] == 1
+    is_deberta = transformers.AutoConfig.from_pretrained(model).model_type == "deberta-v2"
+    assert ("Rows are padded" if is_deberta else "Rows are packed") in caplog.text
     plain = transformers.pipeline("text-classification", result.model)
     assert [answer["label"] for answer in plain(["the plot was dull", "the cast was superb"])] == ["0", "1"]
 

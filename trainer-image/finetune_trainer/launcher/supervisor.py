@@ -27,7 +27,9 @@ from finetune_trainer.tracking.process import tracking
 
 _FOR_EVER_SECONDS = 30 * 24 * 3600  # the watchdog judges, since it can say why
 # A step frees what the next one needs. Left alone, malloc gives that back, and the kernel must clear it again.
-KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**40}"}
+# Its lists of small free blocks are off, since those keep large free neighbours from joining.
+_MALLOC = {"mmap_max": 0, "trim_threshold": 2**40, "tcache_count": 0, "mxfast": 0}
+KEEP_FREED_MEMORY = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())}
 
 
 def launch() -> int:

@@ -6,6 +6,7 @@ import os
 import torch
 from transformers import PreTrainedModel
 
+from finetune_trainer.packed.linear import limit_kernel_caches
 from finetune_trainer.packed.model import FAMILIES, PackedModel
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ _TOLERANCE = 1e-3
 
 
 def fastest_form(model: PreTrainedModel) -> torch.nn.Module:
+    limit_kernel_caches()
     if not (obstacle := _obstacle(model)):
         packed = PackedModel(model)
         if not (obstacle := _disagreement(model, packed)):

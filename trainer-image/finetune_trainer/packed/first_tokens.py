@@ -44,4 +44,4 @@ def _attend(
     weights = dropout(scores.masked_fill(~is_token[:, None], -math.inf).softmax(-1), dropout_rate)
     mixed = torch.einsum("nht,ntw->nhw", weights, rows)
     attended = torch.einsum("nhw,hsw->nhs", mixed, value.weight.unflatten(0, (heads, -1)))
-    return (attended + weights.sum(-1, keepdim=True) * value.bias.view(heads, -1))[:, None]
+    return attended.addcmul(weights.sum(-1, keepdim=True), value.bias.view(heads, -1))[:, None]

@@ -1,7 +1,7 @@
 """Where each token lies: in the one packed row, in a padded batch, and in the bands that attention works on."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,12 +55,10 @@ class Spread:
         return cls(places, sources.clamp(min=0), (sources < 0).nonzero()[:, 0])
 
     def apart(self, vectors: torch.Tensor) -> torch.Tensor:
-        moved: torch.Tensor = _Move.apply(vectors, self._apart, self._together)
-        return moved
+        return _moved(vectors, self._apart, self._together)
 
     def together(self, vectors: torch.Tensor) -> torch.Tensor:
-        moved: torch.Tensor = _Move.apply(vectors, self._together, self._apart)
-        return moved
+        return _moved(vectors, self._together, self._apart)
 
     def _apart(self, vectors: torch.Tensor) -> torch.Tensor:
         return vectors.contiguous().index_select(0, self.sources).index_fill_(0, self.gaps, 0)
@@ -82,6 +80,9 @@ class _Move(torch.autograd.Function):
         return context.undo(gradients[0]), None, None
 
 
+_moved: Callable[..., torch.Tensor] = _Move.apply
+
+
 class Layout:
     """Of one pass. All layers share it, so nothing here is worked out twice."""
 
@@ -97,7 +98,7 @@ class Layout:
 
     def unpack(self, hidden: torch.Tensor) -> torch.Tensor:
         """(1, tokens, width) to (rows, longest, width)"""
-        return self._padded.apart(hidden.squeeze(0)).unflatten(0, self.is_token.shape)
+        return self._padded.apart(hidden.squeeze(0)).view(*self.is_token.shape, -1)
 
     @functools.cached_property
     def edges(self) -> torch.Tensor:
@@ -125,7 +126,8 @@ class Layout:
         return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def from_bands(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        return self._banded.together(torch.cat([part.flatten(0, 2) for part in parts])).unflatten(0, (-1, self._heads))
+        vectors = self._banded.together(torch.cat([part.flatten(0, 2) for part in parts]))
+        return vectors.view(-1, self._heads, vectors.shape[1])
 
     @functools.cached_property
     def _banded(self) -> Spread:

@@ -1,9 +1,20 @@
 """A linear layer on oneDNN. In fp32 torch takes MKL, which is slower on AMD's processors."""
 
 import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+def limit_kernel_caches() -> None:
+    """oneDNN would keep 1,024 kernels of about 1 MB, one for each shape. A pass needs fewer than 64 at a time.
+
+    It reads these when it is first used.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
 
 
 @functools.cache
@@ -45,11 +56,13 @@ class _Product(torch.autograd.Function):
         )
 
 
+_product: Callable[..., torch.Tensor] = _Product.apply
+
+
 class Linear(torch.nn.Linear):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
         if not has_onednn(dtype):
             return super().forward(inputs)
         bias = None if self.bias is None else self.bias.to(dtype)
-        product: torch.Tensor = _Product.apply(inputs.to(dtype), self.weight.to(dtype), bias)
-        return product
+        return _product(inputs.to(dtype), self.weight.to(dtype), bias)

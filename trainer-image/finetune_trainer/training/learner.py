@@ -58,7 +58,7 @@ class Learner:
                 settings.global_batch_size * int(self._lengths.sum()) / max(1, len(rows))
             )
         self._dtype = DTYPES[precision]
-        self._optimizer = build_optimizer(model, settings)
+        self._optimizer = build_optimizer(model, settings, world.device)
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
         # Some encoders carry parameters that no task uses. The flag also keeps DDP from regrouping the gradients
         # after its first step, which would change the order of their sums, and so the bits, at each resume.
@@ -86,7 +86,7 @@ class Learner:
             loss, stops = world.total(torch.stack([own_loss / world.size, own_loss.new_tensor(wants_stop)]))
 
         self._scaler.unscale_(self._optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.max_grad_norm or math.inf)
+        norm = self._optimizer.clip(settings.max_grad_norm or math.inf)
         # In fp16 a gradient may overflow. The scaler then skips the step, and scales the next one less.
         may_overflow = self._scaler.is_enabled() and self._scaler.get_scale() > _LEAST_SCALE
         if not (math.isfinite(loss) and (may_overflow or norm.isfinite())):
@@ -118,9 +118,6 @@ class Learner:
                     stack.enter_context(self._world.waiting())  # DDP sums within this backward pass
                 self._scaler.scale(loss).backward()
             total += loss.detach()
-        for parameter in self.model.parameters():
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
         return total
 
     def has_finite_weights(self) -> bool:

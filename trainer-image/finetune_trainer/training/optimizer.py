@@ -5,15 +5,21 @@ import math
 import torch
 
 from finetune_api.recipe import Training
+from finetune_trainer.training.blockwise_adamw import BlockwiseAdamW
 
 
-def build_optimizer(model: torch.nn.Module, settings: Training) -> torch.optim.Optimizer:
+class _AdamW(torch.optim.AdamW):
+    def clip(self, most: float) -> torch.Tensor:
+        return torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], most)
+
+
+def build_optimizer(model: torch.nn.Module, settings: Training, device: torch.device) -> BlockwiseAdamW | _AdamW:
     # Biases and normalisation weights are the parameters with one dimension.
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=settings.learning_rate, fused=True)
+    return BlockwiseAdamW(groups) if device.type == "cpu" else _AdamW(groups, fused=True)
 
 
 def learning_rate(step: int, total_steps: int, settings: Training) -> float:
