@@ -1,6 +1,7 @@
 """The matrix multiplies that a training step cannot do without, and how long they take alone."""
 
 import functools
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from finetune_trainer.packed import linear
 
 Kind = Literal["output", "input gradient", "weight gradient"]
 KINDS: tuple[Kind, ...] = ("output", "input gradient", "weight gradient")
+_SPINNING_SECONDS = 0.2  # a library's threads wait for more work, on the cores that the next one needs
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ def necessary(config: Any, lengths: Sequence[int], *, classifies: bool) -> Count
         for inputs, outputs in [(width, width)] * 4 + [(width, inner), (inner, width)]:
             counts[Multiply(kind, sum(lengths), inputs, outputs)] += whole_layers
             counts[Multiply(kind, len(lengths), inputs, outputs)] += classifies
-        for length in lengths:
-            counts[Multiply(kind, length, size, length, heads)] += whole_layers
-            counts[Multiply(kind, length, length, size, heads)] += whole_layers
+        for length, rows in Counter(lengths).items():
+            counts[Multiply(kind, length, size, length, heads * rows)] += whole_layers
+            counts[Multiply(kind, length, length, size, heads * rows)] += whole_layers
     return +counts
 
 
@@ -69,8 +71,8 @@ def _seconds(way: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _typical(kind: Kind, heads: int) -> Multiply:
-    return Multiply(kind, 2048, 768, 3072) if heads == 1 else Multiply(kind, 256, 64, 256, heads)
+def _typical(kind: Kind, *, of_attention: bool = False) -> Multiply:
+    return Multiply(kind, 256, 64, 256, heads=12) if of_attention else Multiply(kind, 2048, 768, 3072)
 
 
 @functools.cache
@@ -78,21 +80,26 @@ def _fastest(multiply: Multiply, dtype: torch.dtype) -> tuple[float, str]:
     timed = []
     for library, way in _ways(multiply, dtype).items():
         timed.append((min(_seconds(way) for _ in range(6)), library))
-        time.sleep(0.2)  # its threads spin for a while, on the cores that the next one needs
+        time.sleep(_SPINNING_SECONDS)
     return min(timed)
 
 
 def peak(dtype: torch.dtype) -> tuple[float, str]:
     """Operations a second, of a large multiply at its best, and the library that reached them."""
-    seconds, library = min(_fastest(_typical(kind, 1), dtype) for kind in KINDS)
-    return _typical("output", 1).operations / seconds, library
+    seconds, library = min(_fastest(_typical(kind), dtype) for kind in KINDS)
+    return _typical("output").operations / seconds, library
 
 
 def seconds_alone(counts: Counter[Multiply], dtype: torch.dtype) -> float:
-    """Each is timed with its kernel built and its operands in the cache, which no real step has."""
+    """Each counts at its best of three, with its kernel built and its operands in the cache, as in no real step."""
+
+    def library_for(multiply: Multiply) -> str:
+        return _fastest(_typical(multiply.kind, of_attention=multiply.heads > 1), dtype)[1]
+
     total = 0.0
-    for multiply, count in counts.items():
-        way = _ways(multiply, dtype)[_fastest(_typical(multiply.kind, multiply.heads), dtype)[1]]
-        way()
-        total += count * _seconds(way)
+    for library, its in itertools.groupby(sorted(counts, key=library_for), library_for):
+        for multiply in its:
+            way = _ways(multiply, dtype)[library]
+            total += counts[multiply] * min(_seconds(way) for _ in range(3))
+        time.sleep(_SPINNING_SECONDS)
     return total

@@ -32,7 +32,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def speed_table(speeds: Speeds) -> str:
-    header = "workload", "trainer", "examples/s", "against tuned", "against tutorial", "peak GB", "first step, s"
+    header = "workload", "trainer", "examples/s", "against tuned", "against tutorial", "peak RAM, GB", "first step, s"
     return table(
         header,
         (

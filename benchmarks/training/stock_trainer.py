@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
@@ -85,6 +86,9 @@ def train(recipe: dict[str, Any], scratch: str, *, is_tuned: bool) -> dict[str, 
         rows["train"],
         callbacks=[stopwatch],
     )
+    model: Any = trainer.model
+    with torch.no_grad():  # ours too has run its model once before the clock starts
+        model(torch.ones(2, 7, dtype=torch.long, device=model.device))
     trainer.train()
     result = {"trainExamples": len(rows["train"]), "trainSeconds": stopwatch.seconds, "metrics": {}}
     if not is_tuned:  # its steps are all alike and it takes few, so it is spared the warm-up

@@ -112,7 +112,10 @@ def test_a_worker_that_is_still_starting_ends_with_its_launcher(tmp_path, tiny):
 
 def test_the_demo_learns(tmp_path):
     environment = os.environ | {"PATH": f"{Path(FINETUNE[0]).parent}:{os.environ['PATH']}"}
-    printed = subprocess.check_output([ROOT / "examples/demo/local.sh", tmp_path], text=True, env=environment)
+    demo = subprocess.run([ROOT / "examples/demo/local.sh", tmp_path], capture_output=True, text=True, env=environment)
+    assert demo.returncode == 0, demo.stderr
+    assert "Rows are packed" in demo.stderr
+    printed = demo.stdout
     accuracy = next(float(line.split()[1]) for line in printed.splitlines() if "accuracy" in line)
     assert accuracy > 0.95
     assert printed.endswith("It goes to: delivery\n")

@@ -25,6 +25,7 @@ def test_losses_and_gradients_are_those_of_transformers(family, head, rate):
     packed, rows = fastest_form(model), rows_for(model, head)
     assert isinstance(packed, PackedModel)
     packed.expect_tokens_per_step(1 if rate else 1000)
+    assert packed.twin.get_input_embeddings().sparse == bool(rate)
     assert_equal(packed_results(model, packed.train(), head, rows), plain_results(model.eval(), head, rows))
 
 
@@ -77,7 +78,7 @@ def test_masks_are_independent_and_follow_the_seed(count):
 
 @given(st.lists(st.integers(1, 512), min_size=1, max_size=64))
 def test_bands_hold_each_row_once_with_little_padding(lengths):
-    bands = form_bands(sorted(lengths, reverse=True))
+    bands = form_bands(sorted(lengths, reverse=True), torch.device("cpu"))
     assert list(itertools.chain(*(band.lengths for band in bands))) == sorted(lengths, reverse=True)
     assert all(band.width >= max(band.lengths) for band in bands)
     assert sum(band.scores for band in bands) <= sum((length + 8) ** 2 + 2048 for length in lengths)

@@ -53,6 +53,10 @@ def _disagreement(model: PreTrainedModel, packed: PackedModel) -> str | None:
             counts = slice(None) if name == "logits" else is_token
             if not torch.allclose(ours[name][counts], plain[name][counts], rtol=_TOLERANCE, atol=_TOLERANCE):
                 return "this model gives other results when packed"
+        if input_ids.is_cuda:  # half precision has a kernel of its own
+            with torch.enable_grad(), torch.autocast("cuda", torch.float16):
+                total = packed(input_ids=input_ids, attention_mask=is_token.long())[0].sum()
+            torch.autograd.grad(total, next(model.parameters()))
     except Exception as error:
         return f"this model fails when packed, with {type(error).__name__}: {error}"
     return None

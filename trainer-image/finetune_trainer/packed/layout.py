@@ -9,8 +9,8 @@ import torch
 
 # oneDNN builds a kernel for each shape, so bands have few widths.
 _WIDTH_STEP = 8
-# Starting another band costs about as much as this many scores of one head, on a CPU.
-_SCORES_WORTH_A_BAND = 2048
+# Starting another band costs about as much as this many scores of one head. The GPU's figure is a guess.
+_SCORES_WORTH_A_BAND = {"cpu": 2**11, "cuda": 2**17}
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ class Band:
         return len(self.lengths) * self.width**2
 
 
-def form_bands(lengths: Sequence[int]) -> list[Band]:
+def form_bands(lengths: Sequence[int], device: torch.device) -> list[Band]:
     """Takes any order, but pads least if the rows are sorted."""
     bands: list[Band] = []
     for length in lengths:
         alone = Band((length,))
         joined = Band((*bands[-1].lengths, length)) if bands else None
-        if joined and joined.scores <= bands[-1].scores + alone.scores + _SCORES_WORTH_A_BAND:
+        if joined and joined.scores <= bands[-1].scores + alone.scores + _SCORES_WORTH_A_BAND[device.type]:
             bands[-1] = joined
         else:
             bands.append(alone)
@@ -107,8 +107,7 @@ class Layout:
 
     @functools.cached_property
     def bands(self) -> list[Band]:
-        """A GPU loses more by starting another kernel than by padding."""
-        return form_bands(self.lengths) if self.is_token.is_cpu else [Band(tuple(self.lengths))]
+        return form_bands(self.lengths, self.is_token.device)
 
     @functools.cached_property
     def band_masks(self) -> list[torch.Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 # Clipped gradients pass through a block of this many numbers, which stays in the processor's cache.
-_BLOCK = 2**20
+_BLOCK = 768 * 3072
 
 
 class BlockwiseAdamW(torch.optim.Optimizer):
