@@ -1,6 +1,7 @@
 """The operator, when its peer, its watches or the API server let it down."""
 
 import itertools
+import json
 import signal
 import socket
 import time
@@ -12,7 +13,8 @@ from api_proxy import ApiProxy
 from hack.cluster.programs import killed
 from jobs import document
 from kube import SYSTEM, Namespace, Operator, cluster_folder
-from played_pods import failed, release, start
+from played_pods import ended, failed, release, start
+from simulation import SUCCESS
 from waiting import eventually
 
 
@@ -98,6 +100,25 @@ def test_a_job_costs_no_reads_and_a_deaf_operator_repeats_no_write_and_finds_wha
     space.apply(document("doubted"))
     eventually(lambda: asked["POST", "pods"] == 5)
     assert [asked["GET", kind] for kind in ("finetunejobs", "pods", "services")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("proxy", ["relistSeconds: 3600\n"], ids=["not relisting"], indirect=True)
+def test_pods_that_changed_unseen_neither_fail_a_job_nor_hold_it_up(space, proxy):
+    def change(**spec):
+        space.kubectl("patch", "ftj", "job", "--type=merge", f"--patch={json.dumps({'spec': spec})}")
+
+    pods = start(space)
+    proxy.muted.add("pods")
+    for pod in pods:
+        space.set_trainer(pod, ended(0, SUCCESS))
+    change(activeDeadlineSeconds=1)
+    eventually(lambda: space.get("ftj", "job")["status"]["phase"] in ("Complete", "Failed"))
+    status = space.get("ftj", "job")["status"]
+    assert (status["phase"], status["failures"]) == ("Complete", 0)
+
+    space.kubectl("delete", "pods", "--all", "--force")
+    change(runId="again", activeDeadlineSeconds=None)
+    eventually(lambda: len(space.get("pods")["items"]) == 2, seconds=20)
 
 
 def test_a_leader_that_stops_in_the_middle_of_a_renewal_hands_the_lease_on(operator, proxy):

@@ -25,13 +25,13 @@ def mirror(news):
     return Mirror(lambda metadata: metadata["job"], lambda found: found["value"], news.append)
 
 
-def relist(mirror, version, *items, meanwhile=lambda: None):
+def relist(mirror, version, *items, meanwhile=lambda: None, **options):
     async def pages():
         meanwhile()
         for page in ([], *([one] for one in items)):
             yield {"metadata": {"resourceVersion": str(version)}, "items": page}
 
-    asyncio.run(mirror.replace(["job"], pages()))
+    asyncio.run(mirror.replace(["job"], pages(), **options))
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
@@ -89,6 +89,13 @@ def test_a_listing_undoes_nothing_that_happened_while_it_came(mirror):
         mirror.note(one)
     relist(mirror, 5, *listed, meanwhile=meanwhile)
     assert mirror.get("job") == ["changed6", "new8"]
+
+
+def test_a_listing_of_one_job_lets_no_older_listing_bring_an_object_back(mirror):
+    mirror.note(item("a", 7), is_deleted=True)
+    relist(mirror, 8, keeps_deleted=True)
+    mirror.note(item("a", 5))
+    assert mirror.get("job") == []
 
 
 def test_a_listing_from_a_restored_etcd_is_believed(mirror):

@@ -62,6 +62,11 @@ class Plan:
         """Storing fails for a job that has changed, so it also proves that the actions are still due."""
         return self._has_actions or (stored or JobStatus()).to_json() != self.status.to_json()
 
+    def is_verdict(self, stored: JobStatus | None) -> bool:
+        """It charges a retry or fails the job. Nothing takes that back, so it must rest on the latest pods."""
+        before = stored or JobStatus()
+        return self.status.failures > before.failures or self.status.phase == "Failed" != before.phase
+
     def can_wait(self, stored: JobStatus | None) -> bool:
         """Pods change one by one, and often only the tally of nodes with them.
 

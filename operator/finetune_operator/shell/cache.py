@@ -73,8 +73,11 @@ class Cache:
         self._jobs.put(JobKey.of(job), job.metadata.name, int(job.metadata.resource_version or 0), job)
 
     def doubt(self, key: JobKey) -> None:
-        """For a job with a write that failed, and may have been carried out all the same."""
+        """For a job with a write that failed, and may have been carried out all the same, or that found no pod."""
         self._doubted.add(key)
+
+    def is_in_doubt(self, key: JobKey) -> bool:
+        return key in self._doubted
 
     def doubt_all(self) -> None:
         """For a new leader, whose watches may not show all that the last one wrote."""
@@ -95,7 +98,7 @@ class Cache:
             pages = self._pages(scope, labelSelector=f"{scope.selector},{names.JOB_LABEL}={key.name}")
         else:
             pages = self._pages(scope, fieldSelector=f"metadata.name={key.name}")
-        await self._mirrors[plural].replace([key], pages)
+        await self._mirrors[plural].replace([key], pages, keeps_deleted=True)
 
     async def relist(self) -> None:
         """kopf sends no event for an object that vanished while a watch was down."""

@@ -56,8 +56,13 @@ class Mirror(Generic[Key, Value]):
         if held is None or version > held.version:
             self._groups.setdefault(key, {})[name] = _Held(version, value)
 
-    async def replace(self, keys: Iterable[Key], pages: AsyncIterable[JsonObject]) -> None:
-        """Takes a listing that covers the keys, and is yet to be asked for. It overrules all that is held by now."""
+    async def replace(
+        self, keys: Iterable[Key], pages: AsyncIterable[JsonObject], *, keeps_deleted: bool = False
+    ) -> None:
+        """Takes a listing that covers the keys, and is yet to be asked for. It overrules all that is held by now.
+
+        It must keep the record of deleted objects if an older listing can be under way, which would bring them back.
+        """
         earlier = {(key, name): held for key in keys for name, held in self._groups.get(key, {}).items()}
         listed_at = 0
         async for page in pages:
@@ -72,10 +77,10 @@ class Mirror(Generic[Key, Value]):
         for (key, name), held in earlier.items():
             if held is not self._held(key, name):
                 continue
-            if held.is_deleted:
-                self._drop(key, name)
-            else:
+            if not held.is_deleted:
                 self._hold(key, name, _Held(listed_at, None, is_deleted=True))
+            elif not keeps_deleted:
+                self._drop(key, name)
 
     def _identify(self, item: JsonObject) -> tuple[Key, str, int]:
         metadata = item["metadata"]

@@ -91,6 +91,10 @@ class Reconciler:
         service = self._cache.service(job)
         seen = await self._observe(key, self._drafts.applied_to(job), service)
         decided = self._plan(seen)
+        if decided.is_verdict(job.status):
+            await self._cache.reread("pods", key)
+            seen = await self._observe(key, seen.job, service)
+            decided = self._plan(seen)
         if decided.trial and (refusal := await self._try(job, decided.trial)):
             seen = replace(seen, trial_refusal=refusal)
             decided = self._plan(seen)
@@ -108,7 +112,9 @@ class Reconciler:
             await self._record(key, job, refused, refused.must_store(job.status))
             return REFUSAL_RETRY_SECONDS
         self._remind(key, job, service)
-        return 0 if decided.events else self._seconds_to_next_pass(seen, decided)  # a new cause may lead to another
+        if decided.events or self._cache.is_in_doubt(key):  # a new cause may lead to another
+            return 0
+        return self._seconds_to_next_pass(seen, decided)
 
     def _remind(self, key: JobKey, job: FineTuneJob, service: Service | None) -> None:
         status = job.status or JobStatus()
@@ -175,13 +181,20 @@ class Reconciler:
         errors: list[BaseException] = []
         for start in range(0, len(changes), _WRITES_AT_ONCE):
             batch = changes[start : start + _WRITES_AT_ONCE]
-            errors += await self._write_all([change(job, named[name]) for change, name in batch])
+            errors += await self._write_all(
+                [self._doubting_if_gone(job, change(job, named[name])) for change, name in batch]
+            )
         for group in decided.delete_groups:
             await pod_groups.delete(self._cluster, job, group)
         if decided.delete_service and service:
             await self._cluster.delete_service(job, service.uid)
         if errors:  # only now, so that a pod which cannot be deleted keeps no other running
             raise errors[0]
+
+    async def _doubting_if_gone(self, job: FineTuneJob, change: Awaitable[JsonObject | None]) -> JsonObject | None:
+        if (changed := await change) is None:
+            self._cache.doubt(JobKey.of(job))
+        return changed
 
     async def _abandon(self, job: FineTuneJob, pod: Pod) -> JsonObject | None:
         abandoned = await self._cluster.abandon_pod(job, pod)
