@@ -55,5 +55,6 @@ def test_the_usual_column_names_are_listed(task):
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+            text = (page.parent / target).read_text(errors="replace")  # it may be a picture
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
             assert not anchor or anchor in [h.lower().replace("`", "").replace(" ", "-") for h in headings], target
