@@ -58,10 +58,8 @@ def _ways(multiply: Multiply, dtype: torch.dtype) -> dict[str, Callable[[], obje
     if dtype == torch.float32:
         ways["numpy"] = lambda: left.numpy() @ right.numpy()
     if multiply.heads == 1 and linear.has_onednn(dtype):
-        ways["oneDNN"] = lambda: linear.times_transposed(left, right.mT)
-        if multiply.kind == "weight gradient" and dtype == torch.float32:
-            ready = gradient.to_mkldnn(), x.to_mkldnn()
-            ways["oneDNN"] = lambda: torch.mkldnn_linear_backward_weights(*ready, weight, False)
+        ready = left.contiguous()  # which a real step has to pay for
+        ways["oneDNN"] = lambda: linear.times_transposed(ready, right.mT)
     return ways
 
 

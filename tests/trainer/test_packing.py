@@ -1,7 +1,5 @@
 """The packed path against plain transformers."""
 
-import itertools
-
 import pytest
 import torch
 from hypothesis import given
@@ -9,9 +7,10 @@ from hypothesis import strategies as st
 
 from equivalence import CASES, assert_equal, packed_results, plain_results, relative_errors, rows_for, small_model
 from finetune_trainer.packed import attention, linear
+from finetune_trainer.packed.bands import form_bands
 from finetune_trainer.packed.choice import fastest_form
 from finetune_trainer.packed.dropout import dropout
-from finetune_trainer.packed.layout import Layout, form_bands
+from finetune_trainer.packed.layout import Layout
 from finetune_trainer.packed.model import PackedModel
 
 # Attention takes another way with dropout than without. At this rate it takes that way, and drops nothing.
@@ -79,9 +78,18 @@ def test_masks_are_independent_and_follow_the_seed(count):
 @given(st.lists(st.integers(1, 512), min_size=1, max_size=64))
 def test_bands_hold_each_row_once_with_little_padding(lengths):
     bands = form_bands(sorted(lengths, reverse=True), torch.device("cpu"))
-    assert list(itertools.chain(*(band.lengths for band in bands))) == sorted(lengths, reverse=True)
-    assert all(band.width >= max(band.lengths) for band in bands)
+    assert [length for band in bands for lane in band.lanes for length in lane] == sorted(lengths, reverse=True)
+    assert all(band.width >= sum(lane) for band in bands for lane in band.lanes)
     assert sum(band.scores for band in bands) <= sum((length + 8) ** 2 + 2048 for length in lengths)
+
+
+def test_short_rows_share_a_lane():
+    (band,) = form_bands([20, 12, 11, 9, 1], torch.device("cpu"))
+    assert band.lanes == ((20, 12), (11, 9, 1))
+    assert [lane.unique_consecutive(return_counts=True)[1].tolist() for lane in band.owners()] == [
+        [20, 12],
+        [11, 9, 1, 11],
+    ]
 
 
 def test_the_call_of_the_gpu_kernel_fits_its_signature_and_has_a_gradient():

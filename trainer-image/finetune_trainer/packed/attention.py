@@ -1,7 +1,5 @@
 """Attention within each row of a packed batch."""
 
-import math
-
 import torch
 
 from finetune_trainer.packed.dropout import dropout
@@ -24,33 +22,17 @@ def attend(
         return flash_attention(layout, query, key, value, scale, dropout_rate, reach)
     results = []
     bands = map(layout.to_bands, (query, key, value))
-    for is_seen, queries, keys, values in zip(layout.band_masks, *bands, strict=True):
-        if reach is not None:
-            is_seen = _within(reach, is_seen)
+    for mask, queries, keys, values in zip(layout.band_masks(reach, value.dtype), *bands, strict=True):
         if dropout_rate and value.is_cpu:
             # Given dropout, torch's own computes in fp32 on a CPU, and draws a number for each score.
-            weights = _softmax_over(is_seen, (queries * scale) @ keys.mT)
-            results.append(dropout(weights, dropout_rate) @ values)
+            scores = (queries * scale) @ keys.mT
+            scores.detach().add_(mask)  # in place and unknown to autograd: a weight of 0 passes no gradient anyway
+            results.append(dropout(scores.softmax(-1), dropout_rate) @ values)
         else:
             results.append(
-                torch.nn.functional.scaled_dot_product_attention(
-                    queries, keys, values, is_seen, dropout_rate, scale=scale
-                )
+                torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, dropout_rate, scale=scale)
             )
     return layout.from_bands(results)
-
-
-def _within(reach: int, is_token: torch.Tensor) -> torch.Tensor:
-    """Padding sees all of its row, since a softmax over nothing is NaN."""
-    width = is_token.shape[-1]
-    is_near = is_token.new_ones(width, width).triu_(-reach).tril_(reach)
-    return is_token & (is_near | ~is_token.mT)
-
-
-def _softmax_over(is_seen: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    # In place and unknown to autograd: a weight of 0 passes no gradient anyway.
-    scores.detach().add_(torch.where(is_seen, 0, -math.inf).to(scores.dtype))
-    return scores.softmax(-1)
 
 
 def _has_flash_kernel(value: torch.Tensor) -> bool:

@@ -1,44 +1,14 @@
 """Where each token lies: in the one packed row, in a padded batch, and in the bands that attention works on."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-# oneDNN builds a kernel for each shape, so bands have few widths.
-_WIDTH_STEP = 8
-# Starting another band costs about as much as this many scores of one head. The GPU's figure is a guess.
-_SCORES_WORTH_A_BAND = {"cpu": 2**11, "cuda": 2**17}
-
-
-@dataclass(frozen=True)
-class Band:
-    """Neighbouring rows of about one length, padded to one width."""
-
-    lengths: tuple[int, ...]
-
-    @property
-    def width(self) -> int:
-        return -(-max(self.lengths) // _WIDTH_STEP) * _WIDTH_STEP
-
-    @property
-    def scores(self) -> int:
-        return len(self.lengths) * self.width**2
-
-
-def form_bands(lengths: Sequence[int], device: torch.device) -> list[Band]:
-    """Takes any order, but pads least if the rows are sorted."""
-    bands: list[Band] = []
-    for length in lengths:
-        alone = Band((length,))
-        joined = Band((*bands[-1].lengths, length)) if bands else None
-        if joined and joined.scores <= bands[-1].scores + alone.scores + _SCORES_WORTH_A_BAND[device.type]:
-            bands[-1] = joined
-        else:
-            bands.append(alone)
-    return bands
+from finetune_trainer.packed.bands import Band, form_bands
 
 
 @dataclass(frozen=True)
@@ -90,6 +60,7 @@ class Layout:
         self.is_token = attention_mask.bool()  # (rows, longest)
         self.lengths: list[int] = self.is_token.sum(1).tolist()
         self._heads = heads
+        self._masks: dict[tuple[int | None, torch.dtype], list[torch.Tensor]] = {}
         self._padded = Spread.to_places(self.is_token.flatten().nonzero()[:, 0], self.is_token.numel())
 
     def pack(self, padded: torch.Tensor) -> torch.Tensor:
@@ -109,19 +80,23 @@ class Layout:
     def bands(self) -> list[Band]:
         return form_bands(self.lengths, self.is_token.device)
 
-    @functools.cached_property
-    def band_masks(self) -> list[torch.Tensor]:
-        """Each (rows, 1, 1, width), and true for a token."""
-        device = self.is_token.device
-        return [
-            torch.arange(band.width, device=device) < torch.tensor(band.lengths, device=device).view(-1, 1, 1, 1)
-            for band in self.bands
-        ]
+    def band_masks(self, reach: int | None, dtype: torch.dtype) -> list[torch.Tensor]:
+        """Each (lanes, 1, width, width), to add to the scores. Padding sees padding, as a softmax of nothing is NaN."""
+        if (reach, dtype) not in self._masks:
+            self._masks[reach, dtype] = [self._mask(band, reach, dtype) for band in self.bands]
+        return self._masks[reach, dtype]
+
+    def _mask(self, band: Band, reach: int | None, dtype: torch.dtype) -> torch.Tensor:
+        owners = band.owners().to(self.is_token.device)[:, None, None]
+        is_seen = owners == owners.mT
+        if reach is not None:
+            is_seen.triu_(-reach).tril_(reach)
+        return torch.full_like(is_seen, -math.inf, dtype=dtype).masked_fill_(is_seen, 0)
 
     def to_bands(self, vectors: torch.Tensor) -> list[torch.Tensor]:
-        """(tokens, heads, size) to (rows, heads, width, size) for each band"""
-        shapes = [(len(band.lengths), self._heads, band.width) for band in self.bands]
-        parts = self._banded.apart(vectors.flatten(0, 1)).split([rows * heads * width for rows, heads, width in shapes])
+        """(tokens, heads, size) to (lanes, heads, width, size) for each band"""
+        shapes = [(len(band.lanes), self._heads, band.width) for band in self.bands]
+        parts = self._banded.apart(vectors.flatten(0, 1)).split(list(map(math.prod, shapes)))
         return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def from_bands(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -132,7 +107,7 @@ class Layout:
     def _banded(self) -> Spread:
         places, size = [], 0
         for band in self.bands:
-            for length in band.lengths:
+            for length in map(sum, band.lanes):
                 places.append(size + torch.arange(length)[:, None] + torch.arange(self._heads) * band.width)
                 size += self._heads * band.width
         return Spread.to_places(torch.cat(places).flatten().to(self.is_token.device), size)

@@ -1,6 +1,7 @@
 """A linear layer on oneDNN. In fp32 torch takes MKL, which is slower on AMD's processors."""
 
 import functools
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -33,10 +34,12 @@ def times_transposed(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor
     return product
 
 
-def weight_gradient(gradient: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+def _weight_gradient(gradient: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     if gradient.dtype != torch.float32:
         return gradient.T @ inputs
-    return torch.mkldnn_linear_backward_weights(gradient.to_mkldnn(), inputs.to_mkldnn(), weight, False)[0]
+    # torch would transpose it on one core. Strips as wide as a cache line are faster, though they take two copies.
+    strips = gradient.unflatten(1, (-1, math.gcd(gradient.shape[1], 16))).transpose(0, 1).contiguous()
+    return times_transposed(strips.mT.contiguous().flatten(0, 1), inputs.T)
 
 
 class _Product(torch.autograd.Function):
@@ -51,7 +54,7 @@ class _Product(torch.autograd.Function):
         gradient = gradients[0].flatten(0, -2)
         return (
             times_transposed(gradient, weight.T).view_as(inputs),
-            weight_gradient(gradient, inputs.flatten(0, -2), weight),
+            _weight_gradient(gradient, inputs.flatten(0, -2)),
             gradient.sum(0) if context.needs_input_grad[2] else None,
         )
 
