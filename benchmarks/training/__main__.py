@@ -36,10 +36,9 @@ def in_turns(entries: Mapping[Key, tuple[str, Job]], rounds: int) -> dict[Key, l
 
 def speed(job: Job, precisions: Sequence[str], rounds: int) -> dict[tuple[str, str], list[Run]]:
     entries = {(name, p): (name, replace(job, precision=p)) for p in precisions for name in ("tuned", "ours")}
-    short = job.train.with_name("tutorial.jsonl")
-    rows = job.workload.batch_size * (GROUPED_BATCHES if job.on_gpu else 2)
-    short.write_bytes(b"".join(job.train.read_bytes().splitlines(keepends=True)[:rows]))
-    return in_turns({("tutorial", "fp32"): ("tutorial", replace(job, train=short, precision="fp32"))} | entries, rounds)
+    short = job.workload if job.on_gpu else replace(job.workload, steps=1)  # its steps are slow, and all alike
+    tutorial = "tutorial", replace(job, workload=short, precision="fp32")
+    return in_turns({("tutorial", "fp32"): tutorial} | entries, rounds)
 
 
 def scaling(job: Job, precisions: Sequence[str], rounds: int) -> str:

@@ -39,10 +39,15 @@ class Job:
     seed: int = 42
     evaluate_on: Path | None = None
 
+    @property
+    def steps(self) -> int:
+        """An epoch is timed, after one step to warm up."""
+        return 1 + self.workload.steps
+
     def document(self) -> str:
         workload = self.workload
         training = {
-            "epochs": 1,
+            "maxSteps": self.steps,
             "maxLength": workload.max_length,
             "globalBatchSize": workload.batch_size,
             "precision": self.precision,
@@ -89,7 +94,8 @@ def run(trainer: str, job: Job) -> Run:
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         file.write(job.document())
         file.flush()
-        started, log, first_step = time.monotonic(), [], None
+        started, log = time.monotonic(), []
+        step_ends: dict[int, float] = {}
         peaks: dict[int, Memory] = {}
         with subprocess.Popen(
             [*_COMMANDS[trainer], file.name], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
@@ -99,16 +105,16 @@ def run(trainer: str, job: Job) -> Run:
             threading.Thread(target=_watch_memory, args=(process.pid, peaks), daemon=True).start()
             for line in process.stderr:
                 log.append(line)
-                if first_step is None and "step 1/" in line:
-                    first_step = time.monotonic() - started
+                if found := re.search(r"step (\d+)/", line):
+                    step_ends.setdefault(int(found[1]), time.monotonic() - started)
             printed = process.stdout.read()
-    if process.returncode or first_step is None:
+    if process.returncode or job.steps not in step_ends:
         raise SystemExit(f"{''.join(log)}\n{trainer} failed on {job.workload.name}.")
     result = json.loads(printed)["status"]["result"]
-    rate = result["trainExamples"] / result["trainSeconds"]
+    rate = job.workload.steps * job.workload.batch_size / (step_ends[job.steps] - step_ends[1])
     largest, *others = sorted(peaks.values(), reverse=True)
     peak = largest.whole + sum(other.private for other in others)
-    return Run(rate, peak, first_step, result.get("metrics", {}).get("accuracy"))
+    return Run(rate, peak, step_ends[1], result.get("metrics", {}).get("accuracy"))
 
 
 def _watch_memory(root: int, peaks: dict[int, Memory]) -> None:

@@ -7,7 +7,6 @@ import contextlib
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +25,12 @@ class TightlyGrouping(transformers.Trainer):
         return get_length_grouped_indices(lengths, self.args.train_batch_size, GROUPED_BATCHES)
 
 
-class Stopwatch(transformers.TrainerCallback):
-    """Times what `trainSeconds` does: the steps, with their warm-up."""
-
-    started = seconds = first_step_seconds = 0.0
-
-    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        self.started = time.monotonic()
-
+class StepLog(transformers.TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.seconds = time.monotonic() - self.started
-        if state.global_step == 1:
-            self.first_step_seconds = self.seconds
-            print(f"step 1/{state.max_steps}", file=sys.stderr, flush=True)
+        if state.global_step in (1, state.max_steps):
+            if args.device.type == "cuda":
+                torch.cuda.synchronize()
+            print(f"step {state.global_step}/{state.max_steps}", file=sys.stderr, flush=True)
 
 
 def encode(example: Example, tokenizer: Any, **options: Any) -> dict[str, Any]:
@@ -65,7 +57,7 @@ def train(recipe: dict[str, Any], scratch: str, *, is_tuned: bool) -> dict[str, 
     arguments = transformers.TrainingArguments(
         output_dir=scratch,
         per_device_train_batch_size=settings["globalBatchSize"],
-        num_train_epochs=1,
+        max_steps=settings["maxSteps"],
         learning_rate=settings["learningRate"],
         weight_decay=0.01,
         seed=settings["seed"],
@@ -78,26 +70,18 @@ def train(recipe: dict[str, Any], scratch: str, *, is_tuned: bool) -> dict[str, 
         report_to="none",
         disable_tqdm=True,
     )
-    stopwatch = Stopwatch()
     trainer = (TightlyGrouping if is_tuned else transformers.Trainer)(
         kind.from_pretrained(recipe["model"], attn_implementation="sdpa"),
         arguments,
         transformers.DataCollatorWithPadding(tokenizer),
         rows["train"],
-        callbacks=[stopwatch],
+        callbacks=[StepLog()],
     )
-    model: Any = trainer.model
-    with torch.no_grad():  # ours too has run its model once before the clock starts
-        model(torch.ones(2, 7, dtype=torch.long, device=model.device))
     trainer.train()
-    result = {"trainExamples": len(rows["train"]), "trainSeconds": stopwatch.seconds, "metrics": {}}
-    if not is_tuned:  # its steps are all alike and it takes few, so it is spared the warm-up
-        result["trainExamples"] = len(rows["train"]) - settings["globalBatchSize"]
-        result["trainSeconds"] = stopwatch.seconds - stopwatch.first_step_seconds
-    if "eval" in rows:
-        scored: Any = trainer.predict(sorted(rows["eval"], key=lambda row: len(row["input_ids"])))  # type: ignore[arg-type]
-        result["metrics"] = {"accuracy": float((scored.predictions.argmax(-1) == scored.label_ids).mean())}
-    return result
+    if "eval" not in rows:
+        return {}
+    scored: Any = trainer.predict(sorted(rows["eval"], key=lambda row: len(row["input_ids"])))  # type: ignore[arg-type]
+    return {"metrics": {"accuracy": float((scored.predictions.argmax(-1) == scored.label_ids).mean())}}
 
 
 def main(style: str, job_file: str) -> None:
