@@ -1,4 +1,4 @@
-"""A linear layer on oneDNN. In fp32 torch takes MKL, which is slower on AMD's processors."""
+"""A linear layer on oneDNN. In fp32 torch takes MKL, which is faster on Intel's processors and slower on AMD's."""
 
 import functools
 import math
@@ -20,13 +20,20 @@ def limit_kernel_caches() -> None:
 
 @functools.cache
 def has_onednn(dtype: torch.dtype) -> bool:
-    """On x86 alone, where it was measured. It refuses a format that the processor lacks."""
+    """It refuses a format that the processor lacks."""
     able = torch.cpu.get_capabilities()
     if not (torch.backends.mkldnn.is_available() and able.get("avx2")):
         return False
     if dtype == torch.bfloat16:
         return bool(able.get("avx512_bf16") and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     return dtype == torch.float32
+
+
+@functools.cache
+def prefers_onednn(dtype: torch.dtype) -> bool:
+    """By the maker and not by a trial, so that a resumed job rounds as before. Only x86 was measured."""
+    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
+    return has_onednn(dtype) and not (is_intel and dtype == torch.float32)
 
 
 def times_transposed(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -65,7 +72,7 @@ _product: Callable[..., torch.Tensor] = _Product.apply
 class Linear(torch.nn.Linear):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
-        if not has_onednn(dtype):
+        if not prefers_onednn(dtype):
             return super().forward(inputs)
         bias = None if self.bias is None else self.bias.to(dtype)
         return _product(inputs.to(dtype), self.weight.to(dtype), bias)

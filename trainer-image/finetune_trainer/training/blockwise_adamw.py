@@ -22,12 +22,13 @@ class BlockwiseAdamW(torch.optim.Optimizer):
 
     def clip(self, most: float) -> torch.Tensor:
         """Returns the norm of the gradients. They are scaled down as the next step reads them."""
-        norms = []
+        squares = []
         for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
             if parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.coalesce()
-            norms.append(parameter.grad.values().norm() if parameter.grad.is_sparse else parameter.grad.norm())
-        norm: torch.Tensor = torch.stack(norms).norm()
+            values = (parameter.grad.values() if parameter.grad.is_sparse else parameter.grad).flatten()
+            squares.append(values.dot(values))  # on all cores, where `norm` takes one
+        norm = torch.stack(squares).sum().sqrt()
         self._factor = min(1.0, most / (float(norm) + 1e-6))
         return norm
 
