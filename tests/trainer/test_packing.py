@@ -38,12 +38,13 @@ def test_in_bf16_they_are_as_near_as_those_of_transformers(family, head):
         assert 0 < our_error < 2 * their_error
 
 
-def test_a_processor_with_no_onednn(monkeypatch):
-    monkeypatch.setattr(linear, "has_onednn", lambda _: False)
-    model = small_model("bert", "classification")
-    rows = rows_for(model, "classification", lengths=(5, 40, 5))  # and rows in any order
-    ours = packed_results(model, PackedModel(model), "classification", rows)
-    assert_equal(ours, plain_results(model, "classification", rows))
+@pytest.mark.parametrize("head", ["answers", "classification"])
+@pytest.mark.parametrize("is_onednn", [False, True])
+def test_with_either_library_whatever_this_processor_prefers(is_onednn, head, monkeypatch):
+    monkeypatch.setattr(linear, "prefers_onednn", lambda dtype: is_onednn and linear.has_onednn(dtype))
+    model = small_model("bert", head)
+    rows = rows_for(model, head, lengths=(5, 40, 5))  # and rows in any order
+    assert_equal(packed_results(model, PackedModel(model), head, rows), plain_results(model, head, rows))
 
 
 @pytest.mark.parametrize("place", ["attention_probs_dropout_prob", "hidden_dropout_prob"])
@@ -130,3 +131,13 @@ def test_a_model_whose_tokens_meet_outside_attention_is_found_out(change, reason
     model.bert.embeddings.register_forward_hook(lambda _, __, output: change(output))
     assert fastest_form(model) is model
     assert reason in caplog.text
+
+
+def test_a_window_that_no_longer_reaches_our_attention_is_found_out(monkeypatch, caplog):
+    def attend_to_all(*vectors, **options):
+        return attention.attend(*vectors, **options | {"reach": None})
+
+    monkeypatch.setattr("finetune_trainer.packed.model.attend", attend_to_all)
+    model = small_model("modernbert", "classification", local_attention=32)
+    assert fastest_form(model) is model
+    assert "gives other results when packed" in caplog.text

@@ -4,7 +4,7 @@ import logging
 import os
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from finetune_trainer.packed.linear import limit_kernel_caches
 from finetune_trainer.packed.model import FAMILIES, PackedModel
@@ -12,7 +12,6 @@ from finetune_trainer.packed.model import FAMILIES, PackedModel
 log = logging.getLogger(__name__)
 
 _SWITCH = "FINETUNE_PACKING"
-_PROBE_LENGTHS = (7, 4)
 _TOLERANCE = 1e-3
 
 
@@ -43,20 +42,35 @@ def _obstacle(model: PreTrainedModel) -> str | None:
 @torch.no_grad()
 def _disagreement(model: PreTrainedModel, packed: PackedModel) -> str | None:
     """The twin leans on how transformers calls its own layers, which a later release may change."""
-    places = torch.arange(max(_PROBE_LENGTHS), device=model.device)
-    is_token = places < torch.tensor(_PROBE_LENGTHS, device=model.device)[:, None]
+    lengths = _probe_lengths(model.config)
+    is_token = torch.arange(max(lengths), device=model.device) < torch.tensor(lengths, device=model.device)[:, None]
     input_ids = torch.arange(is_token.numel(), device=model.device).view_as(is_token) % model.config.vocab_size
-    plain = model.eval()(input_ids=input_ids, attention_mask=is_token.long())
+
+    def logits(form: torch.nn.Module) -> torch.Tensor:
+        output = form.eval()(input_ids=input_ids, attention_mask=is_token.long())
+        names = (name for name in output if name.endswith("logits"))
+        return torch.cat([output[name][slice(None) if name == "logits" else is_token].flatten() for name in names])
+
+    exact = logits(model)
     try:
-        ours = packed.eval()(input_ids=input_ids, attention_mask=is_token.long())
-        for name in (name for name in plain if name.endswith("logits")):
-            counts = slice(None) if name == "logits" else is_token
-            if not torch.allclose(ours[name][counts], plain[name][counts], rtol=_TOLERANCE, atol=_TOLERANCE):
-                return "this model gives other results when packed"
+        if not torch.allclose(logits(packed), exact, rtol=_TOLERANCE, atol=_TOLERANCE):
+            return "this model gives other results when packed"
         if input_ids.is_cuda:  # half precision has a kernel of its own
-            with torch.enable_grad(), torch.autocast("cuda", torch.float16):
-                total = packed(input_ids=input_ids, attention_mask=is_token.long())[0].sum()
+            with torch.enable_grad(), torch.autocast(model.device.type, torch.float16):
+                ours, plain = logits(packed), logits(model)
+                total = ours.sum()
             torch.autograd.grad(total, next(model.parameters()))
+            if _error(ours, exact) > 4 * _error(plain, exact) + 10 * _TOLERANCE:
+                return "this model gives other results when packed in half precision"
     except Exception as error:
         return f"this model fails when packed, with {type(error).__name__}: {error}"
     return None
+
+
+def _probe_lengths(config: PreTrainedConfig) -> tuple[int, int]:
+    """One row goes past the window, if attention has one."""
+    return min(7 + getattr(config, "local_attention", 0), config.max_position_embeddings), 4
+
+
+def _error(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((found - exact).abs().nan_to_num(torch.finfo().max).max())

@@ -81,14 +81,15 @@ class Layout:
         return form_bands(self.lengths, self.is_token.device)
 
     def band_masks(self, reach: int | None, dtype: torch.dtype) -> list[torch.Tensor]:
-        """Each (lanes, 1, width, width), to add to the scores. Padding sees padding, as a softmax of nothing is NaN."""
+        """Each (lanes, 1, width or 1, width), to add to the scores. Padding sees something too, or it would be NaN."""
         if (reach, dtype) not in self._masks:
             self._masks[reach, dtype] = [self._mask(band, reach, dtype) for band in self.bands]
         return self._masks[reach, dtype]
 
     def _mask(self, band: Band, reach: int | None, dtype: torch.dtype) -> torch.Tensor:
         owners = band.owners().to(self.is_token.device)[:, None, None]
-        is_seen = owners == owners.mT
+        all_see_the_same = reach is None and all(len(lane) == 1 for lane in band.lanes)
+        is_seen = owners == (0 if all_see_the_same else owners.mT)
         if reach is not None:
             is_seen.triu_(-reach).tril_(reach)
         return torch.full_like(is_seen, -math.inf, dtype=dtype).masked_fill_(is_seen, 0)
