@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.training import report
 from benchmarks.training.runs import Job, Run, limit_of, run
-from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Workload, imdb, write_examples
+from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Example, Workload, imdb, write_examples
 from finetune_trainer.launcher import threads
 from finetune_trainer.training.precision import choose_precision, native_precisions
 
@@ -87,9 +87,13 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     machine = torch.cuda.get_device_name() if options.gpu else cpu
     print(f"{machine}, torch {torch.__version__}, natively {' and '.join(precisions)}\n", flush=True)
 
+    def job_on(workload: Workload, examples: Sequence[Example]) -> Job:
+        train = write_examples(examples, folder / f"{workload.name}.jsonl")
+        return Job(workload, train, workload.lengths(examples), fastest, cores, options.gpu)
+
     def job_for(workload: Workload) -> Job:
         sized = replace(workload, steps=options.steps or (GROUPED_BATCHES if options.gpu else workload.steps))
-        return Job(sized, write_examples(sized.sample(), folder / f"{sized.name}.jsonl"), fastest, cores, options.gpu)
+        return job_on(sized, sized.sample())
 
     jobs = [job_for(WORKLOADS[name]) for name in options.workloads]
     speeds = {}
@@ -107,11 +111,9 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         else:
             print(scaling(job_for(WORKLOADS["squad"]), precisions, options.rounds), flush=True)
     if "quality" in options.parts:
-        train, test = (
-            write_examples(random.Random(0).sample(imdb(part), count), folder / f"{part}.jsonl")
-            for part, count in (("train", TINY.steps * TINY.batch_size), ("test", 2000))
-        )
-        print(quality(Job(TINY, train, fastest, cores, options.gpu, learning_rate=3e-4, evaluate_on=test)))
+        job = job_on(TINY, random.Random(0).sample(imdb("train"), TINY.steps * TINY.batch_size))
+        test = write_examples(random.Random(0).sample(imdb("test"), 2000), folder / "test.jsonl")
+        print(quality(replace(job, learning_rate=3e-4, evaluate_on=test)))
 
 
 if __name__ == "__main__":

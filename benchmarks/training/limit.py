@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,10 +26,10 @@ from finetune_trainer.training.precision import DTYPES
 from finetune_trainer.training.world import World
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
-# By a word in the operator's name.
+# By a word in the name of the operator, or of one that called it.
 _PARTS = {
-    "multiplies": ("linear", "::mm", "::bmm", "::addmm"),
-    "optimizer and clipping": ("adamw", "vector_norm", "::mul_"),
+    "multiplies": ("_linear_pointwise", "::mm", "::bmm", "::addmm"),
+    "optimizer and clipping": ("Optimizer.", "vector_norm", "::dot", "coalesce"),
     "GELU, softmax and norms": ("gelu", "softmax", "layer_norm"),
 }
 
@@ -40,6 +41,11 @@ class Limit:
     operations_per_example: float
     step_over_multiplies: float
     shares_of_a_step: dict[str, float]
+
+
+def _part_of(event: Any) -> str:
+    named = (part for part, words in _PARTS.items() if any(word in event.name for word in words))
+    return next(named, None) or (_part_of(event.cpu_parent) if event.cpu_parent else "the rest")
 
 
 def measure(recipe: Recipe, folder: Path) -> Limit:
@@ -67,9 +73,8 @@ def measure(recipe: Recipe, folder: Path) -> Limit:
     with torch.profiler.profile() as profile:
         learner.take_step(schedule.total_steps - 1, wants_stop=False)
     times: Counter[str] = Counter()
-    for event in profile.key_averages():
-        part = next((part for part, words in _PARTS.items() if any(word in event.key for word in words)), "the rest")
-        times[part] += event.self_cpu_time_total
+    for event in profile.events():
+        times[_part_of(event)] += event.self_cpu_time_total
     epoch = sum(map(necessary, range(schedule.steps_per_epoch)), Counter[multiplies.Multiply]())
     return Limit(
         *multiplies.peak(dtype),

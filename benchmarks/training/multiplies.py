@@ -1,10 +1,8 @@
 """The matrix multiplies that a training step cannot do without, and how long they take alone."""
 
-import functools
-import itertools
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -69,35 +67,24 @@ def _seconds(way: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _typical(kind: Kind, *, of_attention: bool = False) -> Multiply:
-    return Multiply(kind, 256, 64, 256, heads=12) if of_attention else Multiply(kind, 2048, 768, 3072)
-
-
-@functools.cache
-def _fastest(multiply: Multiply, dtype: torch.dtype) -> tuple[float, str]:
-    timed = []
-    for library, way in _ways(multiply, dtype).items():
-        timed.append((min(_seconds(way) for _ in range(6)), library))
+def _fastest(multiplies: Collection[Multiply], dtype: torch.dtype, tries: int) -> dict[Multiply, tuple[float, str]]:
+    """The best time of each, with its kernel built and its operands in the cache, and the library that took it."""
+    ways = {multiply: _ways(multiply, dtype) for multiply in multiplies}
+    timed: dict[Multiply, list[tuple[float, str]]] = {multiply: [] for multiply in multiplies}
+    for library in sorted({library for its in ways.values() for library in its}):
+        for multiply, its in ways.items():
+            if library in its:
+                timed[multiply] += [(_seconds(its[library]), library) for _ in range(tries)]
         time.sleep(_SPINNING_SECONDS)
-    return min(timed)
+    return {multiply: min(times) for multiply, times in timed.items()}
 
 
 def peak(dtype: torch.dtype) -> tuple[float, str]:
-    """Operations a second, of a large multiply at its best, and the library that reached them."""
-    seconds, library = min(_fastest(_typical(kind), dtype) for kind in KINDS)
-    return _typical("output").operations / seconds, library
+    """Operations a second of a large multiply, and the library that reached them."""
+    large = [Multiply(kind, 2048, 768, 3072) for kind in KINDS]
+    seconds, library = min(_fastest(large, dtype, tries=6).values())
+    return large[0].operations / seconds, library
 
 
 def seconds_alone(counts: Counter[Multiply], dtype: torch.dtype) -> float:
-    """Each counts at its best of three, with its kernel built and its operands in the cache, as in no real step."""
-
-    def library_for(multiply: Multiply) -> str:
-        return _fastest(_typical(multiply.kind, of_attention=multiply.heads > 1), dtype)[1]
-
-    total = 0.0
-    for library, its in itertools.groupby(sorted(counts, key=library_for), library_for):
-        for multiply in its:
-            way = _ways(multiply, dtype)[library]
-            total += counts[multiply] * min(_seconds(way) for _ in range(3))
-        time.sleep(_SPINNING_SECONDS)
-    return total
+    return sum(counts[multiply] * seconds for multiply, (seconds, _) in _fastest(counts, dtype, tries=2).items())

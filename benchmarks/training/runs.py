@@ -9,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import psutil
 from benchmarks.training.limit import Limit
 from benchmarks.training.workloads import Workload
 from finetune_trainer.launcher.supervisor import KEEP_FREED_MEMORY
+from finetune_trainer.training.batches import Schedule
 
 _STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]
 _COMMANDS = {
@@ -31,6 +33,8 @@ _COMMANDS = {
 class Job:
     workload: Workload
     train: Path
+    lengths: Sequence[int]
+    """Of the examples in `train`, in tokens."""
     precision: str
     threads: int
     on_gpu: bool = False
@@ -44,6 +48,12 @@ class Job:
         """An epoch is timed, after one step to warm up."""
         return 1 + self.workload.steps
 
+    def epochs_in_our_timed_steps(self) -> float:
+        """By tokens. The step that makes up for the warm-up has other examples for us, and the same for the peer."""
+        schedule = Schedule(len(self.lengths), self.workload.batch_size, self.seed, self.steps)
+        timed = (row for step in range(1, self.steps) for row in schedule.rows_of(step))
+        return sum(self.lengths[row] for row in timed) / sum(self.lengths)
+
     def document(self) -> str:
         workload = self.workload
         training = {
@@ -54,7 +64,9 @@ class Job:
             "learningRate": self.learning_rate,
             "seed": self.seed,
         }
-        data = {"train": str(self.train)} | ({"eval": str(self.evaluate_on)} if self.evaluate_on else {})
+        data = {"train": str(self.train)}
+        if self.evaluate_on:
+            data["eval"], training["evalEverySteps"] = str(self.evaluate_on), self.steps
         recipe = {"task": workload.task, "model": workload.model, "data": data, "training": training}
         spec = {"recipe": recipe, "processesPerNode": self.processes, "backoffLimit": 0}
         if self.on_gpu:
@@ -111,7 +123,8 @@ def run(trainer: str, job: Job) -> Run:
     if process.returncode or job.steps not in step_ends:
         raise SystemExit(f"{''.join(log)}\n{trainer} failed on {job.workload.name}.")
     result = json.loads(printed)["status"]["result"]
-    rate = job.workload.steps * job.workload.batch_size / (step_ends[job.steps] - step_ends[1])
+    epochs = job.epochs_in_our_timed_steps() if trainer == "ours" else 1
+    rate = epochs * job.workload.steps * job.workload.batch_size / (step_ends[job.steps] - step_ends[1])
     largest, *others = sorted(peaks.values(), reverse=True)
     peak = largest.whole + sum(other.private for other in others)
     return Run(rate, peak, step_ends[1], result.get("metrics", {}).get("accuracy"))
