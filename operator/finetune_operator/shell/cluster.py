@@ -10,6 +10,7 @@ from finetune_api.status import JobStatus
 from finetune_operator.planner.naming import service_name
 from finetune_operator.planner.observation import Claim, Pod
 from finetune_operator.shell.api import MANAGER, Api, ApiError
+from finetune_operator.shell.scopes import Scope
 
 REMINDER_ANNOTATION = f"{names.GROUP}/reminder"
 _ONLY_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
@@ -62,7 +63,7 @@ class Cluster:
 
     async def write_status(self, job: FineTuneJob, status: JobStatus) -> FineTuneJob:
         """Fails with 409 if the job has changed since it was read."""
-        path = f"/apis/{names.API_VERSION}/namespaces/{job.metadata.namespace}/{names.JOB_PLURAL}/{job.metadata.name}"
+        path = f"{Scope(names.JOB_PLURAL, job.metadata.namespace).path}/{job.metadata.name}"
         body = job.model_copy(update={"status": None}).as_written() | {"status": status.to_json()}
         stored = await self.api.request("PUT", f"{path}/status", body, accept=_ONLY_METADATA, fieldManager=MANAGER)
         metadata = job.metadata.model_copy(update={"resource_version": stored["metadata"]["resourceVersion"]})
