@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f operator/Dockerfile -t finetune-operator:0.3.0 .
+# From the repository's root: docker build -f operator/Dockerfile -t finetune-operator:0.4.0 .
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS build

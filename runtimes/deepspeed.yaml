@@ -3,7 +3,7 @@ kind: FineTuneRuntime
 metadata:
   name: deepspeed
 spec:
-  image: finetune-trainer-deepspeed:0.3.0
+  image: finetune-trainer-deepspeed:0.4.0
   launcher: torchrun
   accelerator: nvidia.com/gpu
   default: false

@@ -3,7 +3,7 @@ kind: FineTuneRuntime
 metadata:
   name: torch-cpu
 spec:
-  image: finetune-trainer-cpu:0.3.0
+  image: finetune-trainer-cpu:0.4.0
   launcher: torchrun
   default: true
   podTemplate:

@@ -3,7 +3,7 @@ kind: FineTuneRuntime
 metadata:
   name: torch-cuda
 spec:
-  image: finetune-trainer-cuda:0.3.0
+  image: finetune-trainer-cuda:0.4.0
   launcher: torchrun
   accelerator: nvidia.com/gpu
   default: true

@@ -1,7 +1,7 @@
 # From the repository's root:
-#   docker build -f trainer-image/Dockerfile -t finetune-trainer-cpu:0.3.0 .
-#   docker build -f trainer-image/Dockerfile -t finetune-trainer-cuda:0.3.0 --build-arg TORCH_INDEX_URL= .
-#   docker build -f trainer-image/Dockerfile -t finetune-trainer-deepspeed:0.3.0 --build-arg TORCH_INDEX_URL= \
+#   docker build -f trainer-image/Dockerfile -t finetune-trainer-cpu:0.4.0 .
+#   docker build -f trainer-image/Dockerfile -t finetune-trainer-cuda:0.4.0 --build-arg TORCH_INDEX_URL= .
+#   docker build -f trainer-image/Dockerfile -t finetune-trainer-deepspeed:0.4.0 --build-arg TORCH_INDEX_URL= \
 #     --build-arg EXTRAS=trainer,deepspeed,s3,gcs,azure,mlflow .
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 

@@ -20,7 +20,7 @@ spec:
     seccompProfile: {type: RuntimeDefault}
   containers:
     - name: files
-      image: finetune-trainer-cpu:0.3.0
+      image: finetune-trainer-cpu:0.4.0
       command: [sleep, infinity]
       securityContext:
         allowPrivilegeEscalation: false

@@ -5,7 +5,7 @@ kind: FineTuneRuntime
 metadata:
   name: plain-cpu
 spec:
-  image: finetune-trainer-cpu:0.3.0
+  image: finetune-trainer-cpu:0.4.0
   launcher: plain
   podTemplate:
     spec:

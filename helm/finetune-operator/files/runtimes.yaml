@@ -4,7 +4,7 @@ kind: FineTuneRuntime
 metadata:
   name: deepspeed
 spec:
-  image: finetune-trainer-deepspeed:0.3.0
+  image: finetune-trainer-deepspeed:0.4.0
   launcher: torchrun
   accelerator: nvidia.com/gpu
   default: false
@@ -33,7 +33,7 @@ kind: FineTuneRuntime
 metadata:
   name: torch-cpu
 spec:
-  image: finetune-trainer-cpu:0.3.0
+  image: finetune-trainer-cpu:0.4.0
   launcher: torchrun
   default: true
   podTemplate:
@@ -53,7 +53,7 @@ kind: FineTuneRuntime
 metadata:
   name: torch-cuda
 spec:
-  image: finetune-trainer-cuda:0.3.0
+  image: finetune-trainer-cuda:0.4.0
   launcher: torchrun
   accelerator: nvidia.com/gpu
   default: true
