@@ -21,8 +21,9 @@ import pyarrow.json
 import pyarrow.parquet
 
 from finetune_api.recipe import Data, Recipe
-from finetune_trainer import models, preparation
+from finetune_trainer.models import loading as models
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.training import preparation
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 ROWS = (5_000, 50_000)

@@ -13,7 +13,7 @@ from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject
 from finetune_api.validation import parse
 from finetune_client.job_file import bundled_runtimes
-from finetune_operator.planner.blueprint import draw_blueprint
+from finetune_operator.planner.blueprint import resolve_pod_spec
 from finetune_operator.planner.objects import build_pod, build_service
 from hack.cluster.programs import Daemon, await_ready, run
 
@@ -115,7 +115,7 @@ class JobController(Controller):
     def __init__(self, folder: Path, server: Server, limit: int) -> None:
         super().__init__(folder, server, limit)
         job = parse(FineTuneJob, fine_tune_job("job", 2))
-        self._pod = build_pod(job, draw_blueprint(job.spec, bundled_runtimes(), None, None), 1, 0)["spec"]
+        self._pod = build_pod(job, resolve_pod_spec(job.spec, bundled_runtimes(), None, None), 1, 0)["spec"]
         del self._pod["hostname"]
         self._service = build_service(job)["spec"]
 

@@ -17,13 +17,14 @@ import torch
 
 from benchmarks.training import multiplies
 from finetune_api.recipe import Recipe
-from finetune_trainer import models, preparation
-from finetune_trainer.packed.choice import fastest_form
+from finetune_trainer.models import loading as models
+from finetune_trainer.models.packing.choice import maybe_pack
+from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
-from finetune_trainer.training.batches import Schedule
-from finetune_trainer.training.learner import Learner
+from finetune_trainer.training import preparation
+from finetune_trainer.training.batches import BatchSampler
 from finetune_trainer.training.precision import DTYPES
-from finetune_trainer.training.world import World
+from finetune_trainer.training.train_step import TrainStep
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 # By a word in the name of the operator, or of one that called it.
@@ -54,10 +55,10 @@ def measure(recipe: Recipe, folder: Path) -> Limit:
     preparation.prepare(recipe, preparation.find_files(recipe, Cache(None)), source, Cache(None), folder)
     data = preparation.Prepared.open(folder, recipe.task, source.tokenizer)
     model, lengths = source.load(data.task).model, data.train_rows.numbers("length")
-    schedule = Schedule(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
+    schedule = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
     world = World(0, 1, torch.device("cpu"))
-    learner = Learner(
-        model, fastest_form(model), data.task, data.train_rows, schedule, settings, settings.precision, world
+    learner = TrainStep(
+        model, maybe_pack(model), data.task, data.train_rows, schedule, settings, settings.precision, world
     )
 
     def necessary(step: int) -> Counter[multiplies.Multiply]:

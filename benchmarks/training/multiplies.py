@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from finetune_trainer.packed import linear
+from finetune_trainer.models.packing import linear
 
 Kind = Literal["output", "input gradient", "weight gradient"]
 KINDS: tuple[Kind, ...] = ("output", "input gradient", "weight gradient")

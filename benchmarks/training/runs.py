@@ -19,7 +19,7 @@ import psutil
 from benchmarks.training.limit import Limit
 from benchmarks.training.workloads import Workload
 from finetune_trainer.launcher.supervisor import KEEP_FREED_MEMORY
-from finetune_trainer.training.batches import Schedule
+from finetune_trainer.training.batches import BatchSampler
 
 _STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]
 _COMMANDS = {
@@ -50,7 +50,7 @@ class Job:
 
     def epochs_in_our_timed_steps(self) -> float:
         """By tokens. The step that makes up for the warm-up has other examples for us, and the same for the peer."""
-        schedule = Schedule(len(self.lengths), self.workload.batch_size, self.seed, self.steps)
+        schedule = BatchSampler(len(self.lengths), self.workload.batch_size, self.seed, self.steps)
         timed = (row for step in range(1, self.steps) for row in schedule.rows_of(step))
         return sum(self.lengths[row] for row in timed) / sum(self.lengths)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from finetune_api.base import BUCKET_SCHEMES, DnsLabel, DnsName, Location, Model, Rule, no_url
+from finetune_api.messages import IfOutputExists
 from finetune_api.metadata import Metadata
 from finetune_api.pod_template import KEYED_BY_NAME, NAMES_DIFFER, Env, Image, PodTemplate, Resources
 from finetune_api.quantity import Quantity
@@ -77,7 +78,11 @@ class JobSpec(Model):
     volumes: Annotated[list[Volume], Field(max_length=32), KEYED_BY_NAME, NAMES_DIFFER] | None = None
     """Claims to mount on every node."""
     output: Location | None = None
-    """A folder on a volume, or a bucket URL, for the model and checkpoints. Without it nothing is kept or resumed."""
+    """A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one."""
+    if_output_exists: IfOutputExists | None = None
+    """When `output` holds a run with other settings: `Fail` (if unset), or `Overwrite` what that run wrote."""
+    discard_output: bool | None = None
+    """Lets a recipe train with no `output`. The model is then thrown away, and a restart begins at step 0."""
     tracking: Tracking | None = None
     """Sends the metrics to TensorBoard or MLflow."""
     queue: Annotated[DnsName, Field(max_length=63)] | None = None

@@ -17,6 +17,8 @@ MAX_MESSAGE_BYTES = 4096  # where Kubernetes cuts a termination message
 VALUE_LINE_PREFIX = "finetune-value: "
 MAX_VALUE_BYTES = 2**20
 
+IfOutputExists = Literal["Fail", "Overwrite"]
+
 INVALID_INPUT = "InvalidInput"
 DIVERGED = "Diverged"
 TRAINER_ERROR = "TrainerError"
@@ -73,6 +75,7 @@ class Assignment(Record):
     accelerator: str | None = None
     job_uid: str | None = None
     run_id: str | None = None
+    if_output_exists: IfOutputExists | None = None
     startup_deadline_seconds: int = 1800
     stall_timeout_seconds: int = 1800
 

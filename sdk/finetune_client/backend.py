@@ -9,7 +9,7 @@ from finetune_api import FineTuneJob
 from finetune_api.log_record import readable
 from finetune_api.messages import VALUE_LINE_PREFIX
 from finetune_client.views import Job, Runtime
-from finetune_operator.planner.naming import node_name
+from finetune_operator.planning import node_name
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,8 @@ def opened(model: str, *, trust_remote_code: bool) -> Iterator["Predictor"]:
         if is_bucket_url(model):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))) / "model"
             from_bucket(model, folder)
-        from finetune_trainer.errors import ExplainedError, InvalidInput
         from finetune_trainer.predict import Predictor
+        from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 
         try:
             yield Predictor(folder, trust_remote_code=trust_remote_code)

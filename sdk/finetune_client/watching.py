@@ -7,7 +7,7 @@ from collections.abc import Collection, Generator
 from finetune_client.backend import Backend, LogLine
 from finetune_client.errors import JobFailed, JobNotFound, Unreachable, WaitTimedOut
 from finetune_client.views import Job
-from finetune_operator.planner import reasons
+from finetune_operator.planning import reasons
 
 OUTAGE_SECONDS = 300
 _TICK_SECONDS = 0.1

@@ -10,7 +10,7 @@ from kubernetes.aio.config import new_client_from_config
 
 from finetune_api import FineTuneJob, pod_template
 from finetune_api.validation import parse
-from finetune_operator.planner.blueprint import draw_blueprint
+from finetune_operator.planner.blueprint import resolve_pod_spec
 from finetune_operator.planner.naming import pod_name, service_name
 from finetune_operator.planner.objects import build_pod, build_service
 from finetune_operator.planner.policy import Policy
@@ -80,7 +80,7 @@ def refusals(path, objects):
 def pod_of(template, policy=None):
     """With no policy, the pod that there would be without the operator's limits."""
     written = job(podTemplate=template)
-    return build_pod(written, draw_blueprint(written.spec, [runtime()], None, policy), 1, 0)
+    return build_pod(written, resolve_pod_spec(written.spec, [runtime()], None, policy), 1, 0)
 
 
 def cause(space, reason, name="job"):
@@ -241,7 +241,7 @@ def stored_job(space, **spec):
 
 def namesakes(owner):
     """The Service and the first pod as the operator would make them, but for who controls them."""
-    made = [build_service(owner), build_pod(owner, draw_blueprint(owner.spec, [runtime()], None, None), 1, 0)]
+    made = [build_service(owner), build_pod(owner, resolve_pod_spec(owner.spec, [runtime()], None, None), 1, 0)]
     for item in made:
         item["metadata"]["ownerReferences"][0]["controller"] = False
     return {"apiVersion": "v1", "kind": "List", "items": made}

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY
 from finetune_api.status import Progress
 from finetune_operator.shell import metrics  # noqa: F401  # which fills the registry
 from finetune_trainer.launcher.metrics import Gauges
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import Mailbox
 from jobs import ROOT
 from prometheus import alerts_of, promtool, render
 

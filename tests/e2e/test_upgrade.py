@@ -23,7 +23,7 @@ GATE = "/data/test/allowed"
 WAIT_AT_THE_GATE = f"""\
 import itertools, os, time
 if os.environ.get("TORCHELASTIC_RUN_ID"):
-    from finetune_trainer.training import learner
+    from finetune_trainer.training import train_step as learner
     share_out, steps = learner.share_out, itertools.count(1)
     def when_allowed(*arguments):
         step = next(steps)

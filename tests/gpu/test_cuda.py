@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from equivalence import CASES, assert_equal, packed_results, plain_results, relative_errors, rows_for, small_model
-from finetune_trainer.packed.choice import fastest_form
-from finetune_trainer.packed.model import PackedModel
+from finetune_trainer.models.packing.choice import maybe_pack
+from finetune_trainer.models.packing.model import PackedModel
 from jobs import questions, reviews
 from local_runs import job_file
 from training import finetune, recipe_for
@@ -30,7 +30,7 @@ def half(request):
 @pytest.mark.parametrize(("family", "head"), CASES)
 def test_losses_and_gradients_are_those_of_transformers(family, head):
     model = small_model(family, head).cuda()
-    packed, rows = fastest_form(model), rows_for(model, head)
+    packed, rows = maybe_pack(model), rows_for(model, head)
     assert isinstance(packed, PackedModel)
     assert_equal(packed_results(model, packed.train(), head, rows), plain_results(model, head, rows))
 

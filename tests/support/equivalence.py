@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
-from finetune_trainer.packed.model import FAMILIES
+from finetune_trainer.models.packing.model import FAMILIES
 from finetune_trainer.tasks.classification.task import Classification
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.task import Row

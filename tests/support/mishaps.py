@@ -10,23 +10,23 @@ def _in_rank(rank, code):
 
 def in_third_step(rank, statement):
     code = f"""
-        from finetune_trainer.training import learner
-        share_out, calls = learner.share_out, []
+        from finetune_trainer.training import train_step as learner
+        partition_by_tokens, calls = learner.partition_by_tokens, []
         def read_batch(*arguments):
             calls.append(1)
             if len(calls) == 3:
                 {statement}
-            return share_out(*arguments)
-        learner.share_out = read_batch
+            return partition_by_tokens(*arguments)
+        learner.partition_by_tokens = read_batch
     """
     return _in_rank(rank, code)
 
 
 def slow_steps_while(path):
     code = f"""
-        from finetune_trainer.training import learner
-        share_out = learner.share_out
-        learner.share_out = lambda *arguments: time.sleep(0.5 * os.path.exists({path!r})) or share_out(*arguments)
+        from finetune_trainer.training import train_step as learner
+        partition_by_tokens = learner.partition_by_tokens
+        learner.partition_by_tokens = lambda *arguments: time.sleep(0.5 * os.path.exists({path!r})) or partition_by_tokens(*arguments)
     """
     return _in_rank(0, code)
 

@@ -14,14 +14,14 @@ import torch
 from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
 from finetune_trainer.data.examples import load_examples
-from finetune_trainer.errors import Stopped
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.preparation import find_files
-from finetune_trainer.run_recipe import Order, run_recipe
+from finetune_trainer.run_recipe import RunConfig, run_recipe
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.distributed import World
+from finetune_trainer.runtime.errors import Stopped
 from finetune_trainer.storage.cache import Cache
-from finetune_trainer.storage.claim import Writer
+from finetune_trainer.storage.lock import Writer
 from finetune_trainer.tasks import TASKS
-from finetune_trainer.training.world import World
+from finetune_trainer.training.preparation import find_files
 from jobs import write_lines
 
 FINETUNE = [sys.executable, "-m", "finetune_client"]
@@ -32,12 +32,12 @@ def recipe_for(folder, model, rows, task="text-classification", data=None, **tra
     return {"task": task, "model": model, "data": {"train": train} | (data or {}), "training": training}
 
 
-def run_here(folder, recipe, output="out", mailbox_type=Mailbox):
-    mailbox = mailbox_type(folder / uuid4().hex)
-    mailbox.folder.mkdir()
-    order = Order(parse(Recipe, recipe), output and folder / output, Writer(job="job", uid=uuid4().hex, attempt=1))
-    run_recipe(order, World(0, 1, torch.device("cpu")), mailbox)
-    return mailbox.result()
+def run_here(folder, recipe, output="out", channel_type=WorkerChannel):
+    channel = channel_type(folder / uuid4().hex)
+    channel.folder.mkdir()
+    order = RunConfig(parse(Recipe, recipe), output and folder / output, Writer(job="job", uid=uuid4().hex, attempt=1))
+    run_recipe(order, World(0, 1, torch.device("cpu")), channel)
+    return channel.result()
 
 
 def examples_of(location, task="text-classification", **data):
@@ -49,13 +49,13 @@ def examples_of(location, task="text-classification", **data):
 def run_until_checkpoint(folder, recipe, step):
     """Asks the job to stop, as a launcher would, once it has saved the step."""
 
-    class Stopping(Mailbox):
+    class Stopping(WorkerChannel):
         def post_progress(self, progress):
             if progress.checkpoint_step == step:
                 self.request_stop()
 
     with pytest.raises(Stopped):
-        run_here(folder, recipe, mailbox_type=Stopping)
+        run_here(folder, recipe, channel_type=Stopping)
 
 
 def checkpoints(output):

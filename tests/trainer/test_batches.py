@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from finetune_api.recipe import Training
 from finetune_trainer.tasks.task import Row
-from finetune_trainer.training.batches import Schedule, micro_batches, share_out
+from finetune_trainer.training.batches import BatchSampler, micro_batches, partition_by_tokens
 from finetune_trainer.training.optimizer import learning_rate
 
 
@@ -15,11 +15,11 @@ from finetune_trainer.training.optimizer import learning_rate
     [({}, 30), ({"epochs": 1.1}, 11), ({"epochs": 0}, 0), ({"max_steps": 7}, 7), ({"max_steps": 0}, 0)],
 )
 def test_total_steps(settings, steps):
-    assert Schedule.for_settings(300, Training(**settings)).total_steps == steps
+    assert BatchSampler.for_settings(300, Training(**settings)).total_steps == steps
 
 
 def test_each_epoch_has_every_row_once_in_a_new_order():
-    schedule = Schedule(row_count=10, batch_size=4, seed=1, total_steps=6)
+    schedule = BatchSampler(row_count=10, batch_size=4, seed=1, total_steps=6)
     first, second = (np.concatenate([schedule.rows_of(s) for s in steps]).tolist() for steps in ((0, 1, 2), (3, 4, 5)))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
@@ -27,7 +27,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
 
 @given(st.lists(st.integers(1, 512), min_size=1), st.integers(1, 5))
 def test_ranks_get_each_row_once_and_about_the_same_tokens(lengths, ranks):
-    shares = share_out(np.arange(len(lengths)), np.array(lengths), ranks)
+    shares = partition_by_tokens(np.arange(len(lengths)), np.array(lengths), ranks)
     assert sorted(row for share in shares for row in share) == list(range(len(lengths)))
     loads = [sum(lengths[row] for row in share) for share in shares]
     assert max(loads) - min(loads) <= max(lengths)

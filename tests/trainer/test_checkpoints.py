@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from finetune_trainer.errors import Diverged, InvalidInput, StorageFailed
+from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
 from jobs import reviews, write_lines
 from training import checkpoints, history, recipe_for, run_here, run_until_checkpoint, weights_digest
 

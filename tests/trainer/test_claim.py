@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from finetune_trainer.errors import Fenced, InvalidInput
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.storage import claim
-from finetune_trainer.storage.claim import Claim, Marker, Writer
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.errors import Fenced, InvalidInput
+from finetune_trainer.storage import lock as claim
+from finetune_trainer.storage.lock import Marker, OutputLock, Writer
 from jobs import reviews
 from training import checkpoints, recipe_for, run_here
 
@@ -19,7 +19,7 @@ def _quick_beats(monkeypatch):
 
 
 def held(folder, uid="a", attempt=1, is_stopping=lambda: False):
-    return Claim(folder, Writer(job=f"job-{uid}", uid=uid, attempt=attempt)).held(is_stopping)
+    return OutputLock(folder, Writer(job=f"job-{uid}", uid=uid, attempt=attempt)).held(is_stopping)
 
 
 def test_a_live_job_keeps_its_output(tmp_path, tiny):
@@ -73,7 +73,7 @@ def test_of_jobs_that_start_together_one_writes(tmp_path):
 def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, tiny, step):
     output = tmp_path / "out"
 
-    class Overtaken(Mailbox):
+    class Overtaken(WorkerChannel):
         def post_progress(self, progress):
             if progress.checkpoint_step == step and (step == 2 or len(checkpoints(output)) == 1):
                 (marker,) = output.glob(".writer-*")
@@ -82,5 +82,5 @@ def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, tiny, step):
 
     recipe = recipe_for(tmp_path, tiny, reviews(8), maxSteps=3, saveEverySteps=1, keepCheckpoints=1)
     with pytest.raises(Fenced, match="has taken over the output"):
-        run_here(tmp_path, recipe, mailbox_type=Overtaken)
+        run_here(tmp_path, recipe, channel_type=Overtaken)
     assert (list(checkpoints(output)), (output / "model").exists()) == ([1, 2] if step == 2 else [3], False)

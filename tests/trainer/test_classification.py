@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.classification.examples import label_key
 from finetune_trainer.tasks.classification.labels import head_order, lookalikes, positive_class, settle_labels
 from finetune_trainer.tasks.classification.metrics import classification_metrics

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from finetune_trainer.data.formats import json_files
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from jobs import write_lines
 from training import examples_of
 

@@ -7,7 +7,7 @@ import datasets
 import pandas as pd
 import pytest
 
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from jobs import questions, reviews, write_lines
 from training import examples_of
 

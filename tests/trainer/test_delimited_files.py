@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from training import examples_of
 
 ROWS = [("NA", "1"), ("007", "0"), ('café; "so", she said', "1"), ("two\nlines", "0"), ("null", "1"), ("None", "0")]

@@ -8,8 +8,8 @@ import pytest
 import transformers
 from transformers import AutoTokenizer
 
-from finetune_trainer.errors import InvalidInput
 from finetune_trainer.predict import Predictor
+from finetune_trainer.runtime.errors import InvalidInput
 from jobs import questions, reviews
 from shrunk_models import FAMILIES, OTHERS, shrink
 from training import predictions, recipe_for, run_here

@@ -15,8 +15,8 @@ from finetune_api.log_record import LogRecord
 from finetune_api.status import Progress
 from finetune_client.backend import LogLine
 from finetune_trainer.launcher.metrics import Gauges
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.token_rate import TokenRate
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.token_rate import TokenRate
 from jobs import reviews
 from script_runs import run_script
 from training import recipe_for, run_here
@@ -29,14 +29,14 @@ def parsed(exposition):
     return {family.name.removeprefix("finetune_trainer_"): family.samples[0].value for family in families}
 
 
-def scraped(mailbox, *, has_output=True):
-    return parsed(Gauges(mailbox, 1, has_output).exposition())
+def scraped(channel, *, has_output=True):
+    return parsed(Gauges(channel, 1, has_output).exposition())
 
 
 def test_a_recipe_counts_the_tokens_of_its_rows_and_no_padding(tmp_path, tiny):
     rows, scrapes = reviews(10), []
 
-    class Scraped(Mailbox):
+    class Scraped(WorkerChannel):
         def post_progress(self, progress):
             super().post_progress(progress)
             scrapes.append(scraped(self))
@@ -63,20 +63,20 @@ def test_the_rate_is_that_of_the_last_ten_steps_and_survives_a_new_count():
 
 
 def test_each_age_starts_anew_only_when_its_step_changes(tmp_path):
-    mailbox, day = Mailbox(tmp_path), 86400
+    channel, day = WorkerChannel(tmp_path), 86400
 
     def old_after(**changes):
         for path in tmp_path.iterdir():
             os.utime(path, (time.time() - 2 * day,) * 2)
-        mailbox.post_progress(Progress(total_steps=9, epoch=0, **changes))
-        return {name for name, value in scraped(mailbox).items() if name.endswith("age_seconds") and value > day}
+        channel.post_progress(Progress(total_steps=9, epoch=0, **changes))
+        return {name for name, value in scraped(channel).items() if name.endswith("age_seconds") and value > day}
 
-    assert scraped(mailbox).keys() == {"attempt", "uptime_seconds"}
+    assert scraped(channel).keys() == {"attempt", "uptime_seconds"}
     assert old_after(step=1) == set()
     assert old_after(step=1, loss=0.5) == {"step_age_seconds", "checkpoint_age_seconds"}
     assert old_after(step=2) == {"checkpoint_age_seconds"}
     assert old_after(step=2, checkpoint_step=2) == {"step_age_seconds"}
-    assert "checkpoint_age_seconds" not in scraped(mailbox, has_output=False)
+    assert "checkpoint_age_seconds" not in scraped(channel, has_output=False)
 
 
 def test_a_script_is_scraped_and_its_own_json_is_shown_as_it_is(tmp_path):
@@ -100,7 +100,7 @@ print(json.dumps({"level": "info", "message": page.read().decode()}))
 def test_warnings_and_tracebacks_are_one_object_each_without_credentials_and_are_shown_as_text():
     source = """\
 import os, warnings
-from finetune_trainer import logs
+from finetune_trainer.runtime import logs
 logs.start_logging("rank 3")
 warnings.warn("old")
 try:

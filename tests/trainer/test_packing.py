@@ -6,12 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from equivalence import CASES, assert_equal, packed_results, plain_results, relative_errors, rows_for, small_model
-from finetune_trainer.packed import attention, linear
-from finetune_trainer.packed.bands import form_bands
-from finetune_trainer.packed.choice import fastest_form
-from finetune_trainer.packed.dropout import dropout
-from finetune_trainer.packed.layout import Layout
-from finetune_trainer.packed.model import PackedModel
+from finetune_trainer.models.packing import attention, linear
+from finetune_trainer.models.packing.bands import form_bands
+from finetune_trainer.models.packing.choice import maybe_pack
+from finetune_trainer.models.packing.dropout import dropout
+from finetune_trainer.models.packing.layout import Layout
+from finetune_trainer.models.packing.model import PackedModel
 
 # Attention takes another way with dropout than without. At this rate it takes that way, and drops nothing.
 NEVER = 1e-30
@@ -21,7 +21,7 @@ NEVER = 1e-30
 @pytest.mark.parametrize(("family", "head"), CASES)
 def test_losses_and_gradients_are_those_of_transformers(family, head, rate):
     model = small_model(family, head, rate)
-    packed, rows = fastest_form(model), rows_for(model, head)
+    packed, rows = maybe_pack(model), rows_for(model, head)
     assert isinstance(packed, PackedModel)
     packed.expect_tokens_per_step(1 if rate else 1000)
     assert packed.twin.get_input_embeddings().sparse == bool(rate)
@@ -111,14 +111,14 @@ def test_the_call_of_the_gpu_kernel_fits_its_signature_and_has_a_gradient():
 )
 def test_other_models_are_padded_and_the_log_says_why(family, changes, reason, caplog):
     model = small_model(family, "classification", **changes)
-    assert fastest_form(model) is model
+    assert maybe_pack(model) is model
     assert f"Rows are padded, which is slower than packing them, because {reason}" in caplog.text
 
 
 def test_packing_can_be_turned_off(monkeypatch, caplog):
     monkeypatch.setenv("FINETUNE_PACKING", "off")
     model = small_model("bert", "answers")
-    assert fastest_form(model) is model
+    assert maybe_pack(model) is model
     assert "because FINETUNE_PACKING is off" in caplog.text
 
 
@@ -129,7 +129,7 @@ def test_packing_can_be_turned_off(monkeypatch, caplog):
 def test_a_model_whose_tokens_meet_outside_attention_is_found_out(change, reason, caplog):
     model = small_model("bert", "answers")
     model.bert.embeddings.register_forward_hook(lambda _, __, output: change(output))
-    assert fastest_form(model) is model
+    assert maybe_pack(model) is model
     assert reason in caplog.text
 
 
@@ -137,7 +137,7 @@ def test_a_window_that_no_longer_reaches_our_attention_is_found_out(monkeypatch,
     def attend_to_all(*vectors, **options):
         return attention.attend(*vectors, **options | {"reach": None})
 
-    monkeypatch.setattr("finetune_trainer.packed.model.attend", attend_to_all)
+    monkeypatch.setattr("finetune_trainer.models.packing.model.attend", attend_to_all)
     model = small_model("modernbert", "classification", local_attention=32)
-    assert fastest_form(model) is model
+    assert maybe_pack(model) is model
     assert "gives other results when packed" in caplog.text

@@ -5,8 +5,8 @@ import json
 import pytest
 import transformers
 
-from finetune_trainer.errors import InvalidInput
 from finetune_trainer.predict import Predictor
+from finetune_trainer.runtime.errors import InvalidInput
 from jobs import write_lines
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.question_answering.decoding import MAX_ANSWER_TOKENS, Span, best_span, choose
 from finetune_trainer.tasks.question_answering.examples import Question
 from finetune_trainer.tasks.question_answering.metrics import squad_metrics

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
 
 from finetune_client.cli import main
-from finetune_trainer.errors import Diverged, InvalidInput
 from finetune_trainer.predict import Predictor
+from finetune_trainer.runtime.errors import Diverged, InvalidInput
 from jobs import questions, reviews, write_lines
 from training import history, predictions, recipe_for, run_here, weights_digest
 

@@ -19,11 +19,11 @@ from transformers import AutoModel, AutoTokenizer
 from bucket_servers import s3_server
 from finetune_api.messages import Assignment, Fault, Outcome
 from finetune_api.status import Result
-from finetune_trainer.buckets.transfer import download_model, upload_file
-from finetune_trainer.mailbox import FOLDER_VARIABLE, Mailbox
+from finetune_trainer.runtime.channel import FOLDER_VARIABLE, WorkerChannel
+from finetune_trainer.storage.transfer import download_model, upload_file
 from finetune_trainer.tracking import process
 from finetune_trainer.tracking.delivery import PATIENCE_SECONDS, gives_up
-from finetune_trainer.tracking.desk import Desk, Ending, Order, State
+from finetune_trainer.tracking.desk import Desk, Ending, RunConfig, State
 from finetune_trainer.tracking.event_file import EventFile
 from finetune_trainer.tracking.mlflow_names import Names
 from finetune_trainer.tracking.points import Feed
@@ -90,16 +90,16 @@ def board(output):
     }
 
 
-def new_mailbox(folder):
-    mailbox = Mailbox(folder / uuid4().hex)
-    mailbox.folder.mkdir()
-    return mailbox
+def new_channel(folder):
+    channel = WorkerChannel(folder / uuid4().hex)
+    channel.folder.mkdir()
+    return channel
 
 
 def attempt(folder, tracking, **changes):
-    """The mailbox of an attempt whose tracker the test plays itself."""
-    mailbox = new_mailbox(folder)
-    order = Order(
+    """The channel of an attempt whose tracker the test plays itself."""
+    channel = new_channel(folder)
+    order = RunConfig(
         job="job",
         uid="uid",
         run_id=None,
@@ -110,8 +110,8 @@ def attempt(folder, tracking, **changes):
         recipe=None,
         script_parameters={},
     )
-    Desk.of(mailbox).post_order(order.replace(**changes))
-    return mailbox
+    Desk.of(channel).post_order(order.replace(**changes))
+    return channel
 
 
 def ending(state=State.FINISHED, **result):
@@ -121,11 +121,11 @@ def ending(state=State.FINISHED, **result):
 @contextlib.contextmanager
 def tracked(folder, tracking, output=None, **variables):
     """With the tracker's own process."""
-    mailbox = new_mailbox(folder)
+    channel = new_channel(folder)
     given = {"FINETUNE_JOB": "job", "FINETUNE_ATTEMPT": "1", "WORLD_SIZE": "1"}
     given |= {"FINETUNE_OUTPUT": output or str(folder / "out"), **variables}
-    with mock.patch.dict(os.environ, given), process.tracking(mailbox, Assignment(tracking=tracking), {}) as finish:
-        yield mailbox, finish
+    with mock.patch.dict(os.environ, given), process.tracking(channel, Assignment(tracking=tracking), {}) as finish:
+        yield channel, finish
 
 
 def trackers():
@@ -236,9 +236,9 @@ def test_a_server_that_is_down_and_then_answers_errors_is_named_once_and_caught_
         return request.forward()
 
     gate.answer = answer
-    with tracked(tmp_path, unreachable.tracking) as (mailbox, finish):
+    with tracked(tmp_path, unreachable.tracking) as (channel, finish):
         for step in range(300):
-            mailbox.post_metrics(step, {"loss": step})
+            channel.post_metrics(step, {"loss": step})
         eventually(lambda: "fails" in log(), 300)
         gate.open()
         eventually(lambda: "caught up" in log(), 300)
@@ -265,8 +265,8 @@ def test_a_hang_holds_up_neither_tensorboard_nor_the_end(experiment, tmp_path, c
     monkeypatch.setattr(process, "RESTART_SECONDS", 0.1)
     monkeypatch.setattr(process, "IDLE_SECONDS", 0.2)
     experiment.gate.answer = lambda request: experiment.gate.closed.wait() and None
-    with tracked(tmp_path, experiment.tracking | {"tensorboard": True}) as (mailbox, finish):
-        mailbox.post_metrics(1, {"loss": 2})
+    with tracked(tmp_path, experiment.tracking | {"tensorboard": True}) as (channel, finish):
+        channel.post_metrics(1, {"loss": 2})
         eventually(lambda: board(tmp_path / "out") == {"loss": [(1, 2)]}, 300)
         (tracker,) = trackers()
         assert not any("torch" in mapped.path for mapped in tracker.memory_maps())
@@ -287,10 +287,10 @@ def test_a_missing_extra_is_one_warning_that_names_it(unreachable, tmp_path, cap
 
 @pytest.mark.parametrize("tracking", [None, {}, {"tensorboard": False}])
 def test_without_tracking_nothing_is_started(tracking, tmp_path):
-    with tracked(tmp_path, tracking) as (mailbox, finish):
+    with tracked(tmp_path, tracking) as (channel, finish):
         assert not trackers()
         finish(Outcome(), False)
-    assert not any(mailbox.folder.iterdir())
+    assert not any(channel.folder.iterdir())
 
 
 @pytest.mark.parametrize("is_late", [False, True], ids=["answer lost", "carried out after the retry"])
@@ -303,9 +303,9 @@ def test_a_request_for_a_run_that_gets_no_answer_leaves_one_run(is_late, experim
         return request.forward()
 
     experiment.gate.answer = answer
-    mailbox = attempt(tmp_path, experiment.tracking)
-    mailbox.post_metrics(1, {"loss": 2})
-    run = MlflowRun(mailbox)
+    channel = attempt(tmp_path, experiment.tracking)
+    channel.post_metrics(1, {"loss": 2})
+    run = MlflowRun(channel)
     with pytest.raises(MlflowException):
         run.catch_up()
     if is_late:
@@ -377,12 +377,12 @@ def test_with_a_bucket_the_event_file_goes_there_and_the_model_comes_from_there(
     (tmp_path / "weights").write_text("trained")
     with s3_server(tmp_path / "s3") as s3, mock.patch.dict(os.environ, s3.environment):
         upload_file(tmp_path / "weights", f"{s3.url}/out/model/weights")
-        mailbox = attempt(tmp_path, experiment.tracking, output=f"{s3.url}/out/")
-        destinations = EventFile(mailbox), MlflowRun(mailbox)
-        mailbox.post_metrics(1, {"loss": 3})
+        channel = attempt(tmp_path, experiment.tracking, output=f"{s3.url}/out/")
+        destinations = EventFile(channel), MlflowRun(channel)
+        channel.post_metrics(1, {"loss": 3})
         for destination in destinations:
             destination.catch_up()
-        mailbox.post_metrics(2, {"loss": 2})
+        channel.post_metrics(2, {"loss": 2})
         for destination in destinations:
             destination.finish(ending(model=f"{s3.url}/out/model"))
         download_model(f"{s3.url}/out/tensorboard", tmp_path / "copy/tensorboard")
@@ -393,27 +393,27 @@ def test_with_a_bucket_the_event_file_goes_there_and_the_model_comes_from_there(
 
 
 def test_an_event_file_is_completed_once_its_folder_can_be_written(tmp_path):
-    mailbox = attempt(tmp_path, {"tensorboard": True})
-    events = EventFile(mailbox)
+    channel = attempt(tmp_path, {"tensorboard": True})
+    events = EventFile(channel)
     (tmp_path / "out").touch()
-    mailbox.post_metrics(1, {"loss": 1})
+    channel.post_metrics(1, {"loss": 1})
     with pytest.raises(NotADirectoryError):
         events.catch_up()
     (tmp_path / "out").unlink()
     events.catch_up()
     (written,) = (tmp_path / "out/tensorboard").iterdir()
     os.truncate(written, written.stat().st_size - 5)  # as a full disk leaves it
-    mailbox.post_metrics(2, {"loss": 1e300})
+    channel.post_metrics(2, {"loss": 1e300})
     events.finish(ending(metrics={"loss": 1}, step=1))
     assert board(tmp_path / "out") == {"loss": [(1, 1), (2, math.inf)], "final/loss": [(1, 1)]}
 
 
 def test_a_line_is_read_once_it_is_whole_and_one_that_no_tracker_takes_is_passed_over(tmp_path):
-    mailbox = Mailbox(tmp_path)
-    feed = Feed(mailbox.metrics_file)
+    channel = WorkerChannel(tmp_path)
+    feed = Feed(channel.metrics_file)
     line = json.dumps({"step": 7, "time": 0, "metrics": {"\udc80": 1}}) + "\n"
-    mailbox.post_metrics(2**63, {"loss": 1})
-    with mailbox.metrics_file.open("a", buffering=1) as file:
+    channel.post_metrics(2**63, {"loss": 1})
+    with channel.metrics_file.open("a", buffering=1) as file:
         file.write(f'{{"step": 1, "ti\n{line[:9]}')
         assert list(feed.batches()) == []
         file.write(line[9:])

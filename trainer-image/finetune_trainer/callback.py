@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from finetune_trainer.pulse import heart
+from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.script import reporting
 
 __all__ = ["FineTuneCallback"]
@@ -36,7 +36,7 @@ class FineTuneCallback(TrainerCallback):
     def on_prediction_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        heart.beat()
+        heartbeat.beat()
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         numbers = _numbers(given.get("logs") or {})

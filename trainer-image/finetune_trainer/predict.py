@@ -10,17 +10,17 @@ import torch
 
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
-from finetune_trainer import models
 from finetune_trainer.data import bucket_data
 from finetune_trainer.data.columns import ID, Wanted
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.data.reader import BadValue, as_text, well_formed
 from finetune_trainer.data.store import chunks
 from finetune_trainer.data.values import ValueReader, Values
-from finetune_trainer.errors import InvalidInput
-from finetune_trainer.output.plain_model import guess_settings
-from finetune_trainer.output.settings_file import read_settings
-from finetune_trainer.packed.choice import fastest_form
+from finetune_trainer.export.settings_file import read_settings
+from finetune_trainer.models import loading as models
+from finetune_trainer.models.packing.choice import maybe_pack
+from finetune_trainer.models.plain_model import guess_settings
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import TASKS
 from finetune_trainer.tasks.task import AnyTask
 from finetune_trainer.training.evaluation import score_rows
@@ -45,7 +45,7 @@ class Predictor:
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
                 "A model of a class of your own needs that class to load it."
             )
-        self._model = fastest_form(loaded.model)
+        self._model = maybe_pack(loaded.model)
 
     def for_inputs(self, inputs: Mapping[str, str]) -> JsonObject:
         """`inputs` has the keys of `data.columns`, such as `text`, or `question` and `context`."""

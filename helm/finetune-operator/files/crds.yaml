@@ -632,7 +632,16 @@ spec:
                 maxLength: 1024
                 minLength: 1
                 type: string
-                description: A folder on a volume, or a bucket URL, for the model and checkpoints. Without it nothing is kept or resumed.
+                description: A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one.
+              ifOutputExists:
+                enum:
+                - Fail
+                - Overwrite
+                type: string
+                description: 'When `output` holds a run with other settings: `Fail` (if unset), or `Overwrite` what that run wrote.'
+              discardOutput:
+                type: boolean
+                description: Lets a recipe train with no `output`. The model is then thrown away, and a restart begins at step 0.
               tracking:
                 properties:
                   tensorboard:

@@ -38,7 +38,7 @@ _NEEDS_NO_NEW_PODS = {
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ResolvedPodSpec:
     runtime: RecordedRuntime
     template: JsonObject
     accelerator: str | None
@@ -53,12 +53,12 @@ def spec_digest(spec: JobSpec) -> str:
     return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:12]
 
 
-def draw_blueprint(
+def resolve_pod_spec(
     spec: JobSpec,
     runtimes: Sequence[FineTuneRuntime],
     recorded: RecordedRuntime | None,
     policy: Policy | None,
-) -> Blueprint:
+) -> ResolvedPodSpec:
     """Raises Blocked if there can be no pods. There is no policy where nodes are the user's processes."""
     _check_size(spec)
     runtime = choose_runtime(spec, runtimes, recorded)
@@ -84,7 +84,7 @@ def draw_blueprint(
         raise Blocked(INVALID_SPEC, f"spec.resources.limits needs {accelerator} for the runtime {runtime.name}.")
     if accelerator and processes > devices:
         raise Blocked(INVALID_SPEC, f"spec.processesPerNode is {processes}, but a node has {devices} of {accelerator}.")
-    return Blueprint(runtime, template, accelerator, devices or processes, processes, runtime_spec.launcher)
+    return ResolvedPodSpec(runtime, template, accelerator, devices or processes, processes, runtime_spec.launcher)
 
 
 def _check_size(spec: JobSpec) -> None:

@@ -33,6 +33,7 @@ def node_environment(
         accelerator=accelerator,
         job_uid=job.metadata.uid,
         run_id=job.spec.run_id,
+        if_output_exists=job.spec.if_output_exists,
         startup_deadline_seconds=job.spec.startup_deadline_seconds,
         stall_timeout_seconds=job.spec.stall_timeout_seconds,
     )

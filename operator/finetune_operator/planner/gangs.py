@@ -6,7 +6,7 @@ from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject
 from finetune_api.runtime import GangScheduling
 from finetune_api.status import Attempt, JobStatus
-from finetune_operator.planner.blueprint import Blueprint
+from finetune_operator.planner.blueprint import ResolvedPodSpec
 from finetune_operator.planner.naming import group_name
 from finetune_operator.planner.observation import Observation, PodGroup
 
@@ -30,11 +30,11 @@ DIALECTS: dict[GangScheduling, Dialect] = {
 _VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
 
-def kind_for(blueprint: Blueprint) -> GangScheduling | None:
+def kind_for(blueprint: ResolvedPodSpec) -> GangScheduling | None:
     return blueprint.runtime.spec.get("gangScheduling")
 
 
-def pod_layer(job: FineTuneJob, blueprint: Blueprint, attempt: int) -> JsonObject:
+def pod_layer(job: FineTuneJob, blueprint: ResolvedPodSpec, attempt: int) -> JsonObject:
     kind = kind_for(blueprint)
     if kind is None:
         return {}
@@ -45,7 +45,7 @@ def pod_layer(job: FineTuneJob, blueprint: Blueprint, attempt: int) -> JsonObjec
     }
 
 
-def group_spec(job: FineTuneJob, blueprint: Blueprint) -> JsonObject:
+def group_spec(job: FineTuneJob, blueprint: ResolvedPodSpec) -> JsonObject:
     template = blueprint.template
     spec: JsonObject = {"minMember": job.spec.nodes}
     if kind_for(blueprint) == "volcano":  # which takes these two from the group, and not from its pods

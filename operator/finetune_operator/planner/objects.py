@@ -4,7 +4,7 @@ from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject
 from finetune_api.script import Script
 from finetune_operator.planner import gangs, kueue
-from finetune_operator.planner.blueprint import Blueprint
+from finetune_operator.planner.blueprint import ResolvedPodSpec
 from finetune_operator.planner.environment import as_literal, node_environment
 from finetune_operator.planner.merge import merge
 from finetune_operator.planner.naming import group_name, pod_name, service_name
@@ -29,7 +29,7 @@ def build_service(job: FineTuneJob) -> JsonObject:
     }
 
 
-def build_pod_group(job: FineTuneJob, blueprint: Blueprint, attempt: int) -> JsonObject | None:
+def build_pod_group(job: FineTuneJob, blueprint: ResolvedPodSpec, attempt: int) -> JsonObject | None:
     kind = gangs.kind_for(blueprint)
     if kind is None:
         return None
@@ -41,7 +41,7 @@ def build_pod_group(job: FineTuneJob, blueprint: Blueprint, attempt: int) -> Jso
     }
 
 
-def build_pod(job: FineTuneJob, blueprint: Blueprint, attempt: int, node: int) -> JsonObject:
+def build_pod(job: FineTuneJob, blueprint: ResolvedPodSpec, attempt: int, node: int) -> JsonObject:
     name = pod_name(job, attempt, node)
     trainer = {
         "name": names.TRAINER_CONTAINER,
@@ -85,7 +85,7 @@ def build_pod(job: FineTuneJob, blueprint: Blueprint, attempt: int, node: int) -
     )
 
 
-def _start(script: Script | None, blueprint: Blueprint) -> JsonObject:
+def _start(script: Script | None, blueprint: ResolvedPodSpec) -> JsonObject:
     if script is None or blueprint.launcher != "none":
         return {"command": _LAUNCHER}
     words = [*(script.command or []), *(script.args or [])]

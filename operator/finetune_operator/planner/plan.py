@@ -9,7 +9,7 @@ from finetune_api.base import JsonObject
 from finetune_api.status import Attempt, JobStatus, Result
 from finetune_operator.planner import deadlines, gangs, kueue, reasons, retries, transitions
 from finetune_operator.planner.actions import Manifests, Plan
-from finetune_operator.planner.blueprint import Blueprint, draw_blueprint, spec_digest
+from finetune_operator.planner.blueprint import ResolvedPodSpec, resolve_pod_spec, spec_digest
 from finetune_operator.planner.cleanup import earliest, old_pods, release, wind_down
 from finetune_operator.planner.diagnosis import Cause, late_node, root_cause
 from finetune_operator.planner.events import events_for
@@ -40,7 +40,7 @@ class _Pass:
     seen: Observation
     policy: Policy | None
     now: datetime
-    drawn: Blueprint | None = None
+    drawn: ResolvedPodSpec | None = None
     """That of an attempt which begins in this pass."""
 
     def decide(self, status: JobStatus) -> Plan:
@@ -219,8 +219,8 @@ class _Pass:
         status = transitions.with_phase(status, "Complete", reasons.SUCCEEDED, message, self.now)
         return wind_down(status, self.seen, self.now)
 
-    def _blueprint(self, status: JobStatus) -> Blueprint | Blocked:
+    def _blueprint(self, status: JobStatus) -> ResolvedPodSpec | Blocked:
         try:
-            return draw_blueprint(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
+            return resolve_pod_spec(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
         except Blocked as blocked:
             return blocked

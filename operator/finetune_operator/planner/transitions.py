@@ -8,7 +8,7 @@ from finetune_api import FineTuneJob
 from finetune_api.messages import printable
 from finetune_api.status import Attempt, Condition, JobStatus, NodeStatus, Phase, Progress
 from finetune_operator.planner import gangs, reasons
-from finetune_operator.planner.blueprint import Blueprint, spec_digest
+from finetune_operator.planner.blueprint import ResolvedPodSpec, spec_digest
 from finetune_operator.planner.naming import node_name, pod_name
 from finetune_operator.planner.observation import Pod
 
@@ -75,7 +75,7 @@ def new_run(status: JobStatus, run_id: str | None, now: datetime) -> JobStatus:
     return waiting(fresh, reasons.RUN_ID_CHANGED, message, now) if status.conditions else fresh
 
 
-def begin_attempt(status: JobStatus, job: FineTuneJob, blueprint: Blueprint, now: datetime) -> JobStatus:
+def begin_attempt(status: JobStatus, job: FineTuneJob, blueprint: ResolvedPodSpec, now: datetime) -> JobStatus:
     attempt = Attempt(
         number=status.attempts[-1].number + 1 if status.attempts else 1,
         nodes=job.spec.nodes,

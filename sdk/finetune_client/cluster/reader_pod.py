@@ -6,8 +6,7 @@ from finetune_api.runtime import RuntimeSpec
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.errors import Unusable
 from finetune_client.views import Job
-from finetune_operator.planner.template import job_template, trainer_of
-from finetune_operator.planner.volumes import mount_of
+from finetune_operator.planning import job_template, mount_of, trainer_of
 
 CONTAINER = "reader"
 # Ends the pod if the client is killed before it can.

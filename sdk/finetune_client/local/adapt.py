@@ -12,8 +12,7 @@ from finetune_api.job import JobSpec
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.errors import Unusable
 from finetune_client.job_file import JobFile
-from finetune_operator.planner.blueprint import draw_blueprint
-from finetune_operator.planner.reasons import Blocked
+from finetune_operator.planning import Blocked, resolve_pod_spec
 
 MAX_PROCESSES = 64
 
@@ -60,7 +59,7 @@ def adapt(
     written.pop("suspend", None)  # nothing could ever resume it
     try:
         job = parse(FineTuneJob, document)
-        blueprint = draw_blueprint(job.spec, file.runtimes, None, None)
+        blueprint = resolve_pod_spec(job.spec, file.runtimes, None, None)
     except (InvalidResource, Blocked) as error:
         raise Unusable(f"{file.name}: {error}") from None
     if (count := spec.nodes * blueprint.processes) > MAX_PROCESSES:

@@ -10,7 +10,7 @@ from finetune_client.backend import LogLine
 from finetune_client.local.log_file import LogFile
 from finetune_client.local.run import run_locally
 from finetune_client.views import Job
-from finetune_operator.planner import reasons, transitions
+from finetune_operator.planning import reasons, transitions
 
 
 class _Deleted(Exception):

@@ -18,9 +18,7 @@ from finetune_client.backend import LogLine
 from finetune_client.installation import require_trainer
 from finetune_client.local.environment import LOOPBACK, Placement
 from finetune_client.local.process_pod import ProcessPod
-from finetune_operator.planner.blueprint import draw_blueprint
-from finetune_operator.planner.observation import Observation, Pod, Report
-from finetune_operator.planner.plan import plan
+from finetune_operator.planning import Observation, Pod, Report, plan, resolve_pod_spec
 
 _TICK_SECONDS = 0.25
 
@@ -34,7 +32,7 @@ class Watcher(Protocol):
 
 
 def require_launcher(job: FineTuneJob, runtimes: Sequence[FineTuneRuntime], user: str) -> None:
-    if draw_blueprint(job.spec, runtimes, None, None).launcher == "torchrun":
+    if resolve_pod_spec(job.spec, runtimes, None, None).launcher == "torchrun":
         require_trainer(user)
 
 

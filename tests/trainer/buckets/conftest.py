@@ -3,7 +3,7 @@ from uuid import uuid4
 import pytest
 
 from bucket_servers import azure_server, gcs_server, s3_server
-from finetune_trainer.buckets.bucket import Bucket
+from finetune_trainer.storage.bucket import Bucket
 
 
 @pytest.fixture(scope="session")

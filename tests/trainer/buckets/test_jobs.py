@@ -12,13 +12,13 @@ from bucket_files import fetched, files_in, on, on_every_kind, put
 from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
 from finetune_trainer.data import bucket_data
-from finetune_trainer.errors import Fenced, InvalidInput, Stopped
-from finetune_trainer.mailbox import Mailbox
 from finetune_trainer.predict import Predictor
-from finetune_trainer.run_recipe import Order, run_recipe
-from finetune_trainer.storage import claim
-from finetune_trainer.storage.claim import Claim, Marker, Writer
-from finetune_trainer.training.world import World
+from finetune_trainer.run_recipe import RunConfig, run_recipe
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.distributed import World
+from finetune_trainer.runtime.errors import Fenced, InvalidInput, Stopped
+from finetune_trainer.storage import lock as claim
+from finetune_trainer.storage.lock import Marker, OutputLock, Writer
 from jobs import reviews
 from local_runs import job_file, started, workers
 from training import checkpoints, history, run_here, weights_digest
@@ -43,21 +43,21 @@ def recipe_in(bucket, **training):
     return {"task": "text-classification", "model": model, "data": data, "training": SETTINGS | training}
 
 
-def run_into(output, folder, recipe, at_checkpoint=lambda mailbox, step: None):
-    class Watched(Mailbox):
+def run_into(output, folder, recipe, at_checkpoint=lambda channel, step: None):
+    class Watched(WorkerChannel):
         def post_progress(self, progress):
             at_checkpoint(self, progress.checkpoint_step)
 
-    mailbox = Watched(folder / uuid4().hex)
-    mailbox.folder.mkdir()
-    order = Order(parse(Recipe, recipe), str(output), Writer(job="job", uid=uuid4().hex, attempt=1))
-    run_recipe(order, World(0, 1, torch.device("cpu")), mailbox)
-    return mailbox.result()
+    channel = Watched(folder / uuid4().hex)
+    channel.folder.mkdir()
+    order = RunConfig(parse(Recipe, recipe), str(output), Writer(job="job", uid=uuid4().hex, attempt=1))
+    run_recipe(order, World(0, 1, torch.device("cpu")), channel)
+    return channel.result()
 
 
 def run_until(step, output, folder, recipe):
     with pytest.raises(Stopped):
-        run_into(output, folder, recipe, lambda mailbox, saved: saved == step and mailbox.request_stop())
+        run_into(output, folder, recipe, lambda channel, saved: saved == step and channel.request_stop())
 
 
 def manifests(output):
@@ -65,7 +65,7 @@ def manifests(output):
 
 
 def held(output, uid="a", attempt=1):
-    return Claim(output, Writer(job=f"job-{uid}", uid=uid, attempt=attempt)).held(lambda: False)
+    return OutputLock(output, Writer(job=f"job-{uid}", uid=uid, attempt=attempt)).held(lambda: False)
 
 
 @on_every_kind
@@ -74,8 +74,8 @@ def test_a_stopped_job_ends_as_an_unbroken_one_on_a_volume(bucket, tmp_path, cap
     run_here(tmp_path, recipe, "unbroken")
     run_until(2, output, tmp_path, recipe)
 
-    def check_the_disk(mailbox, step):
-        assert len(list(mailbox.folder.rglob("optimizer.safetensors"))) <= 1
+    def check_the_disk(channel, step):
+        assert len(list(channel.folder.rglob("optimizer.safetensors"))) <= 1
 
     assert run_into(output, tmp_path, recipe, check_the_disk).model == f"{output}/model"
     assert f"Resuming from step 3, in {output}/checkpoints/step-00000003-" in caplog.text

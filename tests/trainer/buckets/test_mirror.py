@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 from bucket_files import Killed, dying_after, files_in, fill, on, on_every_kind, put
-from finetune_trainer.buckets.mirror import Mirror
-from finetune_trainer.buckets.transfer import download_model
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.storage.sync import Mirror
+from finetune_trainer.storage.transfer import download_model
 
 OLD = {"runs/checkpoint-1/weights": b"1", "model/config.json": b"old", "model/weights": b"old"}
 NEW = {

@@ -15,14 +15,14 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from bucket_files import Killed, dying_after, files_in, fill, on, on_every_kind, put
-from finetune_trainer.buckets import retries
-from finetune_trainer.buckets.bucket import Bucket
-from finetune_trainer.buckets.mirror import Mirror
-from finetune_trainer.buckets.providers.gcs import find_credentials
-from finetune_trainer.buckets.transfer import download_file, download_model, upload_file
-from finetune_trainer.errors import InvalidInput, StorageFailed
-from finetune_trainer.output import bucket_export
-from finetune_trainer.pulse import heart
+from finetune_trainer.export import bucket_export
+from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
+from finetune_trainer.runtime.heartbeat import heartbeat
+from finetune_trainer.storage import retries
+from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.providers.gcs import find_credentials
+from finetune_trainer.storage.sync import Mirror
+from finetune_trainer.storage.transfer import download_file, download_model, upload_file
 from waiting import eventually
 
 CONFIG = {"config.json": b'{"model_type": "bert"}'}
@@ -87,7 +87,7 @@ def test_a_google_key_is_read_from_its_variable(monkeypatch):
 def test_a_missing_extra_is_named_and_torch_is_not_needed():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['google', 'torch', 'pyarrow']))\n"
-        "from finetune_trainer.buckets import mirror, transfer\n"
+        "from finetune_trainer.storage import sync, transfer\n"
         "transfer.download_model('gs://bucket/model', None)"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -176,7 +176,7 @@ def test_an_export_that_is_cut_short_anywhere_never_looks_whole(bucket, tmp_path
 def test_a_transfer_outlasts_an_outage(server, bucket, tmp_path, caplog):
     """test_jobs.py has S3's."""
     server.stop()
-    beaten_at = heart._last_beat
+    beaten_at = heartbeat._last_beat
     with ThreadPoolExecutor() as pool:
         try:
             upload = pool.submit(upload_file, fill(tmp_path, {"a": b"1"}) / "a", f"{bucket}/a")
@@ -185,17 +185,17 @@ def test_a_transfer_outlasts_an_outage(server, bucket, tmp_path, caplog):
             server.start()
         upload.result()
     assert bucket.read("a") == b"1"
-    assert heart._last_beat == beaten_at, "a tracker's thread must not hide that the rank hangs"
+    assert heartbeat._last_beat == beaten_at, "a tracker's thread must not hide that the rank hangs"
 
 
 @on("gcs")
 def test_waiting_is_no_stall_and_has_an_end(server, bucket, monkeypatch):
     monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.001)
-    beaten_at = heart._last_beat
+    beaten_at = heartbeat._last_beat
     server.stop()
     try:
         with pytest.raises(StorageFailed, match=rf"could not list {bucket} in \d+ s of trying: .*refused"):
             bucket.list()
     finally:
         server.start()
-    assert heart._last_beat > beaten_at
+    assert heartbeat._last_beat > beaten_at

@@ -4,7 +4,7 @@ import json
 
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
-from finetune_trainer.preparation import Prepared
+from finetune_trainer.training.preparation import Prepared
 
 _SETTINGS = {
     "global_batch_size",

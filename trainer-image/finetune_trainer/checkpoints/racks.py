@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune_trainer.buckets.bucket import Bucket
-from finetune_trainer.buckets.retries import NotFound
-from finetune_trainer.storage import sealed
+from finetune_trainer.storage import manifest as sealed
+from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.retries import NotFound
 from finetune_trainer.storage.writing import writing
 
 

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune_trainer.buckets.bucket import Bucket
 from finetune_trainer.data import locations
-from finetune_trainer.errors import InvalidInput, StorageFailed
+from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
+from finetune_trainer.storage.bucket import Bucket
 
 log = logging.getLogger(__name__)
 

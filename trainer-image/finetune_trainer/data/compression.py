@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zip")
 _ZIP = b"PK\x03\x04"

@@ -16,7 +16,7 @@ from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect
 from finetune_trainer.data.store import Indices, Store, T
 from finetune_trainer.data.tally import Tally
 from finetune_trainer.data.values import ValueReader, Values
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from finetune_trainer import hub
 from finetune_trainer.data.locations import Purpose, choose_split
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.storage import hub
 from finetune_trainer.storage.cache import Cache
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from finetune_trainer.data.formats import format_of
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from finetune_trainer.pulse import heart
+from finetune_trainer.runtime.heartbeat import heartbeat
 
 Indices = npt.NDArray[np.int64]
 CHUNK = 1024
@@ -93,5 +93,5 @@ Item = TypeVar("Item")
 def chunks(items: Iterable[Item]) -> Iterator[Sequence[Item]]:
     iterator = iter(items)
     while chunk := list(itertools.islice(iterator, CHUNK)):
-        heart.beat()
+        heartbeat.beat()
         yield chunk

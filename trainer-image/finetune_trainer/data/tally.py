@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 
 from finetune_trainer.data.reader import Skip, Suspect
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from finetune_trainer.data.columns import ID, Wanted, normalised
 from finetune_trainer.data.formats import read_table
 from finetune_trainer.data.reader import well_formed
 from finetune_trainer.data.record import Record
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 _RECORDS_FOR_COLUMNS = 1000
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import WorkerChannel
 
 PATH = "/metrics"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -15,7 +15,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 @dataclass(frozen=True)
 class Gauges:
-    mailbox: Mailbox
+    channel: WorkerChannel
     attempt: int
     has_output: bool
     started: float = field(default_factory=time.monotonic)
@@ -26,19 +26,19 @@ class Gauges:
         return "".join(f"# HELP {name} {text}\n# TYPE {name} gauge\n{name} {value}\n" for name, value, text in known)
 
     def _read(self) -> Iterator[tuple[str, float | None, str]]:
-        mailbox = self.mailbox
+        channel = self.channel
         yield "attempt", self.attempt, "The number of this attempt."
         yield "uptime_seconds", time.monotonic() - self.started, "The time since the launcher started."
-        if not (progress := mailbox.progress().progress):
+        if not (progress := channel.progress().progress):
             return
         yield "step", progress.step, "Optimizer steps done."
         yield "total_steps", progress.total_steps or None, "Optimizer steps in all."
-        yield "step_age_seconds", mailbox.seconds_since_step(), "The time since the step last changed."
+        yield "step_age_seconds", channel.seconds_since_step(), "The time since the step last changed."
         yield "remaining_seconds", progress.eta_seconds, "The training time that is left."
         yield "epoch", progress.epoch, "Passes over the data so far."
         yield "loss", progress.loss, "The recent training loss."
         yield "examples_per_second", progress.examples_per_second, "The attempt's mean speed, over all nodes."
-        yield "tokens_per_second", mailbox.token_rate(), "The speed of the last 10 steps, over all nodes."
+        yield "tokens_per_second", channel.token_rate(), "The speed of the last 10 steps, over all nodes."
         yield "checkpoint_step", progress.checkpoint_step, "The step of the latest checkpoint."
         if self.has_output:
-            yield "checkpoint_age_seconds", mailbox.seconds_since_checkpoint(), "The time that a crash would lose."
+            yield "checkpoint_age_seconds", channel.seconds_since_checkpoint(), "The time that a crash would lose."

@@ -11,15 +11,15 @@ from typing import Any
 
 from finetune_api.names import PROGRESS_PATH
 from finetune_trainer.launcher import metrics
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import WorkerChannel
 
 
 @contextmanager
-def serving_progress(mailbox: Mailbox, gauges: metrics.Gauges, host: str, port: int) -> Iterator[None]:
+def serving_progress(channel: WorkerChannel, gauges: metrics.Gauges, host: str, port: int) -> Iterator[None]:
     """An empty host stands for every address, of IPv4 and IPv6 alike."""
     dual_stack = not host and socket.has_dualstack_ipv6()
     pages: dict[str, tuple[str, Callable[[], str]]] = {
-        PROGRESS_PATH: ("application/json", lambda: mailbox.progress().encode()),
+        PROGRESS_PATH: ("application/json", lambda: channel.progress().encode()),
         metrics.PATH: (metrics.CONTENT_TYPE, gauges.exposition),
     }
 

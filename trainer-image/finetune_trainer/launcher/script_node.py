@@ -16,11 +16,11 @@ from finetune_api import messages
 from finetune_api.names import PARENT_PID_VARIABLE
 from finetune_api.script import Script
 from finetune_api.status import Result
-from finetune_trainer.faults import explain
 from finetune_trainer.launcher.stalls import Limits
 from finetune_trainer.launcher.torchrun_process import TICK_SECONDS, StopRequest, exit_code, start_torchrun
 from finetune_trainer.launcher.watchdog import Watchdog
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.faults import explain
 from finetune_trainer.script import packages
 from finetune_trainer.script.output import Output
 from finetune_trainer.script.reporting import OUTPUT_FOLDER_VARIABLE
@@ -33,13 +33,13 @@ _RANK_MODULE = "finetune_trainer.script.rank"
 
 
 class ScriptNode:
-    def __init__(self, script: Script, mailbox: Mailbox, limits: Limits, stop: StopRequest) -> None:
+    def __init__(self, script: Script, channel: WorkerChannel, limits: Limits, stop: StopRequest) -> None:
         self._script = script
-        self._mailbox = mailbox
+        self._channel = channel
         self._limits = limits
         self._stop = stop
-        self._output = Output(os.environ.get("FINETUNE_OUTPUT", ""), mailbox.folder)
-        self._watchdog = Watchdog(mailbox, limits, is_script=True)
+        self._output = Output(os.environ.get("FINETUNE_OUTPUT", ""), channel.folder)
+        self._watchdog = Watchdog(channel, limits, is_script=True)
 
     def run(self, environment: Mapping[str, str], *, under_torchrun: bool) -> int:
         try:
@@ -48,22 +48,22 @@ class ScriptNode:
                 return 1
             code = self._run_ranks(invocation, {**environment, OUTPUT_FOLDER_VARIABLE: str(self._output.folder)})
             # A script that exits with 0 after it was told to stop has saved its work, and has not finished it.
-            code = code or int(self._mailbox.is_stop_requested())
+            code = code or int(self._channel.is_stop_requested())
             # A script that was cut short may have left half a checkpoint, which must not follow a whole one.
-            if os.environ["RANK"] == "0" and not (code and self._mailbox.has_checkpointed()):
+            if os.environ["RANK"] == "0" and not (code and self._channel.has_checkpointed()):
                 self._output.upload()
                 if code == 0:
-                    result = self._mailbox.result() or Result()
-                    self._mailbox.post_result(result.replace(model=self._output.model))
+                    result = self._channel.result() or Result()
+                    self._channel.post_result(result.replace(model=self._output.model))
         except Exception as error:
             reason, message = explain(error, "the launcher")
             log.error(message)
-            self._mailbox.post_fault("launcher", reason, message)
+            self._channel.post_fault("launcher", reason, message)
             return 1
         return code
 
     def _set_up(self, under_torchrun: bool) -> Invocation:
-        script, scratch = self._script, self._mailbox.folder
+        script, scratch = self._script, self._channel.folder
         write_code(script, scratch / "code")
         self._output.open()
         overlay = packages.install(script.packages, scratch / "packages", scratch / "code") if script.packages else None
@@ -79,13 +79,13 @@ class ScriptNode:
                     f"the packages and the output were not ready within {self._limits.startup_seconds} s. "
                     "If they only need longer, raise startupDeadlineSeconds."
                 )
-                self._mailbox.post_fault("launcher", messages.STARTUP_DEADLINE_EXCEEDED, message)
+                self._channel.post_fault("launcher", messages.STARTUP_DEADLINE_EXCEEDED, message)
                 break
         return None
 
     def _run_ranks(self, invocation: Invocation, environment: dict[str, str]) -> int:
-        mailbox = self._mailbox
-        invocation.write(mailbox.folder)
+        channel = self._channel
+        invocation.write(channel.folder)
         if invocation.is_for_each_process:
             process = start_torchrun(_RANK_MODULE, environment)
         else:
@@ -94,10 +94,10 @@ class ScriptNode:
         told: set[int] = set()
         upload: Future[None] | None = None
         while process.poll() is None:
-            groups = mailbox.groups()
+            groups = channel.groups()
             if self._stop:
-                mailbox.request_stop()
-                if not mailbox.is_training():  # such a script asks whether to stop
+                channel.request_stop()
+                if not channel.is_training():  # such a script asks whether to stop
                     _signal(groups - told, signal.SIGTERM)
                     told |= groups
             if self._stop and not any(map(_is_alive, groups)):
@@ -105,10 +105,10 @@ class ScriptNode:
             elif self._watchdog.has_stalled():
                 process.kill()
                 self._watchdog.kill_ranks()  # those that a command starts can have groups of their own
-            if (upload is None or upload.done()) and mailbox.is_upload_requested():
+            if (upload is None or upload.done()) and channel.is_upload_requested():
                 upload = _in_background(self._upload_checkpoint)
             time.sleep(TICK_SECONDS)
-        _signal(mailbox.groups(), signal.SIGKILL)
+        _signal(channel.groups(), signal.SIGKILL)
         if upload:
             upload.result()
         return exit_code(process.returncode)
@@ -118,9 +118,9 @@ class ScriptNode:
             self._output.upload()
         except Exception as error:
             log.warning("The checkpoint is on this node only. %s", explain(error, "The upload")[1])
-            self._mailbox.answer_upload(is_behind=True)
+            self._channel.answer_upload(is_behind=True)
         else:
-            self._mailbox.answer_upload(is_behind=False)
+            self._channel.answer_upload(is_behind=False)
 
 
 def _signal(groups: set[int], number: int) -> None:

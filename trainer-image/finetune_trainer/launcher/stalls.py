@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from finetune_api import messages
-from finetune_trainer.pulse import State
+from finetune_trainer.runtime.heartbeat import State
 
 # A node that only waits gives the node that it waits for this long to speak first.
 COURTESY_SECONDS = 10

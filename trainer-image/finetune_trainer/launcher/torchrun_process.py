@@ -28,7 +28,9 @@ class StopRequest:
 
 
 def start_torchrun(module: str, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
-    return subprocess.Popen([sys.executable, "-m", "finetune_trainer.torchrun", "--module", module], env=environment)
+    return subprocess.Popen(
+        [sys.executable, "-m", "finetune_trainer.launcher.torchrun", "--module", module], env=environment
+    )
 
 
 def exit_code(returned: int) -> int:

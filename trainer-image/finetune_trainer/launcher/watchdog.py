@@ -10,10 +10,10 @@ import time
 from dataclasses import replace
 
 from finetune_api import messages
+from finetune_trainer.launcher.processes import bytes_moved, is_frozen
 from finetune_trainer.launcher.stalls import Limits, Rank, Stall, describe, find_stall
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.processes import bytes_moved, is_frozen
-from finetune_trainer.pulse import DUMP_SIGNAL, Pulse, read_pulses, read_stack
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.heartbeat import DUMP_SIGNAL, Pulse, read_pulses, read_stack
 
 log = logging.getLogger(__name__)
 
@@ -25,24 +25,24 @@ _FRAME = re.compile(r'File ".*?([^/"]+)", line (\d+) in (.+)')
 
 
 class Watchdog:
-    def __init__(self, mailbox: Mailbox, limits: Limits, *, is_script: bool = False) -> None:
+    def __init__(self, channel: WorkerChannel, limits: Limits, *, is_script: bool = False) -> None:
         self._is_script = is_script
-        self._mailbox = mailbox
+        self._channel = channel
         self._limits = limits
         self._started = time.monotonic()
         self._last_progress: dict[int, tuple[int, int, float]] = {}
 
     def has_stalled(self) -> bool:
         """If so, it has logged the stacks and reported the fault."""
-        pulses = read_pulses(self._mailbox.folder)
+        pulses = read_pulses(self._channel.folder)
         ranks = [Rank(p.rank, p.state, self._idle_seconds(p), is_frozen(p.pid)) for p in pulses]
         age = time.monotonic() - self._started
         if self._is_script:
             # A script has joined once it runs, and has a pulse only if it reports.
-            limits = replace(self._limits, processes=0) if self._mailbox.groups() else self._limits
+            limits = replace(self._limits, processes=0) if self._channel.groups() else self._limits
             stall = find_stall(ranks, limits, age, is_training=False)
         else:
-            stall = find_stall(ranks, self._limits, age, is_training=self._mailbox.is_training())
+            stall = find_stall(ranks, self._limits, age, is_training=self._channel.is_training())
         if stall is None:
             return False
         frozen = {rank.number for rank in ranks if rank.is_frozen}
@@ -50,16 +50,16 @@ class Watchdog:
         _signal(pulses, signal.SIGCONT)  # a frozen rank can answer only once it runs
         message_time = time.time()
         time.sleep(_DUMP_SECONDS)
-        stacks = {pulse.rank: read_stack(self._mailbox.folder, pulse.rank) for pulse in pulses}
+        stacks = {pulse.rank: read_stack(self._channel.folder, pulse.rank) for pulse in pulses}
         for rank, stack in stacks.items():
             log.error("The stack of rank %d:\n%s", rank, stack.rstrip() or "It did not answer.")
         message = describe(stall, self._limits, _place(stall, stacks, frozen))
         log.error(message)
-        self._mailbox.post_fault("launcher", stall.reason, message, is_secondary=stall.culprit is None, at=message_time)
+        self._channel.post_fault("launcher", stall.reason, message, is_secondary=stall.culprit is None, at=message_time)
         return True
 
     def kill_ranks(self) -> None:
-        _signal(read_pulses(self._mailbox.folder), signal.SIGKILL)
+        _signal(read_pulses(self._channel.folder), signal.SIGKILL)
 
     def _idle_seconds(self, pulse: Pulse) -> float:
         moved, now = bytes_moved(pulse.pid), time.monotonic()

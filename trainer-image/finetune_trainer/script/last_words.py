@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from finetune_api import messages
-from finetune_trainer.faults import LOST_PEER, LOST_PEER_ERRORS, NO_MEMORY, describe_exit
+from finetune_trainer.runtime.faults import LOST_PEER, LOST_PEER_ERRORS, NO_MEMORY, describe_exit
 
 TRACEBACK_HEADER = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"\[rank(\d+)\]: (.*)")  # torch.distributed's, before each line of a fatal traceback

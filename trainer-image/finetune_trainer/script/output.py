@@ -18,7 +18,7 @@ class Output:
     def open(self) -> None:
         open_output_folder(self.folder)
         if is_bucket_url(self._location):
-            from finetune_trainer.buckets.mirror import Mirror
+            from finetune_trainer.storage.sync import Mirror
 
             mirror = Mirror(self._location, self.folder)
             mirror.restore()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from finetune_trainer.errors import ExplainedError, InvalidInput
+from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ import time
 from dataclasses import dataclass
 
 from finetune_api.messages import INVALID_INPUT
-from finetune_trainer.faults import may_follow_lost_peer
-from finetune_trainer.logs import start_logging
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.master_name import await_name
-from finetune_trainer.pulse import remove_pulse
-from finetune_trainer.redaction import redacted
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.faults import may_follow_lost_peer
+from finetune_trainer.runtime.heartbeat import remove_pulse
+from finetune_trainer.runtime.logs import start_logging
+from finetune_trainer.runtime.master_name import await_name
+from finetune_trainer.runtime.process import exit_with_parent
+from finetune_trainer.runtime.redaction import redacted
 from finetune_trainer.script.last_words import TRACEBACK_HEADER, explain_ending
 from finetune_trainer.script.workspace import Invocation
-from finetune_trainer.start_and_exit import exit_with_parent
 
 _KEPT_CHARACTERS = 2**16
 
@@ -65,34 +65,34 @@ def _relay(process: subprocess.Popen[bytes]) -> _Tail:
 
 def main() -> int:
     exit_with_parent()
-    rank, mailbox = int(os.environ["RANK"]), Mailbox.from_environment()
-    invocation = Invocation.read(mailbox.folder)
+    rank, channel = int(os.environ["RANK"]), WorkerChannel.from_environment()
+    invocation = Invocation.read(channel.folder)
     if not invocation.is_for_each_process:
         start_logging("launcher")
         await_name(os.environ["MASTER_ADDR"], seconds_since_start=0)
     # It reaches the whole group, and is for the command to answer. A command would inherit SIG_IGN.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    mailbox.post_group(rank)
+    channel.post_group(rank)
     try:
         process = subprocess.Popen(
             invocation.words, cwd=invocation.folder, env=invocation.environment(os.environ), stderr=subprocess.PIPE
         )
     except OSError as error:
-        mailbox.post_fault(f"rank-{rank}", INVALID_INPUT, f"script.command: {invocation.words[0]}: {error.strerror}.")
+        channel.post_fault(f"rank-{rank}", INVALID_INPUT, f"script.command: {invocation.words[0]}: {error.strerror}.")
         return 1
-    if mailbox.is_stop_requested():  # the signal may have come before the command was there
+    if channel.is_stop_requested():  # the signal may have come before the command was there
         process.terminate()
     tail = _relay(process)
     code = process.wait()
-    remove_pulse(mailbox.folder, rank)
-    if code == 0 or mailbox.is_stop_requested():
+    remove_pulse(channel.folder, rank)
+    if code == 0 or channel.is_stop_requested():
         return 0  # after a failure, torchrun would give the other ranks only 30 s to save
     ending = explain_ending(f"rank {rank}", code, tail.text.encode(errors="surrogateescape").decode(errors="replace"))
     if code == -signal.SIGTERM and ending.traceback is None and invocation.is_for_each_process:
         # torchrun ends the survivors of a failure so, and must see that they are no more than that.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
-    mailbox.post_fault(
+    channel.post_fault(
         f"rank-{rank}",
         ending.reason,
         ending.message,

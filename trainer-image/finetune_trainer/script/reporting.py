@@ -12,9 +12,9 @@ from typing import Any, SupportsFloat
 
 from finetune_api.messages import MAX_VALUE_BYTES, PEER_LOST
 from finetune_api.status import MAX_METRICS, Progress, Result
-from finetune_trainer.mailbox import FOLDER_VARIABLE, Mailbox
-from finetune_trainer.pulse import State, heart
-from finetune_trainer.token_rate import TokenRate
+from finetune_trainer.runtime.channel import FOLDER_VARIABLE, WorkerChannel
+from finetune_trainer.runtime.heartbeat import State, heartbeat
+from finetune_trainer.runtime.token_rate import TokenRate
 
 OUTPUT_FOLDER_VARIABLE = "FINETUNE_OUTPUT_FOLDER"
 _TRACKED_LOSS_SECONDS = 1
@@ -59,9 +59,9 @@ def report_progress(
         epoch=before.epoch if epoch is None else round(float(epoch), 4),
         eta_seconds=round((now - began) * (total - step) / (step - first)) if first < step <= total else None,
     )
-    if tokens is not None and (mailbox := _mailbox_of_rank_0()):
+    if tokens is not None and (channel := _channel_of_rank_0()):
         _so_far.token_rate.mark(now, int(tokens))
-        mailbox.post_token_rate(_so_far.token_rate.per_second)
+        channel.post_token_rate(_so_far.token_rate.per_second)
     if loss is None:
         return
     note_loss(_number("loss", loss))
@@ -73,32 +73,32 @@ def report_progress(
 def report_metrics(metrics: Mapping[str, SupportsFloat], step: int | None = None) -> None:
     """Goes to the job's trackers, at the step given or else the last one reported."""
     numbers = {str(name): _number(name, value) for name, value in metrics.items()}
-    if mailbox := _mailbox_of_rank_0():
-        heart.beat()
-        mailbox.post_metrics(_so_far.progress.step if step is None else int(step), numbers)
+    if channel := _channel_of_rank_0():
+        heartbeat.beat()
+        channel.post_metrics(_so_far.progress.step if step is None else int(step), numbers)
 
 
 def report_checkpoint(step: int) -> None:
     """Says that a checkpoint in `output_folder()` is whole. With a bucket, it returns once that has it too."""
-    if mailbox := _mailbox_of_rank_0():
-        mailbox.request_upload()
-        while mailbox.is_upload_requested():
-            heart.beat()
+    if channel := _channel_of_rank_0():
+        channel.request_upload()
+        while channel.is_upload_requested():
+            heartbeat.beat()
             time.sleep(0.05)
-        if not mailbox.is_output_behind():
+        if not channel.is_output_behind():
             _update(checkpoint_step=int(step))
 
 
 def report_result(metrics: Mapping[str, SupportsFloat] | None = None, value: Any = None) -> None:
     """Sets `status.result`. `value` is anything that JSON can hold. What a call leaves out stays as it was."""
-    if not (mailbox := _mailbox_of_rank_0()):
+    if not (channel := _channel_of_rank_0()):
         return
     if metrics is not None:
         numbers = {str(name): _number(name, number) for name, number in metrics.items()}
         finite = [(name, number) for name, number in numbers.items() if math.isfinite(number)]
-        mailbox.post_result(Result(metrics=dict(finite[:MAX_METRICS])))
+        channel.post_result(Result(metrics=dict(finite[:MAX_METRICS])))
     if value is not None:
-        mailbox.post_value(_as_json(value))
+        channel.post_value(_as_json(value))
 
 
 def should_stop() -> bool:
@@ -108,19 +108,19 @@ def should_stop() -> bool:
     """
     if FOLDER_VARIABLE not in os.environ:
         return False
-    mailbox = Mailbox.from_environment()
-    mailbox.post_training()
+    channel = WorkerChannel.from_environment()
+    channel.post_training()
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return mailbox.is_stop_requested()
+        return channel.is_stop_requested()
     device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    votes = sys.modules["torch"].tensor(int(mailbox.is_stop_requested()), device=device)
+    votes = sys.modules["torch"].tensor(int(channel.is_stop_requested()), device=device)
     distributed.all_reduce(votes)
     if not votes.item():
         return False
-    if not mailbox.is_stop_requested():  # or this node would take the script's exit for its success
-        mailbox.post_fault("script", PEER_LOST, "the script stopped, because another node was told to.")
-        mailbox.request_stop()
+    if not channel.is_stop_requested():  # or this node would take the script's exit for its success
+        channel.post_fault("script", PEER_LOST, "the script stopped, because another node was told to.")
+        channel.request_stop()
     return True
 
 
@@ -134,21 +134,21 @@ def note_resumed(step: int) -> None:
 
 def _update(**changes: Any) -> None:
     _so_far.progress = Progress.model_validate(_so_far.progress.to_json() | _by_alias(changes))
-    if FOLDER_VARIABLE in os.environ and not heart.has_started:
+    if FOLDER_VARIABLE in os.environ and not heartbeat.has_started:
         # Rank 0 alone is judged. The others have a pulse so that their stacks can be logged.
         rank = int(os.environ["RANK"])
-        heart.start(Mailbox.from_environment().folder, rank, State.WAITING if rank else State.WORKING)
-    heart.beat()
-    if mailbox := _mailbox_of_rank_0():
-        mailbox.post_progress(_so_far.progress)
+        heartbeat.start(WorkerChannel.from_environment().folder, rank, State.WAITING if rank else State.WORKING)
+    heartbeat.beat()
+    if channel := _channel_of_rank_0():
+        channel.post_progress(_so_far.progress)
 
 
 def _by_alias(changes: Mapping[str, Any]) -> dict[str, Any]:
     return {Progress.model_fields[name].alias or name: value for name, value in changes.items()}
 
 
-def _mailbox_of_rank_0() -> Mailbox | None:
-    return Mailbox.from_environment() if FOLDER_VARIABLE in os.environ and os.environ["RANK"] == "0" else None
+def _channel_of_rank_0() -> WorkerChannel | None:
+    return WorkerChannel.from_environment() if FOLDER_VARIABLE in os.environ and os.environ["RANK"] == "0" else None
 
 
 def _number(name: str, value: Any) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import Self
 
 from finetune_api.script import MAIN_FILE, Script
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.script.packages import Overlay
 
 _INVOCATION_FILE = "invocation.json"

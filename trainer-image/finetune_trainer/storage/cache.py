@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune_trainer.storage import sealed
+from finetune_trainer.storage import manifest as sealed
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from finetune_trainer.buckets.bucket import Bucket
+from finetune_trainer.storage.bucket import Bucket
 
 _START, _END = ".writer-", ".json"
 _MARKER_BYTES = 1024

@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 
 def open_output_folder(folder: Path) -> None:

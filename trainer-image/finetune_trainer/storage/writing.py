@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from finetune_trainer.errors import StorageFailed
+from finetune_trainer.runtime.errors import StorageFailed
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -12,7 +12,7 @@ from finetune_api.kubectl_yaml import dump_documents
 from finetune_api.validation import InvalidResource, parse
 from finetune_trainer.data import remarks
 from finetune_trainer.data.locations import find_files
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Sample
 from finetune_trainer.suggest.study import Given, Layout, evaluation_data, name_for, study
 from finetune_trainer.suggest.texts import is_english, tokens_in

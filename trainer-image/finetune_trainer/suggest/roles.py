@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.recipe import TaskName
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
 from finetune_trainer.suggest.texts import is_prose
 from finetune_trainer.tasks.classification.examples import label_key

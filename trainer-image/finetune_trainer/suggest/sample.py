@@ -17,7 +17,7 @@ from finetune_trainer.data.reader import Reader
 from finetune_trainer.data.tally import Tally
 from finetune_trainer.data.text_file import open_text
 from finetune_trainer.data.values import ValueReader
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.classification import examples as classification
 from finetune_trainer.tasks.question_answering import examples as question_answering
 

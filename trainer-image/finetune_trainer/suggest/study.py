@@ -11,7 +11,7 @@ from finetune_api.recipe import Columns, TaskName
 from finetune_trainer.data.columns import ID
 from finetune_trainer.data.formats import format_of
 from finetune_trainer.data.locations import choose_split, find_files
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest import roles
 from finetune_trainer.suggest.sample import (
     READERS,

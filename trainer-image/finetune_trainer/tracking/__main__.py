@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finetune_api.base import JsonObject
-from finetune_trainer.logs import start_logging
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.start_and_exit import exit_at_once, importing
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.logs import start_logging
+from finetune_trainer.runtime.process import exit_at_once, importing
 from finetune_trainer.tracking.delivery import Destination, deliver
 from finetune_trainer.tracking.desk import Desk
 
@@ -20,7 +20,7 @@ log = logging.getLogger("finetune_trainer.tracking")
 _UNWANTED = ("torch", "pandas", "pyarrow")
 
 
-def _destinations(mailbox: Mailbox, wanted: JsonObject) -> Iterator[Destination]:
+def _destinations(channel: WorkerChannel, wanted: JsonObject) -> Iterator[Destination]:
     advice = "tracking.%s is passed over, as the image cannot import it (%s). Install finetune-operator[%s]."
     if wanted.get("mlflow"):
         try:
@@ -28,14 +28,14 @@ def _destinations(mailbox: Mailbox, wanted: JsonObject) -> Iterator[Destination]
         except ImportError as error:
             log.warning(advice, "mlflow", error, "mlflow")
         else:
-            yield MlflowRun(mailbox)
+            yield MlflowRun(channel)
     if wanted.get("tensorboard"):
         try:
             from finetune_trainer.tracking.event_file import EventFile
         except ImportError as error:
             log.warning(advice, "tensorboard", error, "trainer")
         else:
-            yield EventFile(mailbox)
+            yield EventFile(channel)
 
 
 def _exit_with_launcher() -> None:
@@ -50,10 +50,10 @@ def main() -> int:
     start_logging("tracker")
     logging.getLogger().addHandler(logging.NullHandler())  # the libraries' own lines are not redacted
     sys.modules.update(dict.fromkeys(_UNWANTED))  # type: ignore[arg-type]
-    mailbox = Mailbox(Path(sys.argv[1]))
-    desk = Desk.of(mailbox)
+    channel = WorkerChannel(Path(sys.argv[1]))
+    desk = Desk.of(channel)
     with importing():
-        destinations = list(_destinations(mailbox, desk.order().tracking))
+        destinations = list(_destinations(channel, desk.order().tracking))
     logging.getLogger("mlflow").handlers = [logging.NullHandler()]
     threads = [threading.Thread(target=deliver, args=(destination, desk)) for destination in destinations]
     for thread in threads:

@@ -5,8 +5,8 @@ import os
 import time
 from typing import Protocol
 
-from finetune_trainer.faults import causes_of
-from finetune_trainer.redaction import redacted
+from finetune_trainer.runtime.faults import causes_of
+from finetune_trainer.runtime.redaction import redacted
 from finetune_trainer.tracking.desk import Desk, Ending, State
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The folder in the mailbox where the launcher leaves the tracker its order and, later, the attempt's end."""
+"""The folder in the channel where the launcher leaves the tracker its order and, later, the attempt's end."""
 
 import enum
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Self
 
 from finetune_api.base import JsonObject, Record
 from finetune_api.status import Result
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import WorkerChannel
 
 
-class Order(Record):
+class TrackerConfig(Record):
     job: str
     uid: str
     run_id: str | None
@@ -40,20 +40,20 @@ class Desk:
     folder: Path
 
     @classmethod
-    def of(cls, mailbox: Mailbox) -> Self:
-        return cls(mailbox.folder / "tracker")
+    def of(cls, channel: WorkerChannel) -> Self:
+        return cls(channel.folder / "tracker")
 
     @property
-    def earlier(self) -> Mailbox:
+    def earlier(self) -> WorkerChannel:
         """For the points of earlier attempts, which a recipe finds in its checkpoint."""
-        return Mailbox(self.folder)
+        return WorkerChannel(self.folder)
 
-    def post_order(self, order: Order) -> None:
+    def post_order(self, order: TrackerConfig) -> None:
         self.folder.mkdir()
         (self.folder / "order.json").write_text(order.model_dump_json(), encoding="utf-8")
 
-    def order(self) -> Order:
-        return Order.model_validate_json((self.folder / "order.json").read_bytes())
+    def order(self) -> TrackerConfig:
+        return TrackerConfig.model_validate_json((self.folder / "order.json").read_bytes())
 
     def post_ending(self, ending: Ending) -> None:
         draft = self.folder / "ending.draft"

@@ -12,8 +12,8 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
 from finetune_api.base import is_bucket_url
-from finetune_trainer.buckets.bucket import Bucket
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.storage.bucket import Bucket
 from finetune_trainer.tracking.desk import Desk, Ending
 from finetune_trainer.tracking.points import Feed, Point, final_point
 
@@ -22,14 +22,14 @@ _UPLOAD_SECONDS = 30  # an object cannot be appended to, so each time all of it 
 
 
 class EventFile:
-    def __init__(self, mailbox: Mailbox) -> None:
-        desk = Desk.of(mailbox)
+    def __init__(self, channel: WorkerChannel) -> None:
+        desk = Desk.of(channel)
         order = desk.order()
         self._folder = f"{(order.output or '').rstrip('/')}/{FOLDER}"
         self.name = f"TensorBoard's folder {self._folder}"
         # TensorBoard reads the files in the order of their names.
         self._file = desk.folder / f"events.out.tfevents.{time.time():.6f}.{order.attempt}.{uuid.uuid4().hex[:8]}"
-        self._feed = Feed(mailbox.metrics_file)
+        self._feed = Feed(channel.metrics_file)
         self._writer: RecordWriter | None = None
         self._has_final = False
         self._copied_bytes = 0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune_api.base import is_bucket_url
-from finetune_trainer.tracking.desk import Order
+from finetune_trainer.tracking.desk import TrackerConfig
 
 KEY_TAG = "finetune.key"
 LINEAGE_TAG = "finetune.lineage"
@@ -29,12 +29,12 @@ class Candidate:
         return ATTEMPT_TAG in self.tags
 
 
-def key(order: Order) -> str:
+def key(order: TrackerConfig) -> str:
     """The same in all attempts of one runId of one job."""
     return _digest(order.uid, order.run_id)
 
 
-def lineage(order: Order, parameters: Mapping[str, str]) -> str:
+def lineage(order: TrackerConfig, parameters: Mapping[str, str]) -> str:
     """The same also for a job that is made again, or run again locally, and so resumes from the output."""
     return _digest(_output_id(order.output) or order.uid, order.job, order.run_id, parameters)
 
@@ -47,7 +47,7 @@ def choose(with_key: Sequence[Candidate], with_lineage: Sequence[Candidate]) -> 
     return latest if latest and latest.status in ("RUNNING", "KILLED") else None
 
 
-def is_superseded(order: Order, tags: Mapping[str, str]) -> bool:
+def is_superseded(order: TrackerConfig, tags: Mapping[str, str]) -> bool:
     """A pod can live on behind a partition, and its end is not the run's."""
     attempt = tags.get(ATTEMPT_TAG, "")
     return tags.get(KEY_TAG) == key(order) and attempt.isdecimal() and int(attempt) > order.attempt

@@ -10,9 +10,9 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from finetune_api.base import is_bucket_url
-from finetune_trainer.buckets.transfer import download_model
-from finetune_trainer.buckets.wholeness import in_order_of_writing
-from finetune_trainer.mailbox import Mailbox
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.storage.completeness import in_order_of_writing
+from finetune_trainer.storage.transfer import download_model
 from finetune_trainer.tracking import identity
 from finetune_trainer.tracking.desk import Desk, Ending
 from finetune_trainer.tracking.identity import ATTEMPT_TAG, KEY_TAG, LINEAGE_TAG, Candidate
@@ -29,12 +29,12 @@ _MOST_VALUE_CHARACTERS = 6000
 
 
 class MlflowRun:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._desk = Desk.of(mailbox)
+    def __init__(self, channel: WorkerChannel) -> None:
+        self._desk = Desk.of(channel)
         self._order = self._desk.order()
         self._uri: str = self._order.tracking["mlflow"]["uri"].rstrip("/")
         self.name = f"MLflow at {self._uri}"
-        self._earlier, self._feed = Feed(self._desk.earlier.metrics_file), Feed(mailbox.metrics_file)
+        self._earlier, self._feed = Feed(self._desk.earlier.metrics_file), Feed(channel.metrics_file)
         self._names = Names()
         self._experiment = self._id = ""
         self._logged_steps: dict[str, int] = {}

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_api.validation import InvalidResource, parse
-from finetune_trainer.redaction import redacted
-from finetune_trainer.tracking.desk import Order
+from finetune_trainer.runtime.redaction import redacted
+from finetune_trainer.tracking.desk import TrackerConfig
 
 
-def parameters_of(order: Order, environment: Mapping[str, str]) -> dict[str, str]:
+def parameters_of(order: TrackerConfig, environment: Mapping[str, str]) -> dict[str, str]:
     given = dict(_flattened(_with_defaults(order.recipe))) if order.recipe else order.script_parameters
     return {name: redacted(value, environment) for name, value in given.items()}
 

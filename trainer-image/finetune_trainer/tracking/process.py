@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 from finetune_api.messages import Assignment, Outcome
 from finetune_api.status import Result
-from finetune_trainer.mailbox import Mailbox
-from finetune_trainer.processes import bytes_moved
-from finetune_trainer.tracking.desk import Desk, Ending, Order, State
+from finetune_trainer.launcher.processes import bytes_moved
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.tracking.desk import Desk, Ending, State, TrackerConfig
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +30,18 @@ _QUIET_MLFLOW = {
 
 @contextlib.contextmanager
 def tracking(
-    mailbox: Mailbox, assignment: Assignment, parameters: Mapping[str, str]
+    channel: WorkerChannel, assignment: Assignment, parameters: Mapping[str, str]
 ) -> Iterator[Callable[[Outcome, bool], None]]:
     """Yields `finish(outcome, was_stopped)`. Enter it before the workers start. No fault of a tracker is raised.
 
     After a fault or a stop, `finish` returns within RESTART_SECONDS. Otherwise it waits for as long as the tracker
     moves data, up to UPLOAD_SECONDS, and for IDLE_SECONDS if it does not.
     """
-    tracker = _start(mailbox, assignment, parameters) if any((assignment.tracking or {}).values()) else None
+    tracker = _start(channel, assignment, parameters) if any((assignment.tracking or {}).values()) else None
 
     def finish(outcome: Outcome, was_stopped: bool) -> None:
         if tracker:
-            _finish(tracker, Desk.of(mailbox), outcome, was_stopped)
+            _finish(tracker, Desk.of(channel), outcome, was_stopped)
 
     try:
         yield finish
@@ -52,9 +52,11 @@ def tracking(
                 tracker.wait(1)
 
 
-def _start(mailbox: Mailbox, assignment: Assignment, parameters: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
+def _start(
+    channel: WorkerChannel, assignment: Assignment, parameters: Mapping[str, str]
+) -> subprocess.Popen[bytes] | None:
     job = os.environ["FINETUNE_JOB"]
-    order = Order(
+    order = TrackerConfig(
         job=job,
         uid=assignment.job_uid or job,
         run_id=assignment.run_id,
@@ -66,9 +68,9 @@ def _start(mailbox: Mailbox, assignment: Assignment, parameters: Mapping[str, st
         script_parameters=dict(parameters),
     )
     try:
-        Desk.of(mailbox).post_order(order)
+        Desk.of(channel).post_order(order)
         # Its input is a pipe that closes with the launcher. With -P a user's mlflow.py does not hide the real one.
-        command = [sys.executable, "-P", "-m", "finetune_trainer.tracking", str(mailbox.folder)]
+        command = [sys.executable, "-P", "-m", "finetune_trainer.tracking", str(channel.folder)]
         return subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | _QUIET_MLFLOW)
     except OSError as error:
         log.warning("The job goes on without tracking, which could not start: %s", error)

@@ -23,7 +23,7 @@ _MOST_PADDING_OF_PACKED = 4
 
 
 @dataclass(frozen=True)
-class Schedule:
+class BatchSampler:
     """A step's rows depend on the seed and the step alone, and so not on the number of ranks."""
 
     row_count: int
@@ -53,7 +53,7 @@ def _shuffled(count: int, seed: int, epoch: int) -> Indices:
     return np.random.default_rng([seed, 3, epoch]).permutation(count)
 
 
-def share_out(rows: Indices, lengths: Indices, ranks: int) -> list[list[int]]:
+def partition_by_tokens(rows: Indices, lengths: Indices, ranks: int) -> list[list[int]]:
     """Gives the ranks about the same number of tokens each, longest rows first. A share may be empty."""
     shares: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from finetune_trainer.data.store import Store, chunks
-from finetune_trainer.errors import Diverged, Stopped
-from finetune_trainer.packed.model import PackedModel
-from finetune_trainer.pulse import heart
+from finetune_trainer.models.packing.model import PackedModel
+from finetune_trainer.runtime.distributed import World
+from finetune_trainer.runtime.errors import Diverged, Stopped
+from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.task import AnyTask, Row
-from finetune_trainer.training.batches import collate, micro_batches, share_out
-from finetune_trainer.training.world import World
+from finetune_trainer.training.batches import collate, micro_batches, partition_by_tokens
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def evaluate(
     wants_stop: Callable[[], bool],
 ) -> Scores:
     log.info("Evaluating on %d examples", len(examples))
-    mine = share_out(np.arange(len(rows)), rows.numbers("length"), world.size)[world.rank]
+    mine = partition_by_tokens(np.arange(len(rows)), rows.numbers("length"), world.size)[world.rank]
     scored: dict[int, tuple[float, Any]] = {}
     logged = time.monotonic()
     for chunk in chunks(mine):
@@ -77,6 +77,6 @@ def score_rows(
     model.eval()
     for part in micro_batches(rows, most_rows, device, are_packed=isinstance(model, PackedModel)):
         batch = collate(part, task.tokenizer.pad_token_id, device)
-        heart.beat()
+        heartbeat.beat()
         output = model(**batch.inputs)
         yield from zip(task.losses(output, batch).tolist(), task.guesses(output, batch), strict=True)

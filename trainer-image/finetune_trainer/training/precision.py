@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 
 from finetune_api.recipe import Precision
-from finetune_trainer.training.world import World
+from finetune_trainer.runtime.distributed import World
 
 log = logging.getLogger(__name__)
 

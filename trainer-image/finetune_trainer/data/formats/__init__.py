@@ -9,7 +9,7 @@ from finetune_trainer.data.formats.arrow_files import read_arrow, read_parquet
 from finetune_trainer.data.formats.delimited import read_delimited
 from finetune_trainer.data.formats.json_files import read_json
 from finetune_trainer.data.record import Table
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 _READERS: dict[str, Callable[[Path, Wanted], Table]] = {
     ".json": read_json,

@@ -19,7 +19,7 @@ from finetune_trainer.data.formats.dialect import (
 from finetune_trainer.data.formats.header import find_start
 from finetune_trainer.data.record import Record, Table
 from finetune_trainer.data.text_file import open_text
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 

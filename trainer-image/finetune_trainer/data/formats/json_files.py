@@ -8,7 +8,7 @@ from typing import Any
 from finetune_trainer.data.columns import Wanted
 from finetune_trainer.data.record import Record, Table
 from finetune_trainer.data.text_file import TextFile, open_text
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 
 # One JSON value is parsed in memory, where it takes several times its size.
 MAX_VALUE_CHARACTERS = 256 * 2**20

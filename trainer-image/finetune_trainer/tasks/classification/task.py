@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, P
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.classification.examples import MINUS_ONE, READER, LabelledText, label_key
 from finetune_trainer.tasks.classification.labels import (
     Label,

@@ -12,7 +12,7 @@ from transformers import AutoModelForQuestionAnswering, PreTrainedConfig, PreTra
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
-from finetune_trainer.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.question_answering.decoding import Span, best_span, choose
 from finetune_trainer.tasks.question_answering.examples import READER, Question
 from finetune_trainer.tasks.question_answering.metrics import squad_metrics

@@ -1,0 +1,32 @@
+"""What the client takes from the operator: the planner, to render a job's pods and to run them as local processes."""
+
+from finetune_operator.planner import reasons, transitions
+from finetune_operator.planner.blueprint import resolve_pod_spec
+from finetune_operator.planner.naming import node_name
+from finetune_operator.planner.objects import build_pod, build_pod_group, build_service
+from finetune_operator.planner.observation import Exit, Observation, Pod, Report
+from finetune_operator.planner.plan import plan
+from finetune_operator.planner.policy import Policy
+from finetune_operator.planner.reasons import Blocked
+from finetune_operator.planner.template import job_template, trainer_of
+from finetune_operator.planner.volumes import mount_of
+
+__all__ = [
+    "Blocked",
+    "Exit",
+    "Observation",
+    "Pod",
+    "Policy",
+    "Report",
+    "build_pod",
+    "build_pod_group",
+    "build_service",
+    "job_template",
+    "mount_of",
+    "node_name",
+    "plan",
+    "reasons",
+    "resolve_pod_spec",
+    "trainer_of",
+    "transitions",
+]

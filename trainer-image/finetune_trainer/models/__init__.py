@@ -1,0 +1,1 @@
+"""Loads pretrained models, and packs their input sequences."""

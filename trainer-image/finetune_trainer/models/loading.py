@@ -1,0 +1,146 @@
+"""Loads a pretrained model and its tokenizer, from the hub, a folder or a bucket."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.hub import cached_file
+
+from finetune_api.base import JsonObject, is_bucket_url
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.storage import hub
+from finetune_trainer.storage import manifest as sealed
+from finetune_trainer.storage.cache import Cache
+from finetune_trainer.tasks.task import AnyTask
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_KIND = "models"
+# Their positions start after the padding index.
+_POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer")
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+    copy: Path | None = None
+    """Where this node has the files of a model from a bucket, or a cache those of one from the hub."""
+
+    def fetch(self, loader: Callable[..., T], **options: Any) -> T:
+        options |= {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+        described = f"{self.name} at revision {self.revision}" if self.revision else self.name
+        return hub.fetch("model", described, lambda: loader(str(self.copy or self.name), **options))
+
+    def find_copy(self, cache: Cache) -> Path | None:
+        return None if Path(self.name).exists() else cache.find(_KIND, [self.name, self.revision])
+
+    def keep_copy(self, cache: Cache) -> Path | None:
+        """Call this once the model is loaded, when the hub's client has fetched all that it needs."""
+        if self.copy or cache.root is None or Path(self.name).exists():
+            return self.copy
+        snapshot = Path(
+            str(cached_file(self.name, "config.json", revision=self.revision, local_files_only=True))
+        ).parent
+        files = {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*") if path.is_file()}
+        return cache.keep(_KIND, [self.name, self.revision], files)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: PreTrainedModel
+    new_weights: frozenset[str]
+
+    def digest(self) -> str:
+        """Identifies the pretrained encoder by its weights, wherever they came from and whatever they are called."""
+        body = {id(parameter) for parameter in self.model.base_model.parameters()}
+        weights = [p for name, p in self.model.named_parameters() if id(p) in body and name not in self.new_weights]
+        return sealed.digest(
+            sorted(hashlib.sha256(p.detach().cpu().contiguous().numpy().data).hexdigest() for p in weights)
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: Origin
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+
+    def fit_length(self, wanted: int | None, default: int) -> int:
+        limit = self.tokenizer.model_max_length
+        if positions := getattr(self.config, "max_position_embeddings", None):
+            limit = positions - (2 if self.config.model_type in _POSITIONS_FROM_2 else 0)
+        if wanted and wanted > limit:
+            raise InvalidInput(f"training.maxLength is {wanted}, but {self.origin.name} takes at most {limit} tokens.")
+        return wanted or min(default, int(limit))
+
+    def load(self, task: AnyTask, dropout: float | None = None, *, only_evaluates: bool = False) -> Loaded:
+        config = type(self.config).from_dict(self.config.to_dict())
+        changes = task.config_changes()
+        if dropout is not None:
+            rates = [key for key, value in config.to_dict().items() if "dropout" in key and value is not None]
+            changes = dict.fromkeys(rates, float(dropout)) | changes
+        config.update(changes)
+        loaded: tuple[PreTrainedModel, JsonObject] = self.origin.fetch(
+            task.auto_model.from_pretrained,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        model, report = loaded
+        new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        _check_new_weights(self.origin.name, model, new)
+        head = "a new head" if new else task.adapt_head(model, self.config)
+        place = f" from {self.origin.copy}" if self.origin.copy and not is_bucket_url(self.origin.name) else ""
+        log.info("Loaded %s%s, with %s", self.origin.name, place, head)
+        if only_evaluates and head.startswith("a new head"):
+            log.warning("Nothing trains that head, so the scores are those of chance")
+        return Loaded(model, frozenset(new))
+
+
+def open_source(origin: Origin) -> Source:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    name = origin.name
+    _check_folder(name, origin.copy or Path(name))
+    config, tokenizer = origin.fetch(AutoConfig.from_pretrained), origin.fetch(AutoTokenizer.from_pretrained)
+    # Without its files, transformers builds a tokenizer to which every word is unknown.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InvalidInput(f"The model {name} has no tokenizer files, such as tokenizer.json or vocab.txt.")
+    if tokenizer.pad_token_id is None or not tokenizer.is_fast:
+        raise InvalidInput(
+            f"The model {name} ({config.model_type}) is not an encoder of the BERT family: "
+            "its tokenizer has no padding token or no character offsets."
+        )
+    if len(tokenizer) > (embeddings := getattr(config, "vocab_size", len(tokenizer))):
+        raise InvalidInput(
+            f"The model {name} has {len(tokenizer)} tokens in its tokenizer, but {embeddings} embeddings."
+        )
+    return Source(origin, config, tokenizer)
+
+
+def _check_folder(name: str, folder: Path) -> None:
+    looks_like_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
+    try:
+        if (looks_like_path or folder.exists()) and not (folder / "config.json").is_file():
+            problem = "is not a folder with a config.json" if folder.exists() else "does not exist"
+            raise InvalidInput(f"The model {name} {problem}.")
+    except PermissionError:
+        raise InvalidInput(f"The model {name} cannot be reached by UID {os.geteuid()}.") from None
+
+
+def _check_new_weights(name: str, model: PreTrainedModel, new: set[str]) -> None:
+    """Only the head may start from nothing. transformers would fill in any missing weight in silence."""
+    body = sorted(key for key in new if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key)
+    if body:
+        raise InvalidInput(f"The model {name} lacks {len(body)} weights that its config.json needs: {body[0]}, ...")

@@ -1,0 +1,122 @@
+"""This process's place among the ranks, and what they do together."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.runtime.heartbeat import State, heartbeat
+
+T = TypeVar("T")
+# A collective cannot tell a slow peer from one that hangs. The launcher can, and a dead peer closes its connection.
+_TIMEOUT = timedelta(days=20)
+_PIECE_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    local_rank: int = 0
+    on_cpu: dist.ProcessGroup | None = None
+    """The group for everything but the sums of a training step. None is the default group."""
+
+    @property
+    def is_rank_zero(self) -> bool:
+        return self.rank == 0
+
+    def all_reduce(self, values: torch.Tensor) -> list[float]:
+        self._together(dist.all_reduce, values)
+        return values.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Gives every rank the values of all ranks."""
+        values: list[Any] = [value] * self.size
+        self._together(dist.all_gather_object, values, value, self.on_cpu)
+        return values
+
+    def broadcast_object(self, produce: Callable[[], T]) -> T:
+        """Runs `produce` on the first rank, while the others wait for its result."""
+        box: list[Any] = [produce() if self.is_rank_zero else None]
+        self._together(dist.broadcast_object_list, box, 0, self.on_cpu)
+        result: T = box[0]
+        return result
+
+    def broadcast_tensors(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Gives every rank the first rank's tensors, which are on the CPU."""
+        layout = self.broadcast_object(lambda: {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
+        if not self.is_rank_zero:
+            tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
+        for tensor in tensors.values():
+            self._together(dist.broadcast, tensor, 0, self.on_cpu)
+        return dict(tensors)
+
+    def broadcast_files(self, folder: Path) -> None:
+        """Copies the first rank's folder to the other nodes. The ranks of a node have one between them."""
+        if not any(self.gather(self.local_rank == 0)[1:]):
+            return
+        for name, size in self.broadcast_object(lambda: {p.name: p.stat().st_size for p in folder.iterdir()}).items():
+            with ExitStack() as stack:
+                mode = "rb" if self.is_rank_zero else "wb"
+                file: Any = stack.enter_context((folder / name).open(mode)) if self.local_rank == 0 else None
+                for start in range(0, size, _PIECE_BYTES):
+                    piece = torch.empty(min(_PIECE_BYTES, size - start), dtype=torch.uint8)
+                    if self.is_rank_zero:
+                        file.readinto(piece.numpy())
+                    self._together(dist.broadcast, piece, 0, self.on_cpu)
+                    if file and not self.is_rank_zero:
+                        file.write(piece.numpy())
+        self.barrier()
+
+    def barrier(self) -> None:
+        self._together(dist.barrier, self.on_cpu)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Marks code that waits for the other ranks, so that a stall is not blamed on this one."""
+        heartbeat.beat()
+        return heartbeat.waiting() if self.size > 1 else nullcontext()
+
+    def _together(self, collective: Callable[..., object], *arguments: object) -> None:
+        with self.waiting():
+            if self.size > 1:
+                collective(*arguments)
+
+    def __str__(self) -> str:
+        threads = torch.get_num_threads()
+        each = f"{threads} CPU thread{'s' * (threads > 1)}" if self.device.type == "cpu" else "one GPU"
+        return f"{self.size} processes with {each} each" if self.size > 1 else f"one process with {each}"
+
+
+@contextmanager
+def joined_world(accelerator: str | None) -> Iterator[World]:
+    device, on_cpu = _device(accelerator), None
+    heartbeat.beat(State.JOINING)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
+        on_cpu = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    else:
+        dist.init_process_group("gloo", timeout=_TIMEOUT)
+    heartbeat.beat(State.WORKING)
+    yield World(dist.get_rank(), dist.get_world_size(), device, int(os.environ["LOCAL_RANK"]), on_cpu)
+    # Not after an error: peers would then report a lost connection before this rank reports its cause.
+    dist.destroy_process_group()
+
+
+def _device(accelerator: str | None) -> torch.device:
+    if accelerator is None:
+        return torch.device("cpu")
+    needed, found = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if found < needed:
+        raise InvalidInput(
+            f"The job needs {needed} of {accelerator} on each node, but torch {torch.__version__} finds {found}."
+        )
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))

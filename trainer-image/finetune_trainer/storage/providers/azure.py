@@ -1,0 +1,63 @@
+"""Azure Blob Storage. A URL names the container, and the variables name the account."""
+
+import os
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from azure.core.exceptions import (
+    ClientAuthenticationError,
+    HttpResponseError,
+    ServiceRequestError,
+    ServiceResponseError,
+)
+from azure.identity import DefaultAzureCredential
+from azure.storage.blob import BlobServiceClient, LinearRetry
+from cloudpathlib import AzureBlobClient, CloudPath
+
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.storage.providers import Stored
+
+_CONNECTION_STRING, _ACCOUNT_URL = "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_URL"
+_SOURCES = f"{_CONNECTION_STRING}, or {_ACCOUNT_URL} with workload identity or a service principal"
+
+
+class Connection:
+    credentials = _SOURCES
+
+    def __init__(self) -> None:
+        self._service = _service()
+        self._client = AzureBlobClient(blob_service_client=self._service, content_type_method=None)
+
+    def path(self, url: str) -> CloudPath:
+        path: CloudPath = self._client.CloudPath(url)
+        return path
+
+    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, Stored]]:
+        for blob in self._service.get_container_client(bucket).list_blobs(prefix or None, include=["metadata"]):
+            if not (blob.metadata or {}).get("hdi_isfolder"):
+                yield blob.name, Stored(blob.size, blob.etag)
+
+    def write(self, bucket: str, key: str, content: bytes) -> None:
+        self._service.get_blob_client(bucket, key).upload_blob(content, overwrite=True)
+
+    def delete(self, bucket: str, key: str) -> None:
+        self._service.get_blob_client(bucket, key).delete_blob()
+
+    def status_of(self, error: BaseException) -> int | None:
+        if isinstance(error, ClientAuthenticationError):
+            is_passing = isinstance(error.__cause__, ServiceRequestError | ServiceResponseError)
+            return HTTPStatus.SERVICE_UNAVAILABLE if is_passing else HTTPStatus.UNAUTHORIZED
+        return error.status_code if isinstance(error, HttpResponseError) else None
+
+
+def _service() -> BlobServiceClient:
+    briefly = LinearRetry(backoff=1, retry_total=1, random_jitter_range=0)
+    text, url = (os.environ.get(name, "").strip() for name in (_CONNECTION_STRING, _ACCOUNT_URL))
+    try:
+        if text:
+            return BlobServiceClient.from_connection_string(text, retry_policy=briefly)
+        if url:
+            return BlobServiceClient(url, None if "sig=" in url else DefaultAzureCredential(), retry_policy=briefly)
+    except ValueError as error:
+        raise InvalidInput(f"{_CONNECTION_STRING if text else _ACCOUNT_URL} cannot be used: {error}") from None
+    raise InvalidInput(f"az:// has no account. It comes from {_SOURCES}.")
