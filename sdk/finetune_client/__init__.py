@@ -7,7 +7,7 @@ from finetune_client.errors import ClientError, ClusterError, JobFailed, JobNotF
 
 if TYPE_CHECKING:
     from finetune_client.client import Client
-    from finetune_client.views import Job, Node, Runtime
+    from finetune_client.types import Job, Node, Runtime
 
 __all__ = [
     "Client",
@@ -28,4 +28,4 @@ if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
         """These need pydantic, for which `finetune --help` has no time."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{'client' if name == 'Client' else 'views'}"), name)
+        return getattr(import_module(f"{__name__}.{'client' if name == 'Client' else 'types'}"), name)

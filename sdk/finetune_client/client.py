@@ -16,11 +16,11 @@ from finetune_api.messages import VALUE_LINE_PREFIX
 from finetune_api.recipe import Recipe
 from finetune_api.status import Phase
 from finetune_api.tracking import Tracking
-from finetune_client import inference, job_arguments, model_download, watching
-from finetune_client.backend import Backend, LogLine
+from finetune_client import inference, job_arguments, model_download, watch
+from finetune_client.backends.base import Backend
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
-from finetune_client.views import Job, Runtime
+from finetune_client.types import Job, LogLine, Runtime
 
 Fields = Mapping[str, Any]
 AnyPath = str | os.PathLike[str]
@@ -64,11 +64,11 @@ class Client:
         """
         self._backend: Backend
         if backend == "kubernetes":
-            from finetune_client.cluster.backend import ClusterBackend
+            from finetune_client.backends.kubernetes.backend import ClusterBackend
 
             self._backend = ClusterBackend(os.fspath(kubeconfig) if kubeconfig else None, context, namespace)
         elif backend == "local":
-            from finetune_client.local.backend import LocalBackend
+            from finetune_client.backends.local.backend import LocalBackend
 
             self._backend = LocalBackend(namespace or "default", volumes or {}, runtimes)
         else:
@@ -154,7 +154,7 @@ class Client:
         job = self.get_job(self.train(func, **options))
         logged_value = None
         node = None if job.num_nodes <= MAX_FOLLOWED_NODES else 0
-        with Display() as display, contextlib.closing(watching.story(self._backend, job, node, timeout)) as story:
+        with Display() as display, contextlib.closing(watch.story(self._backend, job, node, timeout)) as story:
             try:
                 for news in story:
                     if isinstance(news, LogLine) and news.is_value:
@@ -166,7 +166,7 @@ class Client:
             except (KeyboardInterrupt, WaitTimedOut):
                 self._abandon(job.name, display)
                 raise
-        watching.has_reached(job, {"Complete"})
+        watch.has_reached(job, {"Complete"})
         return _value_of(job, logged_value)
 
     def _abandon(self, name: str, display: Display) -> None:
@@ -197,11 +197,11 @@ class Client:
         wanted = {status} if isinstance(status, str) else set(status)
         if not wanted or wanted.difference(get_args(Phase)):
             raise Unusable(f"status is one or more of {', '.join(get_args(Phase))}, not {status!r}.")
-        states = watching.states(self._backend, self.get_job(name), polling_interval, timeout)
+        states = watch.states(self._backend, self.get_job(name), polling_interval, timeout)
         with Display() as display:
             while True:
                 news = next(states)
-                if isinstance(news, Job) and watching.has_reached(news, wanted):
+                if isinstance(news, Job) and watch.has_reached(news, wanted):
                     return news
                 if news:
                     display.tell(news)
@@ -220,7 +220,7 @@ class Client:
 
     def _followed(self, job: Job, node: int | None) -> Iterator[LogLine]:
         display = Display()
-        with contextlib.closing(watching.story(self._backend, job, node)) as story:
+        with contextlib.closing(watch.story(self._backend, job, node)) as story:
             for news in story:
                 if isinstance(news, LogLine):
                     yield news

@@ -10,10 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from finetune_api.status import JobStatus
-from finetune_client.backend import LogLine
 from finetune_client.summaries import duration
-from finetune_client.views import Job
-from finetune_client.watching import News
+from finetune_client.types import Job, LogLine
+from finetune_client.watch import News
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from finetune_client.views import Job
+    from finetune_client.types import Job
 
 INTERRUPTED = 130
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finetune_client.errors import ClientError, Unusable
-from finetune_client.views import Job
+from finetune_client.types import Job
 
 
 def model_location(job: Job) -> str:

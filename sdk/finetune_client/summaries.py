@@ -5,7 +5,7 @@ from datetime import datetime
 
 from finetune_api.base import JsonObject
 from finetune_api.status import JobStatus, Progress, Result
-from finetune_client.views import Job, Runtime
+from finetune_client.types import Job, Runtime
 
 
 def summary(name: str, status: JobStatus, spec: JsonObject) -> str:

@@ -120,7 +120,7 @@ def test_each_refusal_is_one_helpful_line(space, ada):
 
 def test_a_cluster_without_the_crd_is_one_helpful_line(ada, monkeypatch):
     # The other tests need the CRD, so this asks the server for a group that it really lacks.
-    monkeypatch.setattr("finetune_client.cluster.backend._GROUP", "/apis/finetune.dev/v0")
+    monkeypatch.setattr("finetune_client.backends.kubernetes.backend._GROUP", "/apis/finetune.dev/v0")
     for line, send in (("list", None), ("get job", None), ("runtimes", None), ("submit", document())):
         assert "has no FineTuneJob CRD. Install the Helm chart" in ada.complaint(3, f"--context test {line}", send)
 

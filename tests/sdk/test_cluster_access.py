@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from finetune_client import Client, ClusterError
+from finetune_client.backends.kubernetes.claim_copy import unpack
+from finetune_client.backends.kubernetes.log_position import LogPosition
 from finetune_client.cli import main
-from finetune_client.cluster.claim_copy import unpack
-from finetune_client.cluster.log_position import LogPosition
 from jobs import document
 
 COMMANDS = [

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from finetune_client.commands.init import init
+from finetune_client.backends.local.adapt import adapt
+from finetune_client.cli.init import init
 from finetune_client.job_file import read_job_file
-from finetune_client.local.adapt import adapt
 from finetune_client.render import render
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.data.locations import find_files

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from finetune_api.log_record import LogRecord
 from finetune_api.status import Progress
-from finetune_client.backend import LogLine
+from finetune_client.types import LogLine
 from finetune_trainer.launcher.metrics import Gauges
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.token_rate import TokenRate

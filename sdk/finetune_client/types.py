@@ -5,8 +5,11 @@ from datetime import datetime
 from typing import Self
 
 from finetune_api.base import JsonObject
+from finetune_api.log_record import readable
+from finetune_api.messages import VALUE_LINE_PREFIX
 from finetune_api.runtime import Launcher
 from finetune_api.status import FINISHED_PHASES, JobStatus, NodePhase, Phase, Progress, Result
+from finetune_operator.planning import node_name
 
 
 @dataclass(frozen=True)
@@ -97,3 +100,16 @@ class Job:
             traceback=status.attempts[-1].traceback if status.attempts else None,
             resource=resource,
         )
+
+
+@dataclass(frozen=True)
+class LogLine:
+    node: int
+    text: str
+
+    @property
+    def is_value(self) -> bool:
+        return self.node == 0 and self.text.startswith(VALUE_LINE_PREFIX)
+
+    def __str__(self) -> str:
+        return f"[{node_name(self.node)}] {readable(self.text)}"

@@ -4,8 +4,8 @@ from typing import BinaryIO
 
 import click
 
-from finetune_client.commands.cluster_options import print_json
-from finetune_client.commands.runtime_option import runtime_option
+from finetune_client.cli.cluster_options import print_json
+from finetune_client.cli.runtime_option import runtime_option
 
 
 @click.command()

@@ -2,17 +2,17 @@
 
 import click
 
-from finetune_client.commands import jobs
-from finetune_client.commands.cluster_options import cluster_options
-from finetune_client.commands.completion import completion
-from finetune_client.commands.init import init
-from finetune_client.commands.predict import predict
-from finetune_client.commands.render import render
-from finetune_client.commands.run import run
+from finetune_client.cli.cluster_options import cluster_options
+from finetune_client.cli.completion import completion
+from finetune_client.cli.init import init
+from finetune_client.cli.jobs import COMMANDS
+from finetune_client.cli.predict import predict
+from finetune_client.cli.render import render
+from finetune_client.cli.run import run
 
 
 @click.group(
-    commands=[init, run, render, predict, completion, *jobs.COMMANDS],
+    commands=[init, run, render, predict, completion, *COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="finetune-operator")

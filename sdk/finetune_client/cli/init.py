@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from finetune_client.commands.data_options import data_options
+from finetune_client.cli.data_options import data_options
 from finetune_client.errors import Unusable
 from finetune_client.installation import require_trainer
 

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from finetune_client.commands.data_options import data_options
+from finetune_client.cli.data_options import data_options
 
 
 @click.command()

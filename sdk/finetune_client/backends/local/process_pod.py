@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 
 from finetune_api import names
 from finetune_api.base import JsonObject
-from finetune_client.local.environment import Placement, process_command, process_environment
+from finetune_client.backends.local.environment import Placement, process_command, process_environment
 from finetune_operator.planning import Exit, Pod, trainer_of
 
 

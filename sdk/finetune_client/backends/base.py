@@ -1,28 +1,11 @@
 """What the client needs of a place where jobs run."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from finetune_api import FineTuneJob
-from finetune_api.log_record import readable
-from finetune_api.messages import VALUE_LINE_PREFIX
-from finetune_client.views import Job, Runtime
-from finetune_operator.planning import node_name
-
-
-@dataclass(frozen=True)
-class LogLine:
-    node: int
-    text: str
-
-    @property
-    def is_value(self) -> bool:
-        return self.node == 0 and self.text.startswith(VALUE_LINE_PREFIX)
-
-    def __str__(self) -> str:
-        return f"[{node_name(self.node)}] {readable(self.text)}"
+from finetune_client.types import Job, LogLine, Runtime
 
 
 class LogFeed(Protocol):

@@ -5,7 +5,7 @@ from finetune_api.job import JobSpec
 from finetune_api.runtime import RuntimeSpec
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.errors import Unusable
-from finetune_client.views import Job
+from finetune_client.types import Job
 from finetune_operator.planning import job_template, mount_of, trainer_of
 
 CONTAINER = "reader"

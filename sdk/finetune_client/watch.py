@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections.abc import Collection, Generator
 
-from finetune_client.backend import Backend, LogLine
+from finetune_client.backends.base import Backend
 from finetune_client.errors import JobFailed, JobNotFound, Unreachable, WaitTimedOut
-from finetune_client.views import Job
+from finetune_client.types import Job, LogLine
 from finetune_operator.planning import reasons
 
 OUTAGE_SECONDS = 300

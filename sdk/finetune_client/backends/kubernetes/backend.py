@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from finetune_api import FineTuneJob, names
-from finetune_client.backend import LogFeed, LogLine
-from finetune_client.cluster import claim_copy, logs
-from finetune_client.cluster.api import Api
-from finetune_client.cluster.kubeconfig import find_access
-from finetune_client.cluster.refusals import no_job
+from finetune_client.backends.base import LogFeed
+from finetune_client.backends.kubernetes import claim_copy, logs
+from finetune_client.backends.kubernetes.api import Api
+from finetune_client.backends.kubernetes.kubeconfig import find_access
+from finetune_client.backends.kubernetes.refusals import no_job
 from finetune_client.errors import Unusable
-from finetune_client.views import Job, Runtime
+from finetune_client.types import Job, LogLine, Runtime
 
 _GROUP = f"/apis/{names.API_VERSION}"
 _NAME = re.compile("[a-z0-9][-.a-z0-9]*")

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from finetune_api.base import JsonObject
-from finetune_client.cluster.api import Api
-from finetune_client.cluster.reader_pod import CONTAINER, reader_pod
+from finetune_client.backends.kubernetes.api import Api
+from finetune_client.backends.kubernetes.reader_pod import CONTAINER, reader_pod
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, ClusterError
-from finetune_client.views import Job
+from finetune_client.types import Job
 
 _START_SECONDS = 600
 _STDOUT, _STDERR = 1, 2

@@ -6,10 +6,9 @@ from datetime import UTC, datetime
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.status import JobStatus
-from finetune_client.backend import LogLine
-from finetune_client.local.log_file import LogFile
-from finetune_client.local.run import run_locally
-from finetune_client.views import Job
+from finetune_client.backends.local.log_file import LogFile
+from finetune_client.backends.local.runner import run_locally
+from finetune_client.types import Job, LogLine
 from finetune_operator.planning import reasons, transitions
 
 

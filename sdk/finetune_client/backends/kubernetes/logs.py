@@ -11,12 +11,11 @@ from typing import Self
 
 from finetune_api import names
 from finetune_api.base import JsonObject
-from finetune_client.backend import LogLine
-from finetune_client.cluster.api import READ_SECONDS, Api, Silent
-from finetune_client.cluster.log_position import LogPosition
-from finetune_client.cluster.refusals import Absent
+from finetune_client.backends.kubernetes.api import READ_SECONDS, Api, Silent
+from finetune_client.backends.kubernetes.log_position import LogPosition
+from finetune_client.backends.kubernetes.refusals import Absent
 from finetune_client.errors import Unreachable
-from finetune_client.views import Job
+from finetune_client.types import Job, LogLine
 
 _PAUSE_SECONDS = 1
 _TRIES_AFTER_THE_END = 3

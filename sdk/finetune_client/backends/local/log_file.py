@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 
-from finetune_client.backend import LogLine
+from finetune_client.types import LogLine
 
 _BLOCK_BYTES = 2**16
 

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import click
 
-from finetune_client.commands.runtime_option import runtime_option
+from finetune_client.cli.runtime_option import runtime_option
 from finetune_client.errors import INTERRUPTED
 
 
@@ -43,10 +43,10 @@ def run(file: BinaryIO, folders: dict[str, Path], runtime_files: tuple[BinaryIO,
 
     Exits with 0 if the job completes, 1 if it fails, and 2 if the file is not valid.
     """
+    from finetune_client.backends.local.adapt import adapt
+    from finetune_client.backends.local.runner import require_launcher, run_locally
     from finetune_client.display import Display
     from finetune_client.job_file import read_job_file
-    from finetune_client.local.adapt import adapt
-    from finetune_client.local.run import require_launcher, run_locally
     from finetune_client.summaries import summary
 
     job_file = read_job_file(file, runtime_files)

@@ -9,15 +9,15 @@ from pathlib import Path, PurePosixPath
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.validation import InvalidResource, parse
-from finetune_client.backend import LogFeed, LogLine
+from finetune_client.backends.base import LogFeed
+from finetune_client.backends.local.adapt import adapt, on_this_machine
+from finetune_client.backends.local.background_job import BackgroundJob
+from finetune_client.backends.local.log_file import LogReader
+from finetune_client.backends.local.runner import require_launcher
 from finetune_client.display import Display
 from finetune_client.errors import JobNotFound, Unusable
 from finetune_client.job_file import JobFile, bundled_runtimes
-from finetune_client.local.adapt import adapt, on_this_machine
-from finetune_client.local.background_job import BackgroundJob
-from finetune_client.local.log_file import LogReader
-from finetune_client.local.run import require_launcher
-from finetune_client.views import Job, Runtime
+from finetune_client.types import Job, LogLine, Runtime
 
 _NAMESPACES: dict[str, dict[str, BackgroundJob]] = {}
 

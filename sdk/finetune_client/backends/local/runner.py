@@ -14,10 +14,10 @@ from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject
 from finetune_api.messages import ProgressReport
 from finetune_api.status import JobStatus
-from finetune_client.backend import LogLine
+from finetune_client.backends.local.environment import LOOPBACK, Placement
+from finetune_client.backends.local.process_pod import ProcessPod
 from finetune_client.installation import require_trainer
-from finetune_client.local.environment import LOOPBACK, Placement
-from finetune_client.local.process_pod import ProcessPod
+from finetune_client.types import LogLine
 from finetune_operator.planning import Observation, Pod, Report, plan, resolve_pod_spec
 
 _TICK_SECONDS = 0.25
