@@ -22,8 +22,8 @@ from finetune_trainer.models.packing.choice import maybe_pack
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.training import preparation
-from finetune_trainer.training.batches import BatchSampler
 from finetune_trainer.training.precision import DTYPES
+from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import TrainStep
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5

@@ -19,7 +19,7 @@ import psutil
 from benchmarks.training.limit import Limit
 from benchmarks.training.workloads import Workload
 from finetune_trainer.launcher.supervisor import KEEP_FREED_MEMORY
-from finetune_trainer.training.batches import BatchSampler
+from finetune_trainer.training.sampler import BatchSampler
 
 _STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]
 _COMMANDS = {

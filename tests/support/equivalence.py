@@ -4,10 +4,10 @@ import torch
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
 from finetune_trainer.models.packing.model import FAMILIES
-from finetune_trainer.tasks.classification.task import Classification
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.task import Row
-from finetune_trainer.training.batches import collate
+from finetune_trainer.tasks.text_classification.task import Classification
+from finetune_trainer.training.sampler import collate
 
 HEADS = {"classification": AutoModelForSequenceClassification, "answers": AutoModelForQuestionAnswering}
 CASES = [(family, head) for family in FAMILIES for head in HEADS]

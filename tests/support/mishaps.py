@@ -44,7 +44,7 @@ def while_importing(rank, statement):
 
 def slow_tokenising(seconds_for_each_chunk):
     code = f"""
-        from finetune_trainer.tasks.classification.task import Classification
+        from finetune_trainer.tasks.text_classification.task import Classification
         encode = Classification.encode
         Classification.encode = lambda *a, **k: time.sleep({seconds_for_each_chunk}) or encode(*a, **k)
     """

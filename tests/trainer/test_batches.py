@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from finetune_api.recipe import Training
 from finetune_trainer.tasks.task import Row
-from finetune_trainer.training.batches import BatchSampler, micro_batches, partition_by_tokens
 from finetune_trainer.training.optimizer import learning_rate
+from finetune_trainer.training.sampler import BatchSampler, micro_batches, partition_by_tokens
 
 
 @pytest.mark.parametrize(

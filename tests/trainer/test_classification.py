@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.classification.examples import label_key
-from finetune_trainer.tasks.classification.labels import head_order, lookalikes, positive_class, settle_labels
-from finetune_trainer.tasks.classification.metrics import classification_metrics
+from finetune_trainer.tasks.text_classification.examples import label_key
+from finetune_trainer.tasks.text_classification.labels import head_order, lookalikes, positive_class, settle_labels
+from finetune_trainer.tasks.text_classification.metrics import classification_metrics
 
 
 def labels(values, names=None, has_minus_one=False):

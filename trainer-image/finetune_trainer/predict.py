@@ -11,10 +11,10 @@ import torch
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
 from finetune_trainer.data import bucket_data
+from finetune_trainer.data.arrow_dataset import chunks
 from finetune_trainer.data.columns import ID, Wanted
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.data.reader import BadValue, as_text, well_formed
-from finetune_trainer.data.store import chunks
 from finetune_trainer.data.values import ValueReader, Values
 from finetune_trainer.export.settings_file import read_settings
 from finetune_trainer.models import loading as models

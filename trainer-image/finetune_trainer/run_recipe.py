@@ -30,11 +30,11 @@ from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.lock import OutputLock, Writer
 from finetune_trainer.storage.transfer import download_model
 from finetune_trainer.training import preparation
-from finetune_trainer.training.batches import BatchSampler
 from finetune_trainer.training.evaluation import evaluate
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.precision import agree_on_precision
 from finetune_trainer.training.preparation import Prepared
+from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import TrainStep
 from finetune_trainer.training.trainer import Loop
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from finetune_api.recipe import Data
 from finetune_trainer.data import sampling
+from finetune_trainer.data.arrow_dataset import Indices, Store, T
 from finetune_trainer.data.columns import Wanted
 from finetune_trainer.data.locations import Purpose
 from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect
-from finetune_trainer.data.store import Indices, Store, T
 from finetune_trainer.data.tally import Tally
 from finetune_trainer.data.values import ValueReader, Values
 from finetune_trainer.runtime.errors import InvalidInput

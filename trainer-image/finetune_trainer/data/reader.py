@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Generic
 
 from finetune_api.base import JsonObject
+from finetune_trainer.data.arrow_dataset import T
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.store import T
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 

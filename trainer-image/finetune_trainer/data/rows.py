@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from finetune_trainer.data.store import CHUNK, Store, chunks
+from finetune_trainer.data.arrow_dataset import CHUNK, Store, chunks
 from finetune_trainer.tasks.task import AnyTask, Row
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from finetune_trainer.data.store import Indices
+from finetune_trainer.data.arrow_dataset import Indices
 
 # A class too rare for its share to be one example still gets one, unless such take more of the draw than this.
 _MOST_FOR_RARE_CLASSES = 0.1

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Precision, Recipe
-from finetune_trainer.training.batches import BatchSampler
 from finetune_trainer.training.evaluation import Scores
 from finetune_trainer.training.history import History
 from finetune_trainer.training.preparation import Prepared
+from finetune_trainer.training.sampler import BatchSampler
 
 
 @dataclass(frozen=True)

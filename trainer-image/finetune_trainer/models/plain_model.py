@@ -3,9 +3,9 @@
 from finetune_api.base import JsonObject
 from finetune_trainer.models.loading import Source
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.classification.task import Classification
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.question_answering.windows import fit_stride
+from finetune_trainer.tasks.text_classification.task import Classification
 
 
 def guess_settings(source: Source) -> JsonObject:

@@ -16,7 +16,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Sample
 from finetune_trainer.suggest.study import Given, Layout, evaluation_data, name_for, study
 from finetune_trainer.suggest.texts import is_english, tokens_in
-from finetune_trainer.tasks.classification.labels import listed
+from finetune_trainer.tasks.text_classification.labels import listed
 
 ENGLISH_MODEL = "distilbert/distilbert-base-uncased"
 MULTILINGUAL_MODEL = "FacebookAI/xlm-roberta-base"

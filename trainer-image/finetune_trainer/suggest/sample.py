@@ -18,8 +18,8 @@ from finetune_trainer.data.tally import Tally
 from finetune_trainer.data.text_file import open_text
 from finetune_trainer.data.values import ValueReader
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.classification import examples as classification
 from finetune_trainer.tasks.question_answering import examples as question_answering
+from finetune_trainer.tasks.text_classification import examples as classification
 
 Row = TypeVar("Row")
 Choices = Mapping[str, int | str]

@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
+from finetune_trainer.data.arrow_dataset import T
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.reader import Reader
-from finetune_trainer.data.store import T
 
 Guess = TypeVar("Guess")
 

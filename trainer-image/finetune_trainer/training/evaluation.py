@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from finetune_trainer.data.store import Store, chunks
+from finetune_trainer.data.arrow_dataset import Store, chunks
 from finetune_trainer.models.packing.model import PackedModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, Stopped
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.task import AnyTask, Row
-from finetune_trainer.training.batches import collate, micro_batches, partition_by_tokens
+from finetune_trainer.training.sampler import collate, micro_batches, partition_by_tokens
 
 log = logging.getLogger(__name__)
 

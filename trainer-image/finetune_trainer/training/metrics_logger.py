@@ -10,8 +10,8 @@ from finetune_api.status import Progress
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.token_rate import TokenRate
 from finetune_trainer.tracking.curves import Curves
-from finetune_trainer.training.batches import BatchSampler
 from finetune_trainer.training.history import History
+from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import Step
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from transformers import PreTrainedTokenizerBase
 from finetune_api.base import JsonObject, Record, is_bucket_url
 from finetune_api.recipe import HUB_SCHEME, Recipe
 from finetune_trainer.data import bucket_data, hub_data, locations, remarks
+from finetune_trainer.data.arrow_dataset import Store
 from finetune_trainer.data.compression import blaming
 from finetune_trainer.data.examples import Files, load_examples
 from finetune_trainer.data.rows import encode_rows
-from finetune_trainer.data.store import Store
 from finetune_trainer.models.loading import Source
 from finetune_trainer.storage import manifest as sealed
 from finetune_trainer.storage.bucket import Bucket

@@ -11,16 +11,16 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune_api.recipe import Precision, Training
-from finetune_trainer.data.store import Store
+from finetune_trainer.data.arrow_dataset import Store
 from finetune_trainer.models.packing.model import PackedModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.storage.writing import Tensors
 from finetune_trainer.tasks.task import AnyTask, Row
-from finetune_trainer.training.batches import BatchSampler, collate, micro_batches, partition_by_tokens
 from finetune_trainer.training.optimizer import build_optimizer, learning_rate
 from finetune_trainer.training.precision import DTYPES
+from finetune_trainer.training.sampler import BatchSampler, collate, micro_batches, partition_by_tokens
 
 _SCALE, _GOOD_STEPS = "loss_scaler/scale", "loss_scaler/good_steps"
 _LEAST_SCALE = 2**-10

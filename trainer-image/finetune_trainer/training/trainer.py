@@ -10,10 +10,10 @@ from finetune_api.recipe import Training
 from finetune_trainer.checkpoints.manager import Keeper
 from finetune_trainer.runtime.errors import Diverged, Stopped
 from finetune_trainer.runtime.faults import is_lost_peer
-from finetune_trainer.training.batches import BatchSampler
 from finetune_trainer.training.evaluation import Scores
 from finetune_trainer.training.history import History
 from finetune_trainer.training.metrics_logger import MetricsLogger
+from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import TrainStep
 
 log = logging.getLogger(__name__)

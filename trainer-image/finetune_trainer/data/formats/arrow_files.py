@@ -11,10 +11,10 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from finetune_trainer.data.arrow_dataset import CHUNK
 from finetune_trainer.data.columns import Wanted
 from finetune_trainer.data.compression import open_bytes
 from finetune_trainer.data.record import Record, Table
-from finetune_trainer.data.store import CHUNK
 
 _Batches = tuple[pa.Schema, Iterable[pa.RecordBatch]]
 _BUFFER_BYTES = 2**20

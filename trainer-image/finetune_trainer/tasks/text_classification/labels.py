@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.classification.examples import label_key
+from finetune_trainer.tasks.text_classification.examples import label_key
 
 MAX_CLASSES = 10_000
 _INTEGER = re.compile(r"-?[0-9]{1,18}")

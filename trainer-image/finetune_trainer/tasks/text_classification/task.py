@@ -14,8 +14,9 @@ from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.classification.examples import MINUS_ONE, READER, LabelledText, label_key
-from finetune_trainer.tasks.classification.labels import (
+from finetune_trainer.tasks.task import Batch, Encoded, Row, Task
+from finetune_trainer.tasks.text_classification.examples import MINUS_ONE, READER, LabelledText, label_key
+from finetune_trainer.tasks.text_classification.labels import (
     Label,
     head_order,
     listed,
@@ -25,8 +26,7 @@ from finetune_trainer.tasks.classification.labels import (
     positive_class,
     settle_labels,
 )
-from finetune_trainer.tasks.classification.metrics import classification_metrics
-from finetune_trainer.tasks.task import Batch, Encoded, Row, Task
+from finetune_trainer.tasks.text_classification.metrics import classification_metrics
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from finetune_api.recipe import Training
-from finetune_trainer.data.store import Indices
+from finetune_trainer.data.arrow_dataset import Indices
 from finetune_trainer.tasks.task import Batch, Row
 
 # Computed tokens in one pass, when the job sets no microBatchSize. This bounds the memory for activations.
