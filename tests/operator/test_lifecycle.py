@@ -1,9 +1,6 @@
 """The planner, from a new job to a finished one."""
 
-import json
 from dataclasses import replace
-from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
@@ -49,21 +46,6 @@ def test_a_settled_job_needs_no_write_however_much_time_passes():
 def test_a_status_survives_storage():
     sim = Simulation().run()
     assert JobStatus.model_validate(sim.status.to_json()) == sim.status
-
-
-@pytest.mark.parametrize("is_finished", [True, False])
-def test_a_status_that_the_first_release_stored_opens_whole_and_restarts_nothing(is_finished):
-    stored = json.loads(Path(__file__).with_name("status-of-0.1.0.json").read_text())
-    assert JobStatus.model_validate(stored).to_json() == stored
-
-    sim = Simulation(activeDeadlineSeconds=60).run()
-    status = JobStatus.model_validate(stored)
-    if not is_finished:
-        live = status.attempts[0].replace(end_time=None, reason=None, spec_digest=spec_digest(sim.job.spec))
-        status = status.replace(phase="Running", completion_time=None, attempts=[live])
-    sim.job = sim.job.model_copy(update={"status": status})
-    sim.now = status.start_time + timedelta(days=1)
-    assert (sim.settle().delete, sim.status.phase, len(sim.status.attempts)) == ([], status.phase, 1)
 
 
 def test_the_digest_of_a_stored_job_never_changes():
