@@ -12,7 +12,7 @@ from typing import Any, Literal, TypedDict, Unpack, get_args
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.job import Volume
-from finetune_api.messages import VALUE_LINE_PREFIX
+from finetune_api.messages import VALUE_LINE_PREFIX, IfOutputExists
 from finetune_api.recipe import Recipe
 from finetune_api.status import Phase
 from finetune_api.tracking import Tracking
@@ -36,6 +36,8 @@ class _TrainOptions(TypedDict, total=False):
     processes_per_node: int | Literal["auto"] | None
     name: str | None
     output: AnyPath | None
+    if_output_exists: IfOutputExists | None
+    discard_output: bool | None
     volumes: Sequence[Fields | Volume] | None
     env: Mapping[str, AnyPath] | Sequence[Fields] | None
     secrets: Sequence[str] | None
@@ -93,6 +95,8 @@ class Client:
         processes_per_node: int | Literal["auto"] | None = None,
         name: str | None = None,
         output: AnyPath | None = None,
+        if_output_exists: IfOutputExists | None = None,
+        discard_output: bool | None = None,
         volumes: Sequence[Fields | Volume] | None = None,
         env: Mapping[str, AnyPath] | Sequence[Fields] | None = None,
         secrets: Sequence[str] | None = None,
@@ -119,6 +123,8 @@ class Client:
             "resources": job_arguments.as_resources(resources_per_node),
             "processesPerNode": processes_per_node,
             "output": output,
+            "ifOutputExists": if_output_exists,
+            "discardOutput": discard_output,
             "volumes": volumes,
             "env": job_arguments.as_env(env),
             "secrets": secrets,

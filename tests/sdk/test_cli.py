@@ -11,7 +11,7 @@ from finetune_client.backends.local.adapt import adapt
 from finetune_client.backends.local.environment import Placement, process_environment
 from finetune_client.cli import main
 from finetune_client.job_file import read_job_file
-from jobs import DATA_VOLUME, document, pod_spec, runtime
+from jobs import DATA_VOLUME, document, pod_spec, runtime, script
 from simulation import Simulation
 
 
@@ -126,10 +126,29 @@ def test_a_tilde_is_the_home_folder_in_a_path_and_text_in_a_variable(write):
     assert (spec.output, spec.env[0].value) == (str(Path.home() / "runs"), "~")
 
 
+@pytest.mark.parametrize(
+    ("written", "has_default"),
+    [
+        (document("tickets"), True),
+        (document("tickets", discardOutput=False), True),
+        (document(discardOutput=True), False),
+        (document(changes={"spec.recipe.training.epochs": 0, "spec.recipe.data.eval": "/data/eval.jsonl"}), False),
+        (document(changes=script(command=["true"])), False),
+    ],
+    ids=["trains", "keeps", "discards", "only evaluates", "script"],
+)
+def test_a_recipe_that_trains_gets_a_default_output(write, written, has_default):
+    local, default = adapted(write(written)), str(Path.cwd() / "runs/tickets")
+    assert local.job.spec.output == (default if has_default else None)
+    assert local.notes == [f"spec.output is not set, so the model and checkpoints go to {default}."] * has_default
+
+
 def test_what_means_nothing_locally_is_named(write):
     secret = {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}
     limits = {"limits": {"memory": "1Gi", "nvidia.com/gpu": 1}}
-    job = document(runtime="teams", image="x", env=[secret], resources=limits, volumes=[DATA_VOLUME])
+    job = document(
+        runtime="teams", image="x", env=[secret], resources=limits, volumes=[DATA_VOLUME], output="/data/out"
+    )
     assert adapted(write(job)).notes == [
         "paths under /data are used as they are. To map them, add --volume data=DIR.",
         "torch-cuda stands in for the runtime teams, which is not known here. To use it, add --runtime FILE.",

@@ -1,5 +1,6 @@
 """`finetune run`."""
 
+import dataclasses
 import json
 import signal
 import sys
@@ -37,8 +38,11 @@ def _parse_volumes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]
     help="Use DIR for the paths under this volume's mountPath. Repeat it for each volume.",
 )
 @runtime_option
+@click.option("--overwrite", is_flag=True, help="Replace what an earlier run with other settings wrote to the output.")
 @click.option("--json", "as_json", is_flag=True, help="Print the final FineTuneJob in place of the summary.")
-def run(file: BinaryIO, folders: dict[str, Path], runtime_files: tuple[BinaryIO, ...], as_json: bool) -> None:
+def run(
+    file: BinaryIO, folders: dict[str, Path], runtime_files: tuple[BinaryIO, ...], overwrite: bool, as_json: bool
+) -> None:
     """Run a job on this machine, with its nodes as processes.
 
     Exits with 0 if the job completes, 1 if it fails, and 2 if the file is not valid.
@@ -50,6 +54,9 @@ def run(file: BinaryIO, folders: dict[str, Path], runtime_files: tuple[BinaryIO,
     from finetune_client.summaries import summary
 
     job_file = read_job_file(file, runtime_files)
+    if overwrite:
+        spec = job_file.job.spec.model_copy(update={"if_output_exists": "Overwrite"})
+        job_file = dataclasses.replace(job_file, job=job_file.job.model_copy(update={"spec": spec}))
     local = adapt(job_file, folders)
     require_launcher(local.job, job_file.runtimes, "`finetune run`")
     for number in (signal.SIGTERM, signal.SIGHUP):

@@ -39,6 +39,9 @@ def adapt(
     # Each run is a job of its own, so that two runs of one file cannot share an output.
     document["metadata"]["uid"] = str(uuid.uuid4())
     written = document["spec"]
+    trains = spec.recipe is not None and not spec.recipe.training.only_evaluates
+    if needs_output := trains and not (spec.output or spec.discard_output):
+        written["output"] = f"runs/{file.job.metadata.name}"
     recipe, script = written.get("recipe", {}), written.get("script", {})
     places = [(written, "output"), (recipe, "model"), (script, "workingDir")]
     places += [(recipe.get("data", {}), key) for key in ("train", "eval", "cacheDir")]
@@ -73,6 +76,8 @@ def adapt(
         for name, volume in volumes.items()
         if name not in folders
     ]
+    if needs_output:
+        notes.append(f"spec.output is not set, so the model and checkpoints go to {job.spec.output}.")
     if spec.runtime and not has_runtime:
         stand_in = f"{blueprint.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
         notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
