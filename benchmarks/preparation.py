@@ -30,13 +30,13 @@ ROWS = (5_000, 50_000)
 MB = 10**6
 
 
-def ours(file: Path, source: models.Source, scratch: Path) -> None:
+def ours(file: Path, source: models.ModelSource, scratch: Path) -> None:
     recipe = Recipe(task="text-classification", model=MODEL, data=Data(train=str(file), eval_fraction=0.1))
     (scratch / "rows").mkdir()
     preparation.prepare(recipe, preparation.find_files(recipe, Cache(None)), source, Cache(None), scratch / "rows")
 
 
-def peer(file: Path, source: models.Source, scratch: Path) -> None:
+def peer(file: Path, source: models.ModelSource, scratch: Path) -> None:
     datasets.disable_progress_bars()
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     kind = file.suffix.removeprefix(".").replace("jsonl", "json")
@@ -46,8 +46,8 @@ def peer(file: Path, source: models.Source, scratch: Path) -> None:
     )
 
 
-def measure(prepare: Callable[[Path, models.Source, Path], None], file: Path) -> tuple[float, int]:
-    source = models.open_source(models.Origin(MODEL))
+def measure(prepare: Callable[[Path, models.ModelSource, Path], None], file: Path) -> tuple[float, int]:
+    source = models.open_source(models.ModelLocation(MODEL))
     with tempfile.TemporaryDirectory() as scratch:
         started = time.perf_counter()
         prepare(file, source, Path(scratch))

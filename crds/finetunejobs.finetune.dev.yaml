@@ -108,24 +108,6 @@ spec:
                         description: Evaluates on a seeded random sample of this size, taken after the split.
                       columns:
                         properties:
-                          text:
-                            x-kubernetes-int-or-string: true
-                            minimum: 0
-                            maxLength: 253
-                            minLength: 1
-                            description: 'Classification: the text.'
-                          textPair:
-                            x-kubernetes-int-or-string: true
-                            minimum: 0
-                            maxLength: 253
-                            minLength: 1
-                            description: 'Classification: the second text of a pair.'
-                          label:
-                            x-kubernetes-int-or-string: true
-                            minimum: 0
-                            maxLength: 253
-                            minLength: 1
-                            description: 'Classification: the class.'
                           question:
                             x-kubernetes-int-or-string: true
                             minimum: 0
@@ -144,6 +126,24 @@ spec:
                             maxLength: 253
                             minLength: 1
                             description: 'Question answering: the answers, each with `text` and `answer_start`.'
+                          text:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Classification: the text.'
+                          textPair:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Classification: the second text of a pair.'
+                          label:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Classification: the class.'
                           id:
                             x-kubernetes-int-or-string: true
                             minimum: 0
@@ -323,23 +323,23 @@ spec:
                 - message: training.bestMetric for text-classification must be one of loss, accuracy, f1, matthews_correlation
                   rule: self.task != 'text-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'accuracy', 'f1', 'matthews_correlation']
                 - message: training.docStride is only for the task question-answering
-                  rule: self.task == 'question-answering' || !(has(self.training) && has(self.training.docStride))
+                  rule: self.task in ['question-answering'] || !(has(self.training) && has(self.training.docStride))
                 - message: data.columns.question is only for the task question-answering
-                  rule: self.task == 'question-answering' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.question))
+                  rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.question))
                 - message: data.columns.context is only for the task question-answering
-                  rule: self.task == 'question-answering' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.context))
+                  rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.context))
                 - message: data.columns.answers is only for the task question-answering
-                  rule: self.task == 'question-answering' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.answers))
-                - message: data.columns.text is only for the task text-classification
-                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
-                - message: data.columns.textPair is only for the task text-classification
-                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.textPair))
-                - message: data.columns.label is only for the task text-classification
-                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.columns) && has(self.data.columns.label))
+                  rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.answers))
                 - message: data.labelNames is only for the task text-classification
-                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.labelNames))
+                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.labelNames))
                 - message: data.positiveLabel is only for the task text-classification
-                  rule: self.task == 'text-classification' || !(has(self.data) && has(self.data.positiveLabel))
+                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.positiveLabel))
+                - message: data.columns.text is only for the task text-classification
+                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
+                - message: data.columns.textPair is only for the task text-classification
+                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.textPair))
+                - message: data.columns.label is only for the task text-classification
+                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.label))
                 description: The task, the model, the data and the training settings.
               script:
                 properties:

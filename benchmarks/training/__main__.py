@@ -15,8 +15,8 @@ import torch
 from benchmarks.training import report
 from benchmarks.training.runs import Job, Run, limit_of, run
 from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Example, Workload, imdb, write_examples
-from finetune_trainer.launcher import threads
-from finetune_trainer.training.precision import choose_precision, native_precisions
+from finetune_trainer.launcher.environment import cpu_limit, threads_per_process, usable_cores
+from finetune_trainer.training.train_step import choose_precision, native_precisions
 
 Key = TypeVar("Key")
 PARTS = ("speed", "limit", "scaling", "quality")
@@ -82,7 +82,7 @@ def _options() -> argparse.Namespace:
 def main(options: argparse.Namespace, folder: Path) -> None:
     fastest = choose_precision("auto", native_precisions(torch.device("cuda" if options.gpu else "cpu")))
     precisions: list[str] = list(dict.fromkeys(("fp32", fastest)))
-    cores = threads.threads_per_process(threads.cpu_limit(), threads.usable_cores(), 1)
+    cores = threads_per_process(cpu_limit(), usable_cores(), 1)
     cpu = f"{cores} cores of {torch.cpu.get_capabilities()['cpu_name']}"
     machine = torch.cuda.get_device_name() if options.gpu else cpu
     print(f"{machine}, torch {torch.__version__}, natively {' and '.join(precisions)}\n", flush=True)

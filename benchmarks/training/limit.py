@@ -18,13 +18,12 @@ import torch
 from benchmarks.training import multiplies
 from finetune_api.recipe import Recipe
 from finetune_trainer.models import loading as models
-from finetune_trainer.models.packing.choice import maybe_pack
+from finetune_trainer.models.packing.model import maybe_pack
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.training import preparation
-from finetune_trainer.training.precision import DTYPES
 from finetune_trainer.training.sampler import BatchSampler
-from finetune_trainer.training.train_step import TrainStep
+from finetune_trainer.training.train_step import DTYPES, TrainStep
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 # By a word in the name of the operator, or of one that called it.
@@ -51,32 +50,32 @@ def _part_of(event: Any) -> str:
 
 def measure(recipe: Recipe, folder: Path) -> Limit:
     settings, dtype = recipe.training, DTYPES[recipe.training.precision]
-    source = models.open_source(models.Origin(recipe.model))
+    source = models.open_source(models.ModelLocation(recipe.model))
     preparation.prepare(recipe, preparation.find_files(recipe, Cache(None)), source, Cache(None), folder)
-    data = preparation.Prepared.open(folder, recipe.task, source.tokenizer)
+    data = preparation.PreparedData.open(folder, recipe.task, source.tokenizer)
     model, lengths = source.load(data.task).model, data.train_rows.numbers("length")
-    schedule = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
+    sampler = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
     world = World(0, 1, torch.device("cpu"))
-    learner = TrainStep(
-        model, maybe_pack(model), data.task, data.train_rows, schedule, settings, settings.precision, world
+    train_step = TrainStep(
+        model, maybe_pack(model), data.task, data.train_rows, sampler, settings, settings.precision, world
     )
 
     def necessary(step: int) -> Counter[multiplies.Multiply]:
         classifies = recipe.task == "text-classification"
-        return multiplies.necessary(model.config, lengths[schedule.rows_of(step)].tolist(), classifies=classifies)
+        return multiplies.necessary(model.config, lengths[sampler.rows_of(step)].tolist(), classifies=classifies)
 
     ratios = []
     for step in range(_WARM_UP_STEPS + _TIMED_STEPS):
         started = time.perf_counter()
-        learner.take_step(step, wants_stop=False)
+        train_step.run(step, wants_stop=False)
         if step >= _WARM_UP_STEPS:
             ratios.append((time.perf_counter() - started) / multiplies.seconds_alone(necessary(step), dtype))
     with torch.profiler.profile() as profile:
-        learner.take_step(schedule.total_steps - 1, wants_stop=False)
+        train_step.run(sampler.total_steps - 1, wants_stop=False)
     times: Counter[str] = Counter()
     for event in profile.events():
         times[_part_of(event)] += event.self_cpu_time_total
-    epoch = sum(map(necessary, range(schedule.steps_per_epoch)), Counter[multiplies.Multiply]())
+    epoch = sum(map(necessary, range(sampler.steps_per_epoch)), Counter[multiplies.Multiply]())
     return Limit(
         *multiplies.peak(dtype),
         sum(multiply.operations * count for multiply, count in epoch.items()) / len(lengths),

@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.training.limit import Limit
 from benchmarks.training.workloads import Workload
-from finetune_trainer.launcher.supervisor import KEEP_FREED_MEMORY
+from finetune_trainer.launcher.environment import RECIPE_DEFAULTS
 from finetune_trainer.training.sampler import BatchSampler
 
 _STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]
@@ -50,8 +50,8 @@ class Job:
 
     def epochs_in_our_timed_steps(self) -> float:
         """By tokens. The step that makes up for the warm-up has other examples for us, and the same for the peer."""
-        schedule = BatchSampler(len(self.lengths), self.workload.batch_size, self.seed, self.steps)
-        timed = (row for step in range(1, self.steps) for row in schedule.rows_of(step))
+        sampler = BatchSampler(len(self.lengths), self.workload.batch_size, self.seed, self.steps)
+        timed = (row for step in range(1, self.steps) for row in sampler.rows_of(step))
         return sum(self.lengths[row] for row in timed) / sum(self.lengths)
 
     def document(self) -> str:
@@ -68,7 +68,7 @@ class Job:
         if self.evaluate_on:
             data["eval"], training["evalEverySteps"] = str(self.evaluate_on), self.steps
         recipe = {"task": workload.task, "model": workload.model, "data": data, "training": training}
-        spec = {"recipe": recipe, "processesPerNode": self.processes, "backoffLimit": 0}
+        spec = {"recipe": recipe, "processesPerNode": self.processes, "backoffLimit": 0, "discardOutput": True}
         if self.on_gpu:
             spec["resources"] = {"limits": {"nvidia.com/gpu": self.processes}}
         kind = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob"}
@@ -91,7 +91,7 @@ class Run:
 
 
 def limit_of(job: Job) -> Limit:
-    environment = KEEP_FREED_MEMORY | os.environ | {"OMP_NUM_THREADS": str(job.threads)}
+    environment = RECIPE_DEFAULTS | os.environ | {"OMP_NUM_THREADS": str(job.threads)}
     command = [sys.executable, "-m", "benchmarks.training.limit"]
     done = subprocess.run(command, input=job.document(), capture_output=True, text=True, env=environment, check=False)
     if done.returncode:

@@ -4,36 +4,37 @@ The trainer applies these defaults, not the API server. A stored job therefore h
 user wrote, and an older trainer is never sent a field that it does not know.
 """
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
+from pydantic.alias_generators import to_snake
 
 from finetune_api.base import BUCKET_SCHEMES, JsonObject, Location, Model, Rule, ShortText, no_url
+from finetune_api.tasks import METRICS, TASKS
 
-TaskName = Literal["question-answering", "text-classification"]
 Schedule = Literal["linear", "cosine", "constant"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
-Metric = Literal["loss", "exact_match", "f1", "accuracy", "matthews_correlation"]
 HUB_SCHEME = "hf://"
 ColumnChoice = Annotated[int, Field(ge=0)] | ShortText
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
-class Columns(Model):
-    text: ColumnChoice | None = None
-    """Classification: the text."""
-    text_pair: ColumnChoice | None = None
-    """Classification: the second text of a pair."""
-    label: ColumnChoice | None = None
-    """Classification: the class."""
-    question: ColumnChoice | None = None
-    """Question answering: the question."""
-    context: ColumnChoice | None = None
-    """Question answering: the passage that holds the answer."""
-    answers: ColumnChoice | None = None
-    """Question answering: the answers, each with `text` and `answer_start`."""
-    id: ColumnChoice | None = None
-    """What names an example in predictions.jsonl. Without one, its position in the file does."""
+def _columns_model() -> type[Model]:
+    texts: dict[str, str] = {}
+    for task in TASKS.values():
+        for name, meaning in task.columns.items():
+            texts[name] = f"{texts.get(name, '')} {task.title}: {meaning}.".lstrip()
+    texts["id"] = "What names an example in predictions.jsonl. Without one, its position in the file does."
+    fields: JsonObject = {to_snake(name): (ColumnChoice | None, Field(None, description=texts[name])) for name in texts}
+    return create_model("Columns", __base__=Model, __module__=__name__, **fields)
+
+
+if TYPE_CHECKING:
+    TaskName = str
+    Metric = str
+    Columns = Model
+else:
+    TaskName, Metric, Columns = Literal[*TASKS], Literal[*METRICS], _columns_model()
 
 
 class Data(Model):
@@ -145,7 +146,7 @@ class Training(Model):
         return self.model_dump(mode="json", exclude_none=True, exclude=None if self.max_steps is None else {"epochs"})
 
 
-def _only_for(task: TaskName, path: str) -> Rule:
+def _only_for(path: str, tasks: list[str]) -> Rule:
     steps = path.split(".")
     is_set = " && ".join(f"has(self.{'.'.join(steps[:depth])})" for depth in range(1, len(steps) + 1))
 
@@ -153,20 +154,26 @@ def _only_for(task: TaskName, path: str) -> Rule:
         written = recipe.as_written()
         for step in steps[:-1]:
             written = written.get(step, {})
-        return recipe.task == task or steps[-1] not in written
+        return recipe.task in tasks or steps[-1] not in written
 
-    return Rule(f"{path} is only for the task {task}", f"self.task == '{task}' || !({is_set})", holds)
-
-
-_HAS_BEST_METRIC = "has(self.training) && has(self.training.bestMetric)"
+    return Rule(f"{path} is only for the task {' or '.join(tasks)}", f"self.task in {tasks} || !({is_set})", holds)
 
 
-def _metrics_of(task: TaskName, *metrics: Metric) -> Rule:
+def _metrics_of(task: str) -> Rule:
+    metrics, is_set = ["loss", *TASKS[task].metrics], "has(self.training) && has(self.training.bestMetric)"
     return Rule(
         f"training.bestMetric for {task} must be one of {', '.join(metrics)}",
-        f"self.task != '{task}' || !({_HAS_BEST_METRIC}) || self.training.bestMetric in {list(metrics)}",
+        f"self.task != '{task}' || !({is_set}) || self.training.bestMetric in {metrics}",
         lambda recipe: recipe.task != task or recipe.training.best_metric in (None, *metrics),
     )
+
+
+def _task_rules() -> list[Rule]:
+    owners: dict[str, list[str]] = {}
+    for name, task in TASKS.items():
+        for path in (*task.fields, *(f"data.columns.{column}" for column in task.columns)):
+            owners.setdefault(path, []).append(name)
+    return [*map(_metrics_of, TASKS), *map(_only_for, owners, owners.values())]
 
 
 class Recipe(Model):
@@ -201,15 +208,5 @@ class Recipe(Model):
                 or not (recipe.training.best_metric or recipe.training.eval_every_steps)
             ),
         ),
-        _metrics_of("question-answering", "loss", "exact_match", "f1"),
-        _metrics_of("text-classification", "loss", "accuracy", "f1", "matthews_correlation"),
-        _only_for("question-answering", "training.docStride"),
-        _only_for("question-answering", "data.columns.question"),
-        _only_for("question-answering", "data.columns.context"),
-        _only_for("question-answering", "data.columns.answers"),
-        _only_for("text-classification", "data.columns.text"),
-        _only_for("text-classification", "data.columns.textPair"),
-        _only_for("text-classification", "data.columns.label"),
-        _only_for("text-classification", "data.labelNames"),
-        _only_for("text-classification", "data.positiveLabel"),
+        *_task_rules(),
     )

@@ -41,7 +41,7 @@ def _is_replaceable(folder: Path) -> bool:
 
 def from_bucket(url: str, destination: Path) -> None:
     from finetune_trainer.runtime.errors import ExplainedError
-    from finetune_trainer.storage.transfer import download_model
+    from finetune_trainer.storage.model_download import download_model
 
     try:
         download_model(url, destination)

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass
 
 import pytest
+from finetune_trainer.launcher.metrics import Gauges
 from prometheus_client import REGISTRY
 
 from finetune_api.status import Progress
 from finetune_operator.shell import metrics  # noqa: F401  # which fills the registry
-from finetune_trainer.launcher.metrics import Gauges
 from finetune_trainer.runtime.channel import Mailbox
 from jobs import ROOT
 from prometheus import alerts_of, promtool, render
@@ -177,7 +177,7 @@ def test_an_unknown_alert_cannot_be_disabled():
 def test_the_page_has_every_metric_and_alert_and_no_others(objects, tmp_path):
     mailbox = Mailbox(tmp_path)
     numbers = {name: 1 for name in Progress.model_fields if name != "summary"}
-    mailbox.post_progress(Progress.model_construct(**numbers))
+    mailbox.send_progress(Progress.model_construct(**numbers))
     mailbox.post_token_rate(1)
     of_trainer = Gauges(mailbox, 1, has_output=True).exposition()
     ours = [family for family in REGISTRY.collect() if family.name.startswith("finetune_")]

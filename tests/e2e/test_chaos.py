@@ -7,7 +7,7 @@ import time
 import pytest
 
 import faults
-import mishaps
+import injected_faults
 from jobs import reviews
 from waiting import eventually
 
@@ -31,7 +31,7 @@ def draw_faults(chance):
 
 def apply_job(bench, steps):
     bench.run("mkdir", "-p", "/data/test")
-    bench.run("tee", BRAKE, "/data/test/sitecustomize.py", send=mishaps.slow_steps_while(BRAKE))
+    bench.run("tee", BRAKE, "/data/test/sitecustomize.py", send=injected_faults.slow_steps_while(BRAKE))
     training = {"maxSteps": steps, "saveEverySteps": 5, "learningRate": 3e-4, "dropout": 0.1}
     spec = {"nodes": 2, "stallTimeoutSeconds": 20, "backoffLimit": FAULTS_IN_A_JOB, "podRetentionSeconds": 0}
     spec["env"] = [{"name": "PYTHONPATH", "value": "/data/test"}]

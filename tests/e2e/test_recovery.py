@@ -3,7 +3,7 @@
 import re
 
 import argocd
-import mishaps
+import injected_faults
 from jobs import reviews
 from waiting import eventually
 
@@ -47,7 +47,7 @@ def test_an_eviction_a_suspend_and_a_resize_lose_no_finished_step(bench):
 
 def test_the_rank_that_raised_is_quoted_and_a_new_run_id_resumes(bench):
     job = bench.job(reviews(64), training={"maxSteps": 5}, nodes=2, backoffLimit=0)
-    bench.run("tee", "/data/test/sitecustomize.py", send=mishaps.in_third_step(1, "raise KeyError('eval_f1')"))
+    bench.run("tee", "/data/test/sitecustomize.py", send=injected_faults.in_third_step(1, "raise KeyError('eval_f1')"))
     bench.apply(job | {"spec": job["spec"] | {"env": [{"name": "PYTHONPATH", "value": "/data/test"}]}})
     bench.await_described("BackoffLimitExceeded", "On node-1, rank 1 raised KeyError: 'eval_f1'.")
     assert "Traceback" in bench.log(bench.pods(1)[1])

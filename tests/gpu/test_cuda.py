@@ -5,9 +5,17 @@ import json
 import pytest
 import torch
 
-from equivalence import CASES, assert_equal, packed_results, plain_results, relative_errors, rows_for, small_model
-from finetune_trainer.models.packing.choice import maybe_pack
-from finetune_trainer.models.packing.model import PackedModel
+from equivalence import (
+    CASES,
+    assert_equal,
+    packed_results,
+    plain_results,
+    relative_errors,
+    rows_for,
+    same_rows,
+    small_model,
+)
+from finetune_trainer.models.packing.model import PackedModel, PaddedModel, maybe_pack
 from jobs import questions, reviews
 from local_runs import job_file
 from training import finetune, recipe_for
@@ -40,7 +48,9 @@ def test_in_half_precision_they_are_as_near_as_those_of_transformers(family, hea
     model = small_model(family, head).cuda()
     rows = rows_for(model, head)
     exact = plain_results(model, head, rows)
-    ours, theirs = (packed_results(model, form, head, rows, HALVES[half]) for form in (PackedModel(model), model))
+    ours, theirs = (
+        packed_results(model, form, head, rows, HALVES[half]) for form in (PackedModel(model), PaddedModel(model))
+    )
     for our_error, their_error in zip(relative_errors(ours, exact), relative_errors(theirs, exact), strict=True):
         assert 0 < our_error < 3 * their_error
 
@@ -48,9 +58,10 @@ def test_in_half_precision_they_are_as_near_as_those_of_transformers(family, hea
 def test_attention_drops_as_much_as_that_of_transformers(half):
     model = small_model("bert", "answers", num_hidden_layers=1).cuda()
     model.bert.encoder.layer[0].attention.self.dropout.p = 0.3
-    inputs = {"input_ids": torch.arange(2, 10).expand(4000, 8).cuda(), "attention_mask": torch.ones(4000, 8).cuda()}
     with torch.no_grad(), torch.autocast("cuda", HALVES[half]):
-        ours, theirs = (form.train()(**inputs)[0].float() for form in (PackedModel(model), model))
+        ours, theirs = (
+            form.train()(same_rows(4000, model.device))[0].float() for form in (PackedModel(model), PaddedModel(model))
+        )
     torch.testing.assert_close(ours.std(0), theirs.std(0), rtol=0.15, atol=0)
 
 

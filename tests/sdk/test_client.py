@@ -166,7 +166,7 @@ def test_a_model_is_downloaded_whole_and_never_over_anything(client, tmp_path, m
 
 
 def test_a_model_in_a_bucket_is_downloaded_and_asked(client, tmp_path, tiny, monkeypatch):
-    from finetune_trainer.storage.transfer import upload_file
+    from bucket_files import upload_file
     from training import recipe_for, run_here
 
     model = Path(run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), maxSteps=1)).model)

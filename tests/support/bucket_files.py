@@ -2,6 +2,8 @@
 
 import pytest
 
+from finetune_trainer.storage.bucket import Bucket
+
 on_every_kind = pytest.mark.parametrize("server", ["s3", "gcs", "azure"], indirect=True)
 
 
@@ -39,6 +41,11 @@ def put(bucket, files):
     for name, content in files.items():
         bucket.write(name, content)
     return str(bucket)
+
+
+def upload_file(path, url):
+    folder, _, name = url.rpartition("/")
+    Bucket.at(folder).upload(path, name)
 
 
 def fetched(bucket, folder):

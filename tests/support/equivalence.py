@@ -1,13 +1,15 @@
 """Small models of every packed family, and the comparison of a packed pass with plain transformers."""
 
+from types import SimpleNamespace
+
+import pyarrow as pa
 import torch
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
 from finetune_trainer.models.packing.model import FAMILIES
+from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
-from finetune_trainer.tasks.task import Row
 from finetune_trainer.tasks.text_classification.task import Classification
-from finetune_trainer.training.sampler import collate
 
 HEADS = {"classification": AutoModelForSequenceClassification, "answers": AutoModelForQuestionAnswering}
 CASES = [(family, head) for family in FAMILIES for head in HEADS]
@@ -47,6 +49,14 @@ def rows_for(model, head, lengths=LENGTHS):
     ]
 
 
+def batch_of(rows, device="cpu"):
+    return Batch.of(rows, pa.int32(), torch.device(device))
+
+
+def same_rows(count, device="cpu"):
+    return batch_of([Row(0, 8, list(range(2, 10)), None, [])] * count, device)
+
+
 def _with_gradients(model, losses):
     losses.sum().backward()
     gradients = {name: p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None}
@@ -58,19 +68,33 @@ def plain_results(model, head, rows):
     """Each row alone, with no padding or mask, and with the loss of transformers itself."""
     losses = []
     for row in rows:
-        batch = collate([row], 1, model.device)
         names = ("start_positions", "end_positions") if head == "answers" else ("labels",)
-        del batch.inputs["attention_mask"]
-        losses.append(model(**batch.inputs, **dict(zip(names, batch.targets.T, strict=True))).loss)
+        given = {"input_ids": row.input_ids, "token_type_ids": row.type_ids} | dict(
+            zip(names, row.targets, strict=True)
+        )
+        inputs = {
+            name: torch.tensor([value], device=model.device) for name, value in given.items() if value is not None
+        }
+        losses.append(model(**inputs).loss)
     return _with_gradients(model, torch.stack(losses))
 
 
 def packed_results(model, packed, head, rows, dtype=torch.float32):
-    batch = collate(rows, 1, model.device)
+    batch = batch_of(rows, model.device)
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
-        output = packed(**batch.inputs)
+        output = packed(batch)
     task = QuestionAnswering if head == "answers" else Classification
-    return _with_gradients(model, task.losses(None, output, batch))
+
+    def loss_of(index):
+        width = rows[index].length if head == "answers" else None
+        own = {name: logits[[index], :width] for name, logits in output.items()}
+        return task.loss_sum(None, SimpleNamespace(**own), batch[[index]])
+
+    with torch.no_grad():
+        each = torch.stack(list(map(loss_of, range(len(rows)))))
+    total, gradients = _with_gradients(model, task.loss_sum(None, output, batch))
+    torch.testing.assert_close(total, each.sum())
+    return each, gradients
 
 
 def assert_equal(ours, theirs):

@@ -15,6 +15,7 @@ from waiting import eventually
 
 def job_file(folder, recipe, **spec):
     path = folder / "job.yaml"
+    spec = spec if "output" in spec else spec | {"discardOutput": True}
     path.write_text(yaml.safe_dump(document(recipe=recipe, **spec)))
     return path
 
@@ -43,6 +44,8 @@ def is_alive(process):
 
 
 def workers(run):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return [process for process in run.children(recursive=True) if "-u" in process.cmdline()]
+    """The ranks. They share their command line with the process that forked them, but each leads a session."""
+    with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+        children = run.children(recursive=True)
+        return [child for child in children if "-u" in child.cmdline() and os.getsid(child.pid) == child.pid]
     return []

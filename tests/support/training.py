@@ -15,12 +15,12 @@ from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.run_recipe import RunConfig, run_recipe
-from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.channel import RunResult, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Stopped
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.lock import Writer
-from finetune_trainer.tasks import TASKS
+from finetune_trainer.tasks import task_type
 from finetune_trainer.training.preparation import find_files
 from jobs import write_lines
 
@@ -32,30 +32,51 @@ def recipe_for(folder, model, rows, task="text-classification", data=None, **tra
     return {"task": task, "model": model, "data": {"train": train} | (data or {}), "training": training}
 
 
-def run_here(folder, recipe, output="out", channel_type=WorkerChannel):
-    channel = channel_type(folder / uuid4().hex)
+def new_channel(folder):
+    channel = WorkerChannel(folder / uuid4().hex)
     channel.folder.mkdir()
-    order = RunConfig(parse(Recipe, recipe), output and folder / output, Writer(job="job", uid=uuid4().hex, attempt=1))
-    run_recipe(order, World(0, 1, torch.device("cpu")), channel)
-    return channel.result()
+    return channel
+
+
+def run_here(folder, recipe, output="out", channel=None, **options):
+    """`output` is a bucket URL, or a path within `folder`."""
+    channel = channel or new_channel(folder)
+    place = output if not output or "://" in str(output) else folder / output
+    writer = Writer(job="job", uid=uuid4().hex, attempt=1)
+    run_recipe(RunConfig(parse(Recipe, recipe), place, writer, **options), World(0, 1, torch.device("cpu")), channel)
+    return channel.read(RunResult).result
+
+
+def watching(channel, on_progress):
+    """The same channel, which also calls `on_progress(channel, progress)` for each update."""
+
+    class Watched(WorkerChannel):
+        def send_progress(self, progress, tokens_per_second=None):
+            channel.send_progress(progress, tokens_per_second)
+            on_progress(self, progress)
+
+    return Watched(channel.folder)
 
 
 def examples_of(location, task="text-classification", **data):
     recipe = parse(Recipe, {"task": task, "model": "none", "data": {"train": str(location), **data}})
     with tempfile.TemporaryDirectory() as scratch:
-        return load_examples(recipe.data, find_files(recipe, Cache(None)), TASKS[task].reader, 0, Path(scratch))
+        return load_examples(recipe.data, find_files(recipe, Cache(None)), task_type(task).reader, 0, Path(scratch))
 
 
-def run_until_checkpoint(folder, recipe, step):
+def run_until_checkpoint(folder, recipe, step, output="out", channel=None, **options):
     """Asks the job to stop, as a launcher would, once it has saved the step."""
 
-    class Stopping(WorkerChannel):
-        def post_progress(self, progress):
-            if progress.checkpoint_step == step:
-                self.request_stop()
+    def stop(channel, progress):
+        if progress.checkpoint_step == step:
+            channel.send(StopRequested())
 
     with pytest.raises(Stopped):
-        run_here(folder, recipe, channel_type=Stopping)
+        run_here(folder, recipe, output, watching(channel or new_channel(folder), stop), **options)
+
+
+def changed(recipe, **training):
+    return recipe | {"training": recipe["training"] | training}
 
 
 def checkpoints(output):

@@ -1,13 +1,16 @@
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune_api.recipe import Training
-from finetune_trainer.tasks.task import Row
+from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.training.optimizer import learning_rate
 from finetune_trainer.training.sampler import BatchSampler, micro_batches, partition_by_tokens
+
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -43,9 +46,9 @@ def test_ranks_get_each_row_once_and_about_the_same_tokens(lengths, ranks):
         ([512] * 7, 5, True, [5, 2]),
     ],
 )
-def test_a_pass_is_bounded_by_the_tokens_that_it_holds(lengths, most_rows, are_packed, sizes):
+def test_a_micro_batch_is_bounded_by_the_tokens_that_it_holds(lengths, most_rows, are_packed, sizes):
     rows = [Row(0, length, [], None, []) for length in lengths]
-    assert list(map(len, micro_batches(rows, most_rows, torch.device("cpu"), are_packed=are_packed))) == sizes
+    assert list(map(len, micro_batches(Batch.of(rows, pa.int32(), CPU), most_rows, is_packed=are_packed))) == sizes
 
 
 @pytest.mark.parametrize(
@@ -55,3 +58,14 @@ def test_a_pass_is_bounded_by_the_tokens_that_it_holds(lengths, most_rows, are_p
 def test_learning_rates(schedule, after_warmup):
     settings = Training(learning_rate=1, warmup_ratio=0.3, schedule=schedule)
     assert [learning_rate(step, 6, settings) for step in range(6)] == pytest.approx([0.5, 1, *after_warmup], abs=1e-4)
+
+
+def test_a_batch_is_flat_and_its_targets_may_be_ragged_floats():
+    rows = [Row(0, 3, [5, 6, 7], None, [0.5, 1.5]), Row(1, 1, [8], None, []), Row(2, 2, [9, 4], None, [2.5])]
+    batch = Batch.of(rows, pa.float32(), CPU)[[2, 1, 0]][1:]
+    assert (batch.lengths, batch.flat("targets").tolist()) == ([1, 3], [0.5, 1.5])
+    assert {name: values.tolist() for name, values in batch.inputs().items()} == {"input_ids": [8, 5, 6, 7]}
+    assert {name: values.tolist() for name, values in batch.padded_inputs(pad_id=1).items()} == {
+        "input_ids": [[8, 1, 1], [5, 6, 7]],
+        "attention_mask": [[1, 0, 0], [1, 1, 1]],
+    }

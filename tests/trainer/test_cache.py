@@ -36,7 +36,7 @@ def test_only_what_changes_the_rows_makes_new_ones(run):
     assert REUSED not in run(rows=reviews(8)[::-1])
 
 
-def test_a_damaged_entry_is_passed_over(run, tmp_path):
+def test_a_damaged_entry_is_skipped(run, tmp_path):
     run()
     (rows,) = tmp_path.glob("cache/prepared/*/train-rows.arrow")
     rows.write_bytes(bytes(rows.stat().st_size))
@@ -45,4 +45,4 @@ def test_a_damaged_entry_is_passed_over(run, tmp_path):
 
 
 def test_a_cache_that_cannot_be_written_fails_no_job(run):
-    assert "Going on without the cache" in run(cache="train.jsonl/cache")
+    assert "Continuing without the cache" in run(cache="train.jsonl/cache")

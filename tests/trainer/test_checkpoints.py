@@ -10,7 +10,16 @@ from safetensors.torch import load_file
 
 from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
 from jobs import reviews, write_lines
-from training import checkpoints, history, recipe_for, run_here, run_until_checkpoint, weights_digest
+from training import (
+    changed,
+    checkpoints,
+    history,
+    predictions,
+    recipe_for,
+    run_here,
+    run_until_checkpoint,
+    weights_digest,
+)
 
 SETTINGS = {"maxSteps": 9, "globalBatchSize": 4, "saveEverySteps": 2, "learningRate": 1e-3}
 
@@ -30,10 +39,6 @@ def stopped(runs, tmp_path):
     return shutil.copytree(runs[2], tmp_path / "out")
 
 
-def changed(recipe, **training):
-    return recipe | {"training": recipe["training"] | training}
-
-
 def test_a_stopped_run_loses_no_step_and_ends_as_an_unbroken_one(runs, stopped, caplog):
     recipe, unbroken, _ = runs
     assert list(checkpoints(stopped)) == [2, 4, 5]
@@ -43,7 +48,7 @@ def test_a_stopped_run_loses_no_step_and_ends_as_an_unbroken_one(runs, stopped, 
     assert "Read 16 examples" in caplog.text
     assert (weights_digest(stopped), history(stopped)) == (weights_digest(unbroken), history(unbroken))
     assert (list(checkpoints(stopped)), list(checkpoints(unbroken))) == ([8, 9], [6, 8, 9])
-    assert [path.name for path in stopped.glob(".*")] == []
+    assert [path.name for path in stopped.glob(".*")] == [".finetune-run.json"]
 
 
 def test_fp16_resumes_with_its_loss_scale(tmp_path, tiny):
@@ -87,10 +92,11 @@ def change_the_fingerprint(path):
         ("history.json", Path.unlink),
     ],
 )
-def test_the_last_whole_checkpoint_is_used(runs, stopped, caplog, file, damage):
-    damage(checkpoints(stopped)[5] / file)
+def test_the_last_complete_checkpoint_is_used(runs, stopped, caplog, file, damage):
+    damaged = checkpoints(stopped)[5]
+    damage(damaged / file)
     run_here(stopped.parent, runs[0])
-    assert f"is not whole: {file}" in caplog.text
+    assert f"Skipping incomplete checkpoint {damaged}: {file}" in caplog.text
     assert "Resuming from step 4" in caplog.text
     assert (weights_digest(stopped), list(checkpoints(stopped))) == (weights_digest(runs[1]), [6, 8, 9])
 
@@ -144,7 +150,7 @@ def test_weights_that_give_no_finite_loss_are_not_kept(tmp_path, tiny, steps):
     settings = {"learningRate": 1e30, "maxSteps": steps, "saveEverySteps": 1}
     with pytest.raises(Diverged, match="not finite"):
         run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data={"evalFraction": 0.5}, **settings))
-    assert [path for path in (tmp_path / "out").rglob("*") if path.is_file()] == []
+    assert [path.name for path in (tmp_path / "out").rglob("*") if path.is_file()] == [".finetune-run.json"]
 
 
 @pytest.fixture
@@ -179,6 +185,7 @@ def test_early_stopping(tmp_path, worsening):
     for _ in range(2):  # the second run resumes, and must not train on
         assert run_here(tmp_path, changed(worsening, earlyStoppingPatience=2)).step == 5
         assert history(tmp_path / "out")[-1]["step"] == 15
+        shutil.rmtree(tmp_path / "out/model")
 
 
 def test_format_1_resumes_as_it_did_when_it_was_written(tmp_path, monkeypatch, caplog):
@@ -188,7 +195,19 @@ def test_format_1_resumes_as_it_did_when_it_was_written(tmp_path, monkeypatch, c
     shutil.copytree("checkpoints", tmp_path / "out/checkpoints")
     run_here(tmp_path, json.loads((stored / "recipe.json").read_text()))
     assert "Resuming from step 4" in caplog.text
-    assert "not whole" not in caplog.text
+    assert "Skipping" not in caplog.text
     expected = map(json.loads, (stored / "expected-history.jsonl").read_text().splitlines())
     for line, then in zip(history(tmp_path / "out"), expected, strict=True):
         assert line.get("metrics", line) == pytest.approx(then.get("metrics", then), abs=1e-5)
+
+
+def test_format_1_resumes_with_the_rows_that_eval_fraction_held_out(tmp_path, monkeypatch, caplog):
+    """Release 0.3.0 wrote `held-out`. Never write it anew."""
+    monkeypatch.chdir(Path(__file__).with_name("format-1"))
+    output, then = shutil.copytree("held-out/stopped", tmp_path / "out"), Path("held-out/finished")
+    run_here(tmp_path, json.loads(Path("held-out/recipe.json").read_text()))
+    assert "Resuming from step 4" in caplog.text
+    assert predictions(output) == predictions(then)
+    for line, expected in zip(history(output), history(then), strict=True):
+        assert line.get("metrics", line) == pytest.approx(expected.get("metrics", expected), abs=1e-5)
+    assert "on 6 examples, in fp32 from step 5." in (output / "model/README.md").read_text()

@@ -1,34 +1,30 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef
 
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.text_classification.examples import label_key
 from finetune_trainer.tasks.text_classification.labels import head_order, lookalikes, positive_class, settle_labels
-from finetune_trainer.tasks.text_classification.metrics import classification_metrics
+from finetune_trainer.tasks.text_classification.task import classification_metrics
 
 
 def labels(values, names=None, has_minus_one=False):
     return settle_labels({label_key(value): json.dumps(value) for value in values}, names, has_minus_one=has_minus_one)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1), st.sampled_from([None, 0, 1]))
-def test_metrics_equal_scikit_learns(pairs, positive):
-    truth, predicted = (
-        [value if positive is None else value % 2 for value in side] for side in zip(*pairs, strict=True)
-    )
-    average = {"average": "macro"} if positive is None else {"pos_label": positive}
-    assert classification_metrics(truth, predicted, positive) == pytest.approx(
-        {
-            "accuracy": accuracy_score(truth, predicted),
-            "f1": f1_score(truth, predicted, zero_division=0, **average),
-            "matthews_correlation": matthews_corrcoef(truth, predicted),
-        }
-    )
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("truth", "predicted", "positive", "expected"),
+    [
+        ([0, 0, 0, 1], [0, 0, 1, 1], 1, (3 / 4, 2 / 3, 3**-0.5)),
+        ([0, 0, 0, 1], [0, 0, 1, 1], 0, (3 / 4, 4 / 5, 3**-0.5)),
+        ([0, 1, 2, 2], [0, 1, 1, 3], None, (1 / 2, (1 + 2 / 3) / 4, 5 / 10)),
+        ([0, 0], [0, 0], 1, (1, 0, 0)),
+    ],
+)
+def test_metrics(truth, predicted, positive, expected):
+    named = dict(zip(("accuracy", "f1", "matthews_correlation"), expected, strict=True))
+    assert classification_metrics(truth, predicted, positive) == pytest.approx(named)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ time.sleep = lambda seconds: None
 from finetune_trainer.models import loading as models
 for status in (404, 401, 429, 503):
     try:
-        models.open_source(models.Origin(f"owner/{status}", "v2"))
+        models.open_source(models.ModelLocation(f"owner/{status}", "v2"))
     except Exception as error:
         print(status, type(error).__name__, error)
 """

@@ -2,9 +2,8 @@ import pytest
 
 from finetune_api.messages import Outcome
 from finetune_api.status import Progress
-from finetune_trainer.launcher.stalls import Limits, Rank, Stall, find_stall
-from finetune_trainer.launcher.supervisor import worker_environment
-from finetune_trainer.launcher.threads import cpu_limit, threads_per_process
+from finetune_trainer.launcher.environment import cpu_limit, threads_per_process, worker_environment
+from finetune_trainer.launcher.watchdog import Limits, Rank, Stall, find_stall
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.heartbeat import State
 
@@ -67,16 +66,16 @@ def test_a_stall_is_blamed_on_the_rank_that_does_not_wait(ranks, age, is_trainin
 
 def test_the_first_real_fault_is_reported(tmp_path):
     channel = WorkerChannel(tmp_path)
-    channel.post_fault("rank-0", "PeerLost", "lost")
-    channel.post_fault("rank-1", "TrainerError", "first\nline")
-    channel.post_fault("rank-1", "TrainerError", "exited")
-    channel.post_fault("rank-2", "TrainerError", "later")
+    channel.send_fault("rank-0", "PeerLost", "lost")
+    channel.send_fault("rank-1", "TrainerError", "first\nline")
+    channel.send_fault("rank-1", "TrainerError", "exited")
+    channel.send_fault("rank-2", "TrainerError", "later")
     assert channel.first_fault().message == "first line"
 
 
 @pytest.mark.parametrize("character", ['"', "\\", "語", "\x01", "\udc80"], ids=ascii)
 def test_any_fault_fits_a_termination_message(tmp_path, character):
     channel = WorkerChannel(tmp_path)
-    channel.post_fault("rank-0", "TrainerError", "x" + character * 10_000)
+    channel.send_fault("rank-0", "TrainerError", "x" + character * 10_000)
     outcome = Outcome(fault=channel.first_fault(), progress=Progress(step=1, total_steps=2, epoch=0.5))
     assert Outcome.decode(outcome.encode().encode()).fault.message.startswith("x")

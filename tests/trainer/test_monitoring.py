@@ -8,18 +8,18 @@ import sys
 import time
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
 from finetune_api.log_record import LogRecord
 from finetune_api.status import Progress
 from finetune_client.types import LogLine
-from finetune_trainer.launcher.metrics import Gauges
-from finetune_trainer.runtime.channel import WorkerChannel
-from finetune_trainer.runtime.token_rate import TokenRate
+from finetune_trainer.launcher.status_server import NodeCollector
+from finetune_trainer.runtime.channel import TokenRate, WorkerChannel
 from jobs import reviews
 from script_runs import run_script
-from training import recipe_for, run_here
+from training import new_channel, recipe_for, run_here, watching
 
 JSON_LOGS = {"name": "FINETUNE_LOG_FORMAT", "value": "json"}
 
@@ -30,18 +30,13 @@ def parsed(exposition):
 
 
 def scraped(channel, *, has_output=True):
-    return parsed(Gauges(channel, 1, has_output).exposition())
+    return parsed(generate_latest(NodeCollector(channel, 1, has_output)).decode())
 
 
 def test_a_recipe_counts_the_tokens_of_its_rows_and_no_padding(tmp_path, tiny):
     rows, scrapes = reviews(10), []
-
-    class Scraped(WorkerChannel):
-        def post_progress(self, progress):
-            super().post_progress(progress)
-            scrapes.append(scraped(self))
-
-    run_here(tmp_path, recipe_for(tmp_path, tiny, rows, epochs=1, globalBatchSize=4), None, Scraped)
+    channel = watching(new_channel(tmp_path), lambda channel, _: scrapes.append(scraped(channel)))
+    run_here(tmp_path, recipe_for(tmp_path, tiny, rows, epochs=1, globalBatchSize=4), None, channel)
     tokens = sum(map(len, AutoTokenizer.from_pretrained(tiny)([row["text"] for row in rows])["input_ids"]))
     first, last = scrapes[0], scrapes[-1]
     assert not first.keys() & {"loss", "tokens_per_second", "checkpoint_step"}
@@ -62,13 +57,13 @@ def test_the_rate_is_that_of_the_last_ten_steps_and_survives_a_new_count():
     assert rate.per_second == 7
 
 
-def test_each_age_starts_anew_only_when_its_step_changes(tmp_path):
+def test_each_age_starts_anew_only_when_its_step_changes(tmp_path, monkeypatch):
     channel, day = WorkerChannel(tmp_path), 86400
 
     def old_after(**changes):
-        for path in tmp_path.iterdir():
-            os.utime(path, (time.time() - 2 * day,) * 2)
-        channel.post_progress(Progress(total_steps=9, epoch=0, **changes))
+        later = time.time() + 2 * day
+        monkeypatch.setattr(time, "time", lambda: later)
+        channel.send_progress(Progress(total_steps=9, epoch=0, **changes))
         return {name for name, value in scraped(channel).items() if name.endswith("age_seconds") and value > day}
 
     assert scraped(channel).keys() == {"attempt", "uptime_seconds"}

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from finetune_trainer.training import blockwise_adamw
+from finetune_trainer.training import optimizer
 
 # A table of three blocks, a matrix of two, a row that widens the block to 1,050, a vector and a number.
 SHAPES = [(50, 50), (11, 100), (2, 1050), (7,), ()]
@@ -11,11 +11,11 @@ SHAPES = [(50, 50), (11, 100), (2, 1050), (7,), ()]
 
 @pytest.mark.parametrize("most", [0.5, math.inf])
 def test_clipping_and_steps_are_those_of_torch(most, monkeypatch):
-    monkeypatch.setattr(blockwise_adamw, "_BLOCK", 1000)
+    monkeypatch.setattr(optimizer, "_BLOCK", 1000)
     torch.manual_seed(0)
     starts = [*map(torch.randn, SHAPES), torch.randn(3, 4).T, torch.randn(3)]
     ours, theirs = ([torch.nn.Parameter(start.clone()) for start in starts] for _ in range(2))
-    blockwise = blockwise_adamw.BlockwiseAdamW([{"params": ours, "lr": 0.1, "weight_decay": 0.2}])
+    blockwise = optimizer.BlockwiseAdamW([{"params": ours, "lr": 0.1, "weight_decay": 0.2}])
     stock = torch.optim.AdamW(theirs, lr=0.1, weight_decay=0.2)
     for used in ([0, 49, 20, 21, 0], [3, 21], [3]):
         for mine, other in zip(ours[1:-1], theirs[1:-1], strict=True):  # the last one is never used

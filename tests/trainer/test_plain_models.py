@@ -41,9 +41,13 @@ def test_a_question_is_answered_from_a_context_of_several_windows(tmp_path, tiny
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("BertModel", {}, "is a BertModel, which neither answers questions nor classifies texts"),
+        ("BertModel", {}, "is a BertModel, which fits none of the tasks question-answering, text-classification"),
         ("BertModel", {"architectures": ["MyBertForQuestionAnswering"]}, "lacks the weight qa_outputs.bias"),
-        ("BertForSequenceClassification", {"problem_type": "regression"}, "gives scores or several labels"),
+        (
+            "BertForSequenceClassification",
+            {"problem_type": "regression"},
+            "for regression, which fits none of the tasks",
+        ),
     ],
 )
 def test_a_model_that_would_answer_by_chance_is_refused(tmp_path, tiny, kind, changes, message):

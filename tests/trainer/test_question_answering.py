@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.question_answering.decoding import MAX_ANSWER_TOKENS, Span, best_span, choose
+from finetune_trainer.tasks.question_answering.decoding import MAX_ANSWER_TOKENS, Span, best_span, choose, squad_metrics
 from finetune_trainer.tasks.question_answering.examples import Question
-from finetune_trainer.tasks.question_answering.metrics import squad_metrics
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.question_answering.windows import fit_stride
 
@@ -42,12 +41,12 @@ def test_exactly_the_windows_that_hold_the_answer_are_labelled_with_it(task, wor
         assert (row.targets != [0, 0], row.length <= 48) == (holds_answer, True)
         if holds_answer:
             span = best_span(*(peak(row.length, target) for target in row.targets), row.offsets)
-            assert task.describe(example, [span]) == {"prediction": answer, "start": start, "end": example.end}
+            assert task.decode(example, [span]) == {"prediction": answer, "start": start, "end": example.end}
 
 
 def test_a_long_question_is_shortened_and_reported(task):
     encoded = task.encode([Question("0", "why " * 200, "Rome " * 50, ["Rome"], 0, 4)], 7)
-    assert encoded.notes["of the questions are shortened"] == 1
+    assert encoded.warnings["of the questions are shortened"] == 1
     assert {row.example for row in encoded.rows} == {7}
     assert max(row.length for row in encoded.rows) == 48
 
@@ -56,7 +55,7 @@ def test_an_empty_context_gives_no_answer(task):
     example = Question("0", "Who?", "", [], 0, 0)
     (row,) = task.encode([example], 0).rows
     span = best_span(torch.zeros(row.length), torch.zeros(row.length), row.offsets)
-    assert task.describe(example, [span]) == {"prediction": ""}
+    assert task.decode(example, [span]) == {"prediction": ""}
 
 
 def test_the_stride_adapts_or_is_refused(task):

@@ -189,14 +189,9 @@ def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, tiny, set
 
 def test_a_second_export_leaves_nothing_of_the_first(tmp_path, tiny):
     run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data={"evalFraction": 0.5}, epochs=0))
-    (tmp_path / "out/.export-of-a-killed-attempt").mkdir()
-    run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0))
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model"]
-
-    for name in ("NOTES.md", ".git"):
-        (tmp_path / "out/model" / name).write_text("mine")
-        with pytest.raises(InvalidInput, match=f"{name} exists, and no job exported it"):
-            run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0))
+    (tmp_path / f"out/.export-{uuid4().hex}").mkdir()  # as a killed attempt leaves it
+    run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0), overwrite=True)
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".finetune-run.json", "model"]
 
 
 def test_the_output_and_the_cache_may_lie_among_the_data(tmp_path, tiny):
@@ -226,14 +221,14 @@ def test_an_evaluation_file_without_answers_is_refused(tmp_path, tiny):
 def test_a_diverged_model_is_not_kept(tmp_path, tiny):
     with pytest.raises(Diverged, match=r"step \d"):
         run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), learningRate=1e30, maxSteps=5))
-    assert not list((tmp_path / "out").iterdir())
+    assert [path.name for path in (tmp_path / "out").iterdir()] == [".finetune-run.json"]
 
 
 def test_an_output_is_checked_before_training(tmp_path, tiny, classifier):
     recipe = recipe_for(tmp_path, tiny, reviews(8))
     with pytest.raises(InvalidInput, match=r"train.jsonl/out cannot be written by UID \d+"):
         run_here(tmp_path, recipe, "train.jsonl/out")
-    (tmp_path / "out/model").mkdir(parents=True)
+    write_lines(tmp_path / "out/model/notes.txt", [])
     with pytest.raises(InvalidInput, match="no job exported it"):
         run_here(tmp_path, recipe)
     with pytest.raises(InvalidInput, match="which the job starts from"):

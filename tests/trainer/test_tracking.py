@@ -16,21 +16,21 @@ from hypothesis import strategies as st
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from transformers import AutoModel, AutoTokenizer
 
+from bucket_files import upload_file
 from bucket_servers import s3_server
 from finetune_api.messages import Assignment, Fault, Outcome
 from finetune_api.status import Result
-from finetune_trainer.runtime.channel import FOLDER_VARIABLE, WorkerChannel
-from finetune_trainer.storage.transfer import download_model, upload_file
-from finetune_trainer.tracking import process
+from finetune_trainer.launcher import tracker as process
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.tracking.delivery import PATIENCE_SECONDS, gives_up
-from finetune_trainer.tracking.desk import Desk, Ending, RunConfig, State
 from finetune_trainer.tracking.event_file import EventFile
-from finetune_trainer.tracking.mlflow_names import Names
-from finetune_trainer.tracking.points import Feed
+from finetune_trainer.tracking.messages import Ending, MetricsQueue, State, TrackerConfig
+from finetune_trainer.tracking.mlflow_identity import Names
 from jobs import ODD_TEXT, reviews
 from mlflow_server import Gate, mlflow_server
 from script_runs import run_script
-from training import history, recipe_for, run_here, run_until_checkpoint
+from training import history, new_channel, recipe_for, run_here, run_until_checkpoint
 from waiting import eventually
 
 # isort: split
@@ -90,16 +90,18 @@ def board(output):
     }
 
 
-def new_channel(folder):
-    channel = WorkerChannel(folder / uuid4().hex)
-    channel.folder.mkdir()
-    return channel
+def mlflow_run(channel):
+    return MlflowRun(channel, channel.read(TrackerConfig))
+
+
+def event_file(channel):
+    return EventFile(channel, channel.read(TrackerConfig))
 
 
 def attempt(folder, tracking, **changes):
     """The channel of an attempt whose tracker the test plays itself."""
     channel = new_channel(folder)
-    order = RunConfig(
+    config = TrackerConfig(
         job="job",
         uid="uid",
         run_id=None,
@@ -110,7 +112,7 @@ def attempt(folder, tracking, **changes):
         recipe=None,
         script_parameters={},
     )
-    Desk.of(channel).post_order(order.replace(**changes))
+    channel.send(config.replace(**changes))
     return channel
 
 
@@ -124,7 +126,7 @@ def tracked(folder, tracking, output=None, **variables):
     channel = new_channel(folder)
     given = {"FINETUNE_JOB": "job", "FINETUNE_ATTEMPT": "1", "WORLD_SIZE": "1"}
     given |= {"FINETUNE_OUTPUT": output or str(folder / "out"), **variables}
-    with mock.patch.dict(os.environ, given), process.tracking(channel, Assignment(tracking=tracking), {}) as finish:
+    with mock.patch.dict(os.environ, given), process.tracking(channel, Assignment(tracking=tracking), None) as finish:
         yield channel, finish
 
 
@@ -189,22 +191,21 @@ finetune_trainer.report_result({{"f1": 0.5}})
 
 
 def test_a_recipe_that_resumes_has_whole_curves_although_its_first_attempt_reached_no_server(
-    experiment, tiny, tmp_path, monkeypatch
+    experiment, tiny, tmp_path
 ):
     settings = {"maxSteps": 6, "globalBatchSize": 4, "saveEverySteps": 2, "evalEverySteps": 2}
     recipe = recipe_for(tmp_path, tiny, reviews(20), data={"evalFraction": 0.2}, **settings)
     first, second, third = (attempt(tmp_path, experiment.tracking, recipe=recipe, attempt=n) for n in (1, 2, 3))
-    monkeypatch.setenv(FOLDER_VARIABLE, str(first.folder))
-    run_until_checkpoint(tmp_path, recipe, 2)
-    EventFile(first).finish(ending(State.KILLED))
-    monkeypatch.setenv(FOLDER_VARIABLE, str(second.folder))
-    result = run_here(tmp_path, recipe)
-    EventFile(second).catch_up()
-    MlflowRun(second).catch_up()
-    monkeypatch.setenv(FOLDER_VARIABLE, str(third.folder))
-    assert run_here(tmp_path, recipe).metrics == result.metrics
-    for destination in (EventFile(third), MlflowRun(third)):
+    run_until_checkpoint(tmp_path, recipe, 2, channel=first)
+    event_file(first).finish(ending(State.KILLED))
+    result = run_here(tmp_path, recipe, channel=second)
+    event_file(second).catch_up()
+    mlflow_run(second).catch_up()
+    assert run_here(tmp_path, recipe, channel=third).metrics == result.metrics
+    written = sorted((tmp_path / "out/tensorboard").iterdir())
+    for destination in (event_file(third), mlflow_run(third)):
         destination.finish(Ending(state=State.FINISHED, result=result))
+    assert sorted((tmp_path / "out/tensorboard").iterdir()) == written, "a finished run changes nothing in its output"
 
     (run,) = experiment.runs()
     losses = [(line["step"], pytest.approx(line["loss"])) for line in history(tmp_path / "out") if "loss" in line]
@@ -238,7 +239,7 @@ def test_a_server_that_is_down_and_then_answers_errors_is_named_once_and_caught_
     gate.answer = answer
     with tracked(tmp_path, unreachable.tracking) as (channel, finish):
         for step in range(300):
-            channel.post_metrics(step, {"loss": step})
+            channel.append_metrics(step, {"loss": step})
         eventually(lambda: "fails" in log(), 300)
         gate.open()
         eventually(lambda: "caught up" in log(), 300)
@@ -246,7 +247,7 @@ def test_a_server_that_is_down_and_then_answers_errors_is_named_once_and_caught_
     assert unreachable.curve("loss") == [(step, step) for step in range(300)]
     assert [run.info.status for run in unreachable.runs()] == ["FINISHED"]
     assert [line.partition(" ")[2] for line in log().splitlines() if "fails" in line] == [
-        f"tracker: MLflow at {gate.url} fails. The job goes on, and it is tried again: [Errno 111] Connection refused"
+        f"tracker: MLflow at {gate.url} fails. The job continues, and it is tried again: [Errno 111] Connection refused"
     ]
 
 
@@ -266,7 +267,7 @@ def test_a_hang_holds_up_neither_tensorboard_nor_the_end(experiment, tmp_path, c
     monkeypatch.setattr(process, "IDLE_SECONDS", 0.2)
     experiment.gate.answer = lambda request: experiment.gate.closed.wait() and None
     with tracked(tmp_path, experiment.tracking | {"tensorboard": True}) as (channel, finish):
-        channel.post_metrics(1, {"loss": 2})
+        channel.append_metrics(1, {"loss": 2})
         eventually(lambda: board(tmp_path / "out") == {"loss": [(1, 2)]}, 300)
         (tracker,) = trackers()
         assert not any("torch" in mapped.path for mapped in tracker.memory_maps())
@@ -304,14 +305,14 @@ def test_a_request_for_a_run_that_gets_no_answer_leaves_one_run(is_late, experim
 
     experiment.gate.answer = answer
     channel = attempt(tmp_path, experiment.tracking)
-    channel.post_metrics(1, {"loss": 2})
-    run = MlflowRun(channel)
+    channel.append_metrics(1, {"loss": 2})
+    run = mlflow_run(channel)
     with pytest.raises(MlflowException):
         run.catch_up()
     if is_late:
         run.catch_up()
     assert unanswered[0].forward()[0] == 200
-    MlflowRun(attempt(tmp_path, experiment.tracking)).catch_up()
+    mlflow_run(attempt(tmp_path, experiment.tracking)).catch_up()
     run.finish(ending())
     assert [(run.info.status, run.data.metrics) for run in experiment.runs()] == [("FINISHED", {"loss": 2})]
 
@@ -331,25 +332,25 @@ def test_a_request_for_a_run_that_gets_no_answer_leaves_one_run(is_late, experim
     ids=str,
 )
 def test_which_run_is_continued(state, changes, runs, experiment, tmp_path):
-    first = MlflowRun(attempt(tmp_path, experiment.tracking, script_parameters={"args": ODD_TEXT}))
+    first = mlflow_run(attempt(tmp_path, experiment.tracking, script_parameters={"args": ODD_TEXT}))
     first.finish(ending(state)) if state else first.catch_up()
     assert [(run.info.status, run.data.params) for run in experiment.runs()] == [
         (state or "RUNNING", {"args": ODD_TEXT})
     ]
-    MlflowRun(attempt(tmp_path, experiment.tracking, **{"script_parameters": {"args": ODD_TEXT}} | changes)).catch_up()
+    mlflow_run(attempt(tmp_path, experiment.tracking, **{"script_parameters": {"args": ODD_TEXT}} | changes)).catch_up()
     assert [run.info.status for run in experiment.runs()] == [state] * (runs - 1) + ["RUNNING"]
 
 
 def test_an_output_that_was_deleted_starts_a_new_run(experiment, tmp_path):
-    MlflowRun(attempt(tmp_path, experiment.tracking)).finish(ending(State.KILLED))
+    mlflow_run(attempt(tmp_path, experiment.tracking)).finish(ending(State.KILLED))
     shutil.rmtree(tmp_path / "out")
-    MlflowRun(attempt(tmp_path, experiment.tracking, uid="again")).catch_up()
+    mlflow_run(attempt(tmp_path, experiment.tracking, uid="again")).catch_up()
     assert [run.info.status for run in experiment.runs()] == ["KILLED", "RUNNING"]
 
 
 def test_an_old_attempt_that_lives_on_does_not_change_the_state(experiment, tmp_path):
-    MlflowRun(attempt(tmp_path, experiment.tracking, attempt=10)).finish(ending())
-    MlflowRun(attempt(tmp_path, experiment.tracking, attempt=9)).finish(ending(State.FAILED))
+    mlflow_run(attempt(tmp_path, experiment.tracking, attempt=10)).finish(ending())
+    mlflow_run(attempt(tmp_path, experiment.tracking, attempt=9)).finish(ending(State.FAILED))
     assert [(run.info.status, run.data.tags["finetune.attempt"]) for run in experiment.runs()] == [("FINISHED", "10")]
 
 
@@ -358,7 +359,7 @@ def test_a_model_that_is_refused_half_way_does_not_look_whole_and_the_run_still_
     for name in ("config.json", "model.safetensors", "vocab.txt"):
         (tmp_path / "model" / name).write_text(name)
     experiment.gate.answer = lambda request: (507, b"full") if request.body == b"vocab.txt" else request.forward()
-    tracker, end = MlflowRun(attempt(tmp_path, experiment.tracking)), ending(model=str(tmp_path / "model"))
+    tracker, end = mlflow_run(attempt(tmp_path, experiment.tracking)), ending(model=str(tmp_path / "model"))
 
     def stored():
         (run,) = experiment.runs()
@@ -378,11 +379,11 @@ def test_with_a_bucket_the_event_file_goes_there_and_the_model_comes_from_there(
     with s3_server(tmp_path / "s3") as s3, mock.patch.dict(os.environ, s3.environment):
         upload_file(tmp_path / "weights", f"{s3.url}/out/model/weights")
         channel = attempt(tmp_path, experiment.tracking, output=f"{s3.url}/out/")
-        destinations = EventFile(channel), MlflowRun(channel)
-        channel.post_metrics(1, {"loss": 3})
+        destinations = event_file(channel), mlflow_run(channel)
+        channel.append_metrics(1, {"loss": 3})
         for destination in destinations:
             destination.catch_up()
-        channel.post_metrics(2, {"loss": 2})
+        channel.append_metrics(2, {"loss": 2})
         for destination in destinations:
             destination.finish(ending(model=f"{s3.url}/out/model"))
         download_model(f"{s3.url}/out/tensorboard", tmp_path / "copy/tensorboard")
@@ -394,26 +395,26 @@ def test_with_a_bucket_the_event_file_goes_there_and_the_model_comes_from_there(
 
 def test_an_event_file_is_completed_once_its_folder_can_be_written(tmp_path):
     channel = attempt(tmp_path, {"tensorboard": True})
-    events = EventFile(channel)
+    events = event_file(channel)
     (tmp_path / "out").touch()
-    channel.post_metrics(1, {"loss": 1})
+    channel.append_metrics(1, {"loss": 1})
     with pytest.raises(NotADirectoryError):
         events.catch_up()
     (tmp_path / "out").unlink()
     events.catch_up()
     (written,) = (tmp_path / "out/tensorboard").iterdir()
     os.truncate(written, written.stat().st_size - 5)  # as a full disk leaves it
-    channel.post_metrics(2, {"loss": 1e300})
+    channel.append_metrics(2, {"loss": 1e300})
     events.finish(ending(metrics={"loss": 1}, step=1))
     assert board(tmp_path / "out") == {"loss": [(1, 1), (2, math.inf)], "final/loss": [(1, 1)]}
 
 
 def test_a_line_is_read_once_it_is_whole_and_one_that_no_tracker_takes_is_passed_over(tmp_path):
     channel = WorkerChannel(tmp_path)
-    feed = Feed(channel.metrics_file)
+    feed = MetricsQueue(channel.metrics_file())
     line = json.dumps({"step": 7, "time": 0, "metrics": {"\udc80": 1}}) + "\n"
-    channel.post_metrics(2**63, {"loss": 1})
-    with channel.metrics_file.open("a", buffering=1) as file:
+    channel.append_metrics(2**63, {"loss": 1})
+    with channel.metrics_file().open("a", buffering=1) as file:
         file.write(f'{{"step": 1, "ti\n{line[:9]}')
         assert list(feed.batches()) == []
         file.write(line[9:])

@@ -10,36 +10,35 @@ import torch
 
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
+from finetune_api.tasks import TASKS
 from finetune_trainer.data import bucket_data
 from finetune_trainer.data.arrow_dataset import chunks
 from finetune_trainer.data.columns import ID, Wanted
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.data.reader import BadValue, as_text, well_formed
 from finetune_trainer.data.values import ValueReader, Values
-from finetune_trainer.export.settings_file import read_settings
-from finetune_trainer.models import loading as models
-from finetune_trainer.models.packing.choice import maybe_pack
-from finetune_trainer.models.plain_model import guess_settings
+from finetune_trainer.export.model import read_settings
+from finetune_trainer.models.loading import ModelLocation, open_source
+from finetune_trainer.models.packing.model import maybe_pack
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks import TASKS
+from finetune_trainer.tasks import task_type
+from finetune_trainer.tasks.batch import Batch
 from finetune_trainer.tasks.task import AnyTask
-from finetune_trainer.training.evaluation import score_rows
+from finetune_trainer.training.evaluation import infer
 
 __all__ = ["InvalidInput", "Predictor"]
 
-_PAIR = "textPair"
-
 
 class Predictor:
+    """Runs a model that a recipe exported, or that a script saved with `save_pretrained`."""
+
     def __init__(self, model_folder: Path, *, trust_remote_code: bool = False) -> None:
-        """Takes what a job exported, or what a script saved with `save_pretrained`."""
-        self._is_plain = (model_folder / "config.json").is_file() and not (model_folder / SETTINGS_FILE).exists()
-        stored = None if self._is_plain else read_settings(model_folder)
-        if stored and stored.get("task") not in TASKS:
-            raise InvalidInput(f"{model_folder} is for the task {stored.get('task')}, which needs a later release.")
-        source = models.open_source(models.Origin(str(model_folder), trust_remote_code=trust_remote_code))
-        self._settings, self._tokenizer = stored or guess_settings(source), source.tokenizer
-        loaded = source.load(self._task_for(()))
+        is_plain = (model_folder / "config.json").is_file() and not (model_folder / SETTINGS_FILE).exists()
+        self._settings = None if is_plain else read_settings(model_folder)
+        if self._settings and (name := self._settings.get("task")) not in TASKS:
+            raise InvalidInput(f"{model_folder} is for the task {name}, which needs a later release.")
+        self._source = open_source(ModelLocation(str(model_folder), trust_remote_code=trust_remote_code))
+        loaded = self._source.load(self._task_for(()))
         if loaded.new_weights:
             raise InvalidInput(
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
@@ -70,18 +69,30 @@ class Predictor:
                     yield {"id": json.loads(row.id)} | answer
 
     def _task_for(self, roles: Collection[str]) -> AnyTask:
-        """A config.json does not say whether the model reads pairs of texts, so there the input decides."""
-        settings: JsonObject = self._settings | ({"pairs": _PAIR in roles} if self._is_plain else {})
-        return TASKS[settings["task"]].from_settings(settings, self._tokenizer)
+        source = self._source
+        if self._settings:
+            return task_type(self._settings["task"]).from_settings(self._settings, source.tokenizer)
+        for kind in map(task_type, TASKS):
+            max_length = source.fit_length(None, kind.default_max_length)
+            if task := kind.from_config(source.config, source.tokenizer, max_length, roles):
+                return task
+        architecture = next(iter(source.config.architectures or []), "model of no named kind")
+        details = f" for {source.config.problem_type}" if getattr(source.config, "problem_type", None) else ""
+        raise InvalidInput(
+            f"{source.location.name} is a {architecture}{details}, which fits none of the tasks {', '.join(TASKS)}."
+        )
 
     def _answers(self, task: AnyTask, examples: Sequence[Any]) -> list[JsonObject]:
         rows = task.encode(examples, first_index=0).rows
         order = sorted(range(len(rows)), key=lambda index: -rows[index].length)
-        scored = score_rows(self._model, task, [rows[index] for index in order], None, torch.device("cpu"))
-        guesses: list[list[Any]] = [[] for _ in examples]
-        for index, (_, guess) in sorted(zip(order, scored, strict=True), key=lambda pair: pair[0]):
-            guesses[rows[index].example].append(guess)
-        return list(map(task.describe, examples, guesses))
+        outputs = infer(self._model, Batch.of(rows, task.target_type, torch.device("cpu"))[order], None)
+        by_row = dict(
+            zip(order, (one for batch, output in outputs for one in task.predict(output, batch)), strict=True)
+        )
+        by_example: list[list[Any]] = [[] for _ in examples]
+        for index, row in enumerate(rows):
+            by_example[row.example].append(by_row[index])
+        return list(map(task.decode, examples, by_example))
 
 
 def _example(task: AnyTask, row: Values) -> Any:

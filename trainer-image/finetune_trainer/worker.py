@@ -1,65 +1,134 @@
-"""One rank, as torchrun starts it."""
+"""Starts a node's ranks for a recipe: imports torch and transformers once, and forks each rank from this process.
 
+The import takes most of a start, and a fork takes milliseconds. CUDA does not survive a fork, so nothing here may
+initialise it. The ranks get the variables that torchrun would give them, and rank 0 hosts the rendezvous store.
+"""
+
+import contextlib
 import logging
+import multiprocessing
+import multiprocessing.connection
 import os
 import signal
+import socket
+import time
+from collections.abc import Mapping
+from multiprocessing.process import BaseProcess
 
 from finetune_api.messages import PEER_LOST
-from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_api.names import PARENT_PID_VARIABLE
+from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
 from finetune_trainer.runtime.environment import read_assignment, read_recipe
-from finetune_trainer.runtime.errors import ExplainedError
-from finetune_trainer.runtime.faults import explain
-from finetune_trainer.runtime.heartbeat import heartbeat
+from finetune_trainer.runtime.errors import ExplainedError, explain
+from finetune_trainer.runtime.heartbeat import State, heartbeat
 from finetune_trainer.runtime.logs import log_traceback, start_logging
-from finetune_trainer.runtime.process import exit_at_once, exit_with_parent, importing
-from finetune_trainer.storage.lock import Writer
+from finetune_trainer.runtime.process import exit_at_once, exit_with_parent, fast_imports, wait_for_master_name
 
 log = logging.getLogger("finetune_trainer.worker")
 
+# transformers imports these wherever they are installed, for features that no recipe uses.
+_OPTIONAL_IMPORTS = ("accelerate", "scipy", "sklearn", "torchaudio", "torchvision")
 # A rank that loses its peer after waiting this long was part of a stall, and its stack belongs in the log.
 _LONG_WAIT_SECONDS = 3
-
-
-class _StoppableChannel(WorkerChannel):
-    def post_training(self) -> None:
-        # torchrun sends SIGTERM when another rank of the node has died, and rank 0 can still save the last step.
-        signal.signal(signal.SIGTERM, lambda *_: self.request_stop())
-        super().post_training()
-
-
-def _work(channel: WorkerChannel) -> None:
-    with importing():
-        from finetune_trainer.run_recipe import RunConfig, run_recipe
-        from finetune_trainer.runtime.distributed import joined_world
-
-    assignment = read_assignment(os.environ)
-    recipe = read_recipe(assignment)
-    job, output = os.environ["FINETUNE_JOB"], os.environ.get("FINETUNE_OUTPUT")
-    writer = Writer(job=job, uid=assignment.job_uid or job, attempt=int(os.environ["FINETUNE_ATTEMPT"]))
-    with joined_world(assignment.accelerator) as world:
-        run_recipe(RunConfig(recipe, output, writer), world, channel)
+# How long the other ranks may take to save a checkpoint after one has failed.
+_SAVE_SECONDS = 30
 
 
 def main() -> int:
+    channel, first_rank = WorkerChannel.from_environment(), int(os.environ["RANK"])
+    heartbeat.start(channel.folder, first_rank)  # an import can hang too
+    start_logging(f"rank {first_rank}")
+    try:
+        with fast_imports(*_OPTIONAL_IMPORTS):
+            import finetune_trainer.run_recipe  # noqa: F401
+    except Exception as error:
+        _report(error, first_rank, channel)
+        return 1
+    heartbeat.beat(State.JOINING)
+    wait_for_master_name(time.process_time())
+    os.environ[PARENT_PID_VARIABLE] = str(os.getpid())
+    ranks = {
+        first_rank + local_rank: multiprocessing.get_context("fork").Process(
+            target=_run_rank, args=(first_rank + local_rank, local_rank, channel)
+        )
+        for local_rank in range(int(os.environ["PET_NPROC_PER_NODE"]))
+    }
+    for process in ranks.values():
+        process.start()
+    return _wait_for(ranks, channel)
+
+
+def _wait_for(ranks: Mapping[int, BaseProcess], channel: WorkerChannel) -> int:
+    """When one rank fails, the others get SIGTERM, and SIGKILL if they outlast `_SAVE_SECONDS`."""
+    while not (failures := {rank: code for rank, process in ranks.items() if (code := process.exitcode)}):
+        if all(process.exitcode == 0 for process in ranks.values()):
+            return 0
+        multiprocessing.connection.wait([p.sentinel for p in ranks.values() if p.exitcode is None], timeout=0.2)
+    for rank, code in failures.items():
+        channel.send_exit(rank, code)
+    for process in ranks.values():
+        process.terminate()
+    deadline = time.monotonic() + _SAVE_SECONDS
+    for process in ranks.values():
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+    return 1
+
+
+def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
+    from finetune_trainer.run_recipe import RunConfig, run_recipe
+    from finetune_trainer.runtime.distributed import joined_world
+    from finetune_trainer.storage.lock import Writer
+
+    def stop(*_: object) -> None:
+        if not channel.has(HandlesStop):  # there is no step to save yet
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        channel.send(StopRequested())
+
+    os.setsid()
     exit_with_parent()
-    rank, channel = os.environ["RANK"], _StoppableChannel.from_environment()
-    heartbeat.start(channel.folder, int(rank))  # before torch is imported, which can hang too
+    signal.signal(signal.SIGTERM, stop)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=os.environ["PET_NPROC_PER_NODE"])
+    heartbeat.start(channel.folder, rank, State.JOINING)
     start_logging(f"rank {rank}")
     log.info(" ".join(f"{name}={os.environ[name]}" for name in ("WORLD_SIZE", "RANK", "LOCAL_RANK")))
-    if rank != "0":
-        logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # it would repeat rank 0
     try:
-        _work(channel)
+        assignment = read_assignment(os.environ)
+        job, attempt = os.environ["FINETUNE_JOB"], int(os.environ["FINETUNE_ATTEMPT"])
+        config = RunConfig(
+            read_recipe(assignment),
+            os.environ["FINETUNE_OUTPUT"] or None,
+            Writer(job=job, uid=assignment.job_uid or job, attempt=attempt),
+            assignment.run_id,
+            overwrite=assignment.if_output_exists == "Overwrite",
+        )
+        if rank:
+            logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # it would repeat rank 0
+            _wait_for_store()
+        with joined_world(assignment.accelerator) as world:
+            run_recipe(config, world, channel)
     except Exception as error:
-        reason, message = explain(error, f"rank {rank}")
-        channel.post_fault(f"rank-{rank}", reason, message)
-        if not isinstance(error, ExplainedError) and (
-            reason != PEER_LOST or heartbeat.silent_seconds > _LONG_WAIT_SECONDS
-        ):
-            log_traceback()
-        log.error(message)
-        return 1
-    return 0
+        _report(error, rank, channel)
+        exit_at_once(1)
+    exit_at_once(0)
+
+
+def _wait_for_store() -> None:
+    """torch would retry too, but with an exponential backoff that can outlast rank 0's start by many seconds."""
+    while True:
+        with contextlib.suppress(OSError):
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=2).close()
+            return
+        time.sleep(0.05)
+
+
+def _report(error: Exception, rank: int, channel: WorkerChannel) -> None:
+    reason, message = explain(error, f"rank {rank}")
+    channel.send_fault(f"rank-{rank}", reason, message)
+    if not isinstance(error, ExplainedError) and (reason != PEER_LOST or heartbeat.silent_seconds > _LONG_WAIT_SECONDS):
+        log_traceback()
+    log.error(message)
 
 
 if __name__ == "__main__":

@@ -1,27 +1,27 @@
 """Recipes whose model, data and output are in a bucket."""
 
+import http.client
 import json
+import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
-import torch
 
-from bucket_files import fetched, files_in, on, on_every_kind, put
-from finetune_api.recipe import Recipe
-from finetune_api.validation import parse
+from bucket_files import Killed, fetched, files_in, on, on_every_kind, put
 from finetune_trainer.data import bucket_data
 from finetune_trainer.predict import Predictor
-from finetune_trainer.run_recipe import RunConfig, run_recipe
-from finetune_trainer.runtime.channel import WorkerChannel
-from finetune_trainer.runtime.distributed import World
-from finetune_trainer.runtime.errors import Fenced, InvalidInput, Stopped
-from finetune_trainer.storage import lock as claim
-from finetune_trainer.storage.lock import Marker, OutputLock, Writer
+from finetune_trainer.runtime.errors import Fenced, InvalidInput
+from finetune_trainer.storage import lock
+from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.lock import Lease, OutputLock, Writer
+from finetune_trainer.storage.model_download import download_model
 from jobs import reviews
 from local_runs import job_file, started, workers
-from training import checkpoints, history, run_here, weights_digest
+from training import checkpoints, history, new_channel, run_here, run_until_checkpoint, watching, weights_digest
 
 FORMAT_1 = Path(__file__).parents[1] / "format-1"
 SETTINGS = {"maxSteps": 6, "globalBatchSize": 4, "saveEverySteps": 2, "learningRate": 1e-2, "keepCheckpoints": 2}
@@ -29,7 +29,7 @@ SETTINGS = {"maxSteps": 6, "globalBatchSize": 4, "saveEverySteps": 2, "learningR
 
 @pytest.fixture(autouse=True)
 def _quick_beats(monkeypatch):
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
 
 
 def lines(rows):
@@ -43,21 +43,13 @@ def recipe_in(bucket, **training):
     return {"task": "text-classification", "model": model, "data": data, "training": SETTINGS | training}
 
 
-def run_into(output, folder, recipe, at_checkpoint=lambda channel, step: None):
-    class Watched(WorkerChannel):
-        def post_progress(self, progress):
-            at_checkpoint(self, progress.checkpoint_step)
-
-    channel = Watched(folder / uuid4().hex)
-    channel.folder.mkdir()
-    order = RunConfig(parse(Recipe, recipe), str(output), Writer(job="job", uid=uuid4().hex, attempt=1))
-    run_recipe(order, World(0, 1, torch.device("cpu")), channel)
-    return channel.result()
+def run_into(output, folder, recipe, at_checkpoint=lambda channel, step: None, **options):
+    channel = watching(new_channel(folder), lambda channel, progress: at_checkpoint(channel, progress.checkpoint_step))
+    return run_here(folder, recipe, str(output), channel, **options)
 
 
 def run_until(step, output, folder, recipe):
-    with pytest.raises(Stopped):
-        run_into(output, folder, recipe, lambda channel, saved: saved == step and channel.request_stop())
+    run_until_checkpoint(folder, recipe, step, str(output))
 
 
 def manifests(output):
@@ -84,21 +76,22 @@ def test_a_stopped_job_ends_as_an_unbroken_one_on_a_volume(bucket, tmp_path, cap
     assert sorted(path.name for path in copy.iterdir()) == sorted(path.name for path in unbroken.iterdir())
     assert list(checkpoints(copy)) == [4, 6]
 
-    run_into(output, tmp_path, recipe)  # replaces the export, and does not take it for data
+    before = output.list()
+    run_into(output, tmp_path, recipe)  # which does not take the export for data
     run_here(tmp_path, recipe, "copy")
-    assert caplog.text.count("Resuming from step 6") == 2
+    assert (caplog.text.count("has already finished"), output.list()) == (2, before)
 
 
 def test_format_1_resumes_from_a_bucket(bucket, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(FORMAT_1)
     put(bucket / "checkpoints", files_in(FORMAT_1 / "checkpoints"))
     run_into(bucket, tmp_path, json.loads((FORMAT_1 / "recipe.json").read_text()))
-    assert ("Resuming from step 4" in caplog.text, "not whole" in caplog.text) == (True, False)
+    assert ("Resuming from step 4" in caplog.text, "Skipping" in caplog.text) == (True, False)
 
 
 @on("gcs")
 @pytest.mark.parametrize("file", ["manifest.json", "history.json", "model.safetensors"])
-def test_the_last_whole_checkpoint_is_used(bucket, tmp_path, caplog, file):
+def test_the_last_complete_checkpoint_is_used(bucket, tmp_path, caplog, file):
     recipe, output = recipe_in(bucket), bucket / "out"
     run_until(2, output, tmp_path, recipe)
     name = manifests(output)[3].replace("manifest.json", file)
@@ -107,7 +100,7 @@ def test_the_last_whole_checkpoint_is_used(bucket, tmp_path, caplog, file):
     else:
         output.delete(name)
     run_into(output, tmp_path, recipe)
-    assert f"is not whole: {file}" in caplog.text
+    assert re.search(f"Skipping incomplete checkpoint .*: {file}", caplog.text)
     assert "Resuming from step 2" in caplog.text
     assert len(output.list("checkpoints/")) == 2 * 4
 
@@ -131,17 +124,55 @@ def test_nothing_of_another_is_overwritten(bucket, tmp_path):
     recipe, output = recipe_in(bucket), bucket / "out"
     run_into(output, tmp_path, recipe)
     before = output.list()
-    with pytest.raises(InvalidInput, match=f"{output}/checkpoints holds checkpoints of another run"):
+    with pytest.raises(InvalidInput, match=f"{output} holds the finished model of another run"):
         run_into(output, tmp_path, recipe | {"training": SETTINGS | {"seed": 1}})
     with pytest.raises(InvalidInput, match="which the job starts from"):
         run_into(output, tmp_path, recipe | {"model": f"{output}/model/"})
     with held(output), pytest.raises(InvalidInput, match=f"The job job-a is running and writes to {output}"):
         run_into(output, tmp_path, recipe)
     assert output.list() == before
-    for folder, name in [(output, "model/notes.txt"), (bucket / "a", "model/x"), (bucket / "b", "history.png")]:
+    for folder, name in [(bucket / "a", "model/x"), (bucket / "b", "history.png")]:
         folder.write(name, b"mine")
         with pytest.raises(InvalidInput, match=f"{folder}/{name} exists, and no job exported it"):
             run_into(folder, tmp_path, recipe)
+
+    output.write("model/notes.txt", b"mine")
+    weights = output.read("model/model.safetensors")
+    run_into(output, tmp_path, recipe | {"training": SETTINGS | {"seed": 1}}, overwrite=True)
+    assert (output.read("model/notes.txt"), output.read("model/model.safetensors") == weights) == (b"mine", False)
+
+
+@on("gcs")
+def test_an_export_that_was_interrupted_is_completed_by_the_next_attempt(bucket, tmp_path, monkeypatch):
+    recipe, output, upload = recipe_in(bucket), bucket / "out", Bucket.upload
+
+    def die_before_the_config(self, path, name):
+        if name == "model/config.json":
+            raise Killed
+        upload(self, path, name)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
+        patch.setattr(Bucket, "upload", die_before_the_config)
+        run_into(output, tmp_path, recipe)
+    assert {"model/.unfinished", "model/model.safetensors"} <= output.list().keys()
+    download_model(run_into(output, tmp_path, recipe).model, tmp_path / "copy")
+    assert "label" in Predictor(tmp_path / "copy").for_inputs({"text": "good"})
+
+
+@on_every_kind
+def test_a_lease_that_is_renewed_during_a_read_never_looks_deleted(bucket, monkeypatch):
+    """With latency, a heartbeat falls between any two requests. Here one comes before each."""
+    name, send = ".writer-t.json", http.client.HTTPConnection.putrequest
+    bucket.write(name, b"0")
+    with ThreadPoolExecutor(1) as rival:
+
+        def renew_first(connection, *arguments, **options):
+            if threading.current_thread() is threading.main_thread():
+                rival.submit(bucket.write, name, uuid4().hex.encode()).result()
+            send(connection, *arguments, **options)
+
+        monkeypatch.setattr(http.client.HTTPConnection, "putrequest", renew_first)
+        assert bucket.read(name) not in (None, b"0")
 
 
 @pytest.mark.parametrize("step", [2, 3], ids=["before pruning", "before the export"])
@@ -151,9 +182,9 @@ def test_a_fenced_attempt_removes_and_exports_nothing(bucket, tmp_path, step):
     def overtake(_, saved):
         if saved == step and (step == 2 or len(manifests(output)) == 1):
             (name,) = (name for name in output.list(".writer-") if name.endswith(".json"))
-            marker = output.read(name)
-            with held(output, Marker.model_validate_json(marker).uid, attempt=2):
-                output.write(name, marker)  # as a heartbeat that was under way would
+            lease = output.read(name)
+            with held(output, Lease.model_validate_json(lease).uid, attempt=2):
+                output.write(name, lease)  # as a heartbeat that was under way would
 
     with pytest.raises(Fenced, match="has taken over the output"):
         run_into(output, tmp_path, recipe_in(bucket, maxSteps=3, saveEverySteps=1, keepCheckpoints=1), overtake)
@@ -162,8 +193,8 @@ def test_a_fenced_attempt_removes_and_exports_nothing(bucket, tmp_path, step):
 
 @on("gcs")
 def test_a_dead_writer_is_replaced(bucket):
-    marker = Marker(job="j", uid="b", attempt=1, token="t", state="writing")
-    put(bucket, {".writer-t.json": marker.model_dump_json().encode(), ".writer-t.held": b""})
+    lease = Lease(job="j", uid="b", attempt=1, token="t", state="writing")
+    put(bucket, {".writer-t.json": lease.model_dump_json().encode(), ".writer-t.held": b""})
     with held(bucket):
         assert bucket.list(".writer-t.") == {}
 

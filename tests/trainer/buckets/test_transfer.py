@@ -8,21 +8,19 @@ import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from bucket_files import Killed, dying_after, files_in, fill, on, on_every_kind, put
-from finetune_trainer.export import bucket_export
+from bucket_files import Killed, dying_after, files_in, fill, on, on_every_kind, put, upload_file
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.storage import retries
 from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.storage.providers.gcs import find_credentials
-from finetune_trainer.storage.sync import Mirror
-from finetune_trainer.storage.transfer import download_file, download_model, upload_file
+from finetune_trainer.storage.sync import BucketSync
 from waiting import eventually
 
 CONFIG = {"config.json": b'{"model_type": "bert"}'}
@@ -34,7 +32,7 @@ def test_a_file_arrives_unchanged(bucket, tmp_path):
     odd = "ä +$(HOME)" + "#?%20" * (bucket.scheme != "gs")  # the emulator does not quote those in its links
     content, url = os.urandom(9 * 2**20), f"{bucket}/{odd}.jsonl.gz"  # S3 takes it in parts
     upload_file(fill(tmp_path, {"a.gz": content}) / "a.gz", url)
-    download_file(url, tmp_path / "new/b")
+    bucket.download(f"{odd}.jsonl.gz", tmp_path / "new/b")
     assert files_in(tmp_path / "new") == {"b": content}
     with pytest.raises(InvalidInput, match="is a folder"):
         upload_file(tmp_path / "a.gz", str(bucket))
@@ -44,8 +42,8 @@ def test_a_file_arrives_unchanged(bucket, tmp_path):
 def test_a_missing_bucket_or_object_is_named(server, bucket, tmp_path):
     with pytest.raises(InvalidInput, match=f"{server.url}-typo.* does not exist"):
         download_model(f"{server.url}-typo/model", tmp_path / "model")
-    with pytest.raises(InvalidInput, match=f"{bucket}/a does not exist"):
-        download_file(f"{bucket}/a", tmp_path / "a")
+    with pytest.raises(InvalidInput, match=f"{bucket}/a, as the bucket or the object does not exist"):
+        bucket.download("a", tmp_path / "a")
     with pytest.raises(InvalidInput, match=f"There is no model at {bucket}"):
         download_model(str(bucket), tmp_path / "model")
     assert list(tmp_path.iterdir()) == []
@@ -87,8 +85,8 @@ def test_a_google_key_is_read_from_its_variable(monkeypatch):
 def test_a_missing_extra_is_named_and_torch_is_not_needed():
     code = (
         "import sys; sys.modules.update(dict.fromkeys(['google', 'torch', 'pyarrow']))\n"
-        "from finetune_trainer.storage import sync, transfer\n"
-        "transfer.download_model('gs://bucket/model', None)"
+        "from finetune_trainer.storage import model_download, sync\n"
+        "model_download.download_model('gs://bucket/model', None)"
     )
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InvalidInput: gs:// needs the extra [gcs] of finetune-operator" in run.stderr
@@ -110,7 +108,7 @@ def test_a_key_cannot_lead_out_of_the_destination(tmp_path, name):
 @on("azure")
 def test_a_folder_with_such_a_key_is_not_downloaded(bucket, tmp_path):
     url = put(bucket, {"weights.pt": b"1", f"{tmp_path}/escaped": b"2"})
-    for fetch in (lambda: download_model(url, tmp_path / "a"), Mirror(url, tmp_path / "b").restore):
+    for fetch in (lambda: download_model(url, tmp_path / "a"), BucketSync(url, tmp_path / "b").restore):
         with pytest.raises(InvalidInput, match="escaped', whose name is not a path within that folder"):
             fetch()
     assert files_in(tmp_path) == {}
@@ -130,8 +128,8 @@ def test_a_model_that_was_uploaded_by_hand_is_downloaded(bucket, tmp_path, files
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (CONFIG | {"vocab.txt": b""}, "is not whole: it has no weights"),
-        ({"finetune.json": b'{"files": ["model.safetensors"]}'}, "is not whole: model.safetensors is missing"),
+        (CONFIG | {"vocab.txt": b""}, "is incomplete: it has no weights"),
+        ({"finetune.json": b'{"files": ["model.safetensors"]}'}, "is incomplete: model.safetensors is missing"),
         ({"model.safetensors.index.json": b'{"weight_map": {"w": "2.safetensors"}}'}, "2.safetensors is missing"),
         ({"model/finetune.json": b"{}"}, "Did you mean gs://.*/model"),
     ],
@@ -143,12 +141,12 @@ def test_a_model_that_lacks_something_is_refused(bucket, tmp_path, files, messag
 
 
 @on("gcs")
-def test_an_export_that_is_cut_short_anywhere_never_looks_whole(bucket, tmp_path):
+def test_an_export_that_is_interrupted_anywhere_never_looks_complete(bucket, tmp_path):
     def model(version):
         files = {"config.json": version, "model.safetensors": version, version.decode(): version}
         return files | {"finetune.json": json.dumps({"files": [*files, "finetune.json"]}).encode()}
 
-    old, new, beside = model(b"old"), model(b"new"), ["history.jsonl"]
+    old, new = model(b"old"), model(b"new")
     draft = fill(fill(tmp_path / "draft/model", new).parent, {"history.jsonl": b"new"})
     seen = []
     for count in itertools.count():
@@ -156,10 +154,10 @@ def test_an_export_that_is_cut_short_anywhere_never_looks_whole(bucket, tmp_path
         put(output / "model", old)
         output.write("history.jsonl", b"old")
         try:
-            bucket_export.upload(draft, replace(output, guard=dying_after(count)), beside)
+            output.fenced(dying_after(count)).publish(draft, output.list())
             break
         except Killed:
-            bucket_export.check_usable(output, "hub/name", beside)  # so the next attempt may go on
+            pass
         left = {name: output.read(f"model/{name}") for name in (output / "model").list() if name != ".unfinished"}
         assert left.items() <= old.items() or left.items() <= new.items()
         assert "config.json" not in left or "model.safetensors" in left
@@ -168,8 +166,12 @@ def test_an_export_that_is_cut_short_anywhere_never_looks_whole(bucket, tmp_path
             download_model(f"{output}/model", copy)
             seen.append(files_in(copy))
         except InvalidInput as error:
-            seen.append(str(error).partition("is not whole: ")[2])
-    assert [state for state, _ in itertools.groupby(seen)] == [old, "its upload is under way, or was cut short.", new]
+            seen.append(str(error).partition("is incomplete: ")[2])
+    assert [state for state, _ in itertools.groupby(seen)] == [
+        old,
+        "its upload is in progress, or was interrupted.",
+        new,
+    ]
 
 
 @pytest.mark.parametrize("server", ["gcs", "azure"], indirect=True)
@@ -190,7 +192,7 @@ def test_a_transfer_outlasts_an_outage(server, bucket, tmp_path, caplog):
 
 @on("gcs")
 def test_waiting_is_no_stall_and_has_an_end(server, bucket, monkeypatch):
-    monkeypatch.setattr(retries, "PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(retries, "RETRY_SECONDS", 0.001)
     beaten_at = heartbeat._last_beat
     server.stop()
     try:

@@ -1,1 +1,1 @@
-"""Checkpoints. `docs/checkpoints.md` has the format and the rules."""
+"""Saves and loads the state of training, without knowing the trainer. `docs/checkpoints.md` has the format."""

@@ -1,102 +1,116 @@
-"""Decides when to save, and brings all ranks back to a checkpoint. Every rank has a keeper."""
+"""Decides when to save a checkpoint, and restores all ranks from one."""
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
+from finetune_api.base import JsonObject
 from finetune_api.recipe import Training
-from finetune_trainer.checkpoints.store import Fetched, Shelf
+from finetune_trainer.checkpoints.store import CheckpointStore, Tensors, TrainingState
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.training.history import History
-from finetune_trainer.training.metrics_logger import MetricsLogger
-from finetune_trainer.training.train_step import TrainStep
 
 log = logging.getLogger(__name__)
 
-_LEAST_SECONDS, _MOST_SECONDS = 120, 600
-_MOST_SHARE_FOR_SAVING = 0.05
+_MIN_SECONDS, _MAX_SECONDS = 120, 600
+_MAX_SHARE_FOR_SAVING = 0.05
 
 
 def seconds_between_saves(seconds_to_save: float) -> float:
-    return min(max(_LEAST_SECONDS, seconds_to_save / _MOST_SHARE_FOR_SAVING), _MOST_SECONDS)
+    return min(max(_MIN_SECONDS, seconds_to_save / _MAX_SHARE_FOR_SAVING), _MAX_SECONDS)
 
 
-class Keeper:
+class Stateful(Protocol):
+    """A model with its optimizer."""
+
+    def weights(self) -> Tensors: ...
+
+    def optimizer_state(self) -> Tensors: ...
+
+    def restore_weights(self, weights: Tensors) -> None: ...
+
+    def restore_optimizer(self, tensors: Tensors) -> None: ...
+
+    def has_finite_weights(self) -> bool: ...
+
+
+class CheckpointManager:
+    """Every rank has one. Only rank 0 touches the store, and it broadcasts what it loads.
+
+    A job with no output has no store, and then nothing is saved.
+    """
+
     def __init__(
-        self, shelf: Shelf | None, learner: TrainStep, settings: Training, meter: MetricsLogger, world: World
+        self,
+        store: CheckpointStore | None,
+        fingerprint: JsonObject,
+        state: Stateful,
+        settings: Training,
+        world: World,
+        on_latest_changed: Callable[[int | None], None],
     ) -> None:
-        """Resumes, if there is a checkpoint. Only the first rank of a job with an output has a shelf."""
-        self._shelf, self._learner, self._settings, self._meter, self._world = shelf, learner, settings, meter, world
-        self.is_saving = world.broadcast_object(lambda: shelf is not None)
-        self.history = self._resume()
-        self._saved_step = self.history.step
+        self.is_enabled = store is not None
+        self._store = store if world.is_rank_zero else None
+        self._fingerprint, self._state, self._settings, self._world = fingerprint, state, settings, world
+        self._on_latest_changed = on_latest_changed
+        self._resumed_step = self._saved_step = 0
         self._next_save = time.monotonic() + seconds_between_saves(0)
 
-    def save_if_due(self) -> None:
-        """The other ranks need not know, since they wait for the first in their next step."""
+    def resume(self) -> bytes | None:
+        """Restores the latest checkpoint, and returns the history in it. All ranks must call this."""
+        found = self._store.load() if self._store else None
+        history = self._world.broadcast_object(lambda: found[1].history if found else None)
+        if history is not None:
+            self._state.restore_weights(self._world.broadcast_tensors(found[1].weights if found else {}))
+            self._state.restore_optimizer(self._world.broadcast_tensors(found[1].optimizer if found else {}))
+        if self._store and found:
+            self._resumed_step = self._saved_step = found[0].step
+            log.info("Resuming from step %d, in %s", found[0].step, self._store.folder / found[0].name)
+        return history
+
+    def is_due(self, step: int) -> bool:
         every = self._settings.save_every_steps
-        is_due = self.history.step % every == 0 if every else time.monotonic() >= self._next_save
-        if self._shelf and is_due:
-            self.save_alone()
+        return step % every == 0 if every else time.monotonic() >= self._next_save
 
-    def save(self) -> None:
-        self.save_alone()
-        self._world.barrier()
-
-    def discard_current(self) -> None:
-        """For weights that turn out to give no finite loss."""
-        if self._shelf:
-            self._shelf.discard(self.history.step)
-            self._meter.finish_checkpoint(self._shelf.latest_step)
-        self._world.barrier()  # or another rank's exit would end the first one too soon
-
-    def go_back_to_first_whole(self, steps: Sequence[int]) -> int:
-        """Loads the weights of the first of the steps that has them, or else leaves the present ones."""
-        chosen = self._world.broadcast_object(lambda: self._first_whole(steps))
-        step = chosen.step if chosen else self.history.step
-        if chosen:
-            self._restore_weights(chosen)
-        if self._shelf:
-            self._shelf.prune(self._settings.keep_checkpoints, step)
-        return step
-
-    def _first_whole(self, steps: Sequence[int]) -> Fetched | None:
-        for step in steps:
-            if step == self.history.step:
-                break
-            if self._shelf and (checkpoint := self._shelf.find(step)):
-                return checkpoint
-            log.warning("The model of step %d scored better, but its checkpoint is gone or damaged", step)
-        return None
-
-    def _resume(self) -> History:
-        latest = self._world.broadcast_object(lambda: self._shelf.find() if self._shelf else None)
-        if latest is None:
-            return History()
-        self._restore_weights(latest)
-        self._learner.restore_optimizer(
-            self._world.broadcast_tensors(latest.optimizer_state() if self._world.is_rank_zero else {})
-        )
-        log.info("Resuming from step %d, in %s", latest.step, latest.place)
-        return self._world.broadcast_object(latest.history)
-
-    def _restore_weights(self, checkpoint: Fetched) -> None:
-        self._learner.restore_weights(
-            self._world.broadcast_tensors(checkpoint.weights() if self._world.is_rank_zero else {})
-        )
-
-    def save_alone(self) -> None:
-        """Waits for no other rank."""
-        history = self.history
-        if self._shelf is None or history.step == self._saved_step:
-            return
+    def save(self, step: int, history: bytes, best_step: int | None) -> None:
+        """Runs no collective, so it also works after another rank has died."""
         started = time.monotonic()
-        if not self._learner.has_finite_weights():
-            return  # the next loss ends the job, on all ranks at once
-        self._shelf.write(self._learner.weights(), self._learner.optimizer_state(), history)
-        self._saved_step = history.step
-        self._meter.finish_checkpoint(history.step)
-        self._shelf.prune(self._settings.keep_checkpoints, history.best_step(self._settings.best_metric))
+        # With weights that are not finite, the next loss ends the job on all ranks at once.
+        if self._store is None or step == self._saved_step or not self._state.has_finite_weights():
+            return
+        state = TrainingState(step, self._state.weights(), self._state.optimizer_state(), history)
+        self._store.commit(state, self._fingerprint)
+        self._saved_step = step
+        self._on_latest_changed(step)
+        self._store.prune(self._settings.keep_checkpoints, best_step)
         seconds = time.monotonic() - started
         self._next_save = time.monotonic() + seconds_between_saves(seconds)
-        log.info("Saved the checkpoint of step %d in %.1f s", history.step, seconds)
+        log.info("Saved the checkpoint of step %d in %.1f s", step, seconds)
+
+    def discard(self, step: int) -> None:
+        """Removes the checkpoint of weights that diverged, but never the one that this attempt resumed from."""
+        if self._store and step != self._resumed_step:
+            self._store.remove([checkpoint for checkpoint in self._store.fingerprints if checkpoint.step == step])
+            self._on_latest_changed(self._store.latest_step)
+
+    def restore_best(self, ranking: Sequence[int], current: int) -> int:
+        """Restores the weights of the first step in `ranking` that still has them, and returns that step.
+
+        All ranks must call this.
+        """
+        best = self._load_first(ranking, current)
+        step = self._world.broadcast_object(lambda: best.step if best else current)
+        if step != current:
+            self._state.restore_weights(self._world.broadcast_tensors(best.weights if best else {}))
+        if self._store:
+            self._store.prune(self._settings.keep_checkpoints, step)
+        return step
+
+    def _load_first(self, ranking: Sequence[int], current: int) -> TrainingState | None:
+        for step in ranking:
+            if step == current or self._store is None:
+                break
+            if found := self._store.load(step):
+                return found[1]
+            log.warning("The model of step %d scored better, but its checkpoint is gone or damaged", step)
+        return None

@@ -1,29 +1,27 @@
-"""The `checkpoints` folder, which the first rank alone reads and writes."""
+"""Reads and writes the `checkpoints` folder of an output. `docs/checkpoints.md` describes its format."""
 
+import contextlib
 import logging
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 
 from finetune_api.base import JsonObject
-from finetune_trainer.checkpoints.fingerprint import differences
-from finetune_trainer.checkpoints.racks import BucketRack, VolumeRack
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.storage import manifest as sealed
-from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.lock import OutputLock
-from finetune_trainer.storage.writing import Tensors, save_tensors
-from finetune_trainer.training.history import History
+from finetune_trainer.storage.base import Storage, in_removal_order
+from finetune_trainer.storage.manifest import MANIFEST, Incomplete, UnsupportedFormat, parse_manifest, verify
 
 log = logging.getLogger(__name__)
 
+Tensors = Mapping[str, torch.Tensor]
 FOLDER = "checkpoints"
-_NAME = re.compile(r"step-([0-9]+)-[0-9a-f]{8}")
-_WEIGHTS, _OPTIMIZER, _HISTORY = "model.safetensors", "optimizer.safetensors", "history.json"
+_WEIGHTS, _OPTIMIZER, _HISTORY, _ = _FILES = ("model.safetensors", "optimizer.safetensors", "history.json", MANIFEST)
+# The files that a save writes, with the temporary one that safetensors leaves when it is killed.
+_OUR_FILE = re.compile(rf"(step-([0-9]+)-[0-9a-f]{{8}})/({'|'.join(map(re.escape, _FILES))}|\.tmp\w{{6}})")
 
 
 @dataclass(frozen=True, order=True)
@@ -33,102 +31,96 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Fetched:
-    """A checkpoint that can be read, until the shelf is next asked to find or to write one."""
+class TrainingState:
+    """The content of a checkpoint."""
 
     step: int
-    place: str
-    folder: Path
-
-    def weights(self) -> Tensors:
-        return load_file(self.folder / _WEIGHTS)
-
-    def optimizer_state(self) -> Tensors:
-        return load_file(self.folder / _OPTIMIZER)
-
-    def history(self) -> History:
-        return History.model_validate_json((self.folder / _HISTORY).read_bytes())
+    weights: Tensors
+    optimizer: Tensors
+    history: bytes
+    """The trainer's own JSON."""
 
 
-def to_remove(
-    present: Collection[Checkpoint], whole: Collection[Checkpoint], keep: int, best_step: int | None
+def select_for_pruning(
+    present: Collection[Checkpoint], complete: Collection[Checkpoint], keep: int, best_step: int | None
 ) -> list[Checkpoint]:
-    """Nothing goes, not even what is damaged, before a checkpoint that is at least as new is whole."""
-    latest = sorted(whole)[-keep:]
+    """Nothing is removed, not even a damaged checkpoint, until one that is at least as new is complete."""
+    latest = sorted(complete)[-keep:]
     return [
         checkpoint
         for checkpoint in present
         if latest and checkpoint.step <= latest[-1].step and checkpoint not in latest
-        if not (checkpoint.step == best_step and checkpoint in whole)
+        if not (checkpoint.step == best_step and checkpoint in complete)
     ]
 
 
-class Shelf:
-    def __init__(self, claim: OutputLock, fingerprint: JsonObject, scratch: Path) -> None:
-        """Refuses a folder that holds another run's checkpoints."""
-        folder = claim.folder / FOLDER
-        self._claim = claim
-        self._rack = BucketRack(folder, scratch) if isinstance(folder, Bucket) else VolumeRack(folder)
-        self._fingerprint = fingerprint
-        self._whole: set[Checkpoint] = set()
-        for checkpoint in self._present():
+class CheckpointStore:
+    """Commits, verifies, loads and removes checkpoints. Only rank 0 uses one, while it holds the output's lock."""
+
+    def __init__(self, output: Storage) -> None:
+        self.folder = output / FOLDER
+        self.fingerprints: dict[Checkpoint, JsonObject] = {}
+        """The settings that each complete checkpoint was trained with."""
+
+    def scan(self) -> None:
+        """Finds the complete checkpoints, by their manifests and the sizes of their files."""
+        for checkpoint, sizes in self._list().items():
             try:
-                self._check_belongs(self._rack.read_manifest(checkpoint.name))
-                self._whole.add(checkpoint)
-            except sealed.Damaged as damage:
-                log.warning("Passing over %s, which is not whole: %s", self._place(checkpoint), damage)
-            except sealed.TooNew as error:
-                raise InvalidInput(f"The checkpoint {error}. Use a newer trainer image.") from None
+                manifest = parse_manifest(self.folder.read(f"{checkpoint.name}/{MANIFEST}"), sizes)
+                self.fingerprints[checkpoint] = manifest.details["fingerprint"]
+            except Incomplete as error:
+                self._skip(checkpoint, error)
+            except UnsupportedFormat as error:
+                place = self.folder / checkpoint.name
+                raise InvalidInput(f"The checkpoint {place} {error}. Use a newer trainer image.") from None
 
     @property
     def latest_step(self) -> int | None:
-        return max(self._whole).step if self._whole else None
+        return max(self.fingerprints).step if self.fingerprints else None
 
-    def find(self, step: int | None = None) -> Fetched | None:
-        """Returns the step's checkpoint, or the latest, once every byte of it has been checked."""
-        for checkpoint in sorted((c for c in self._whole if step in (None, c.step)), reverse=True):
-            try:
-                return Fetched(checkpoint.step, self._place(checkpoint), self._rack.fetch(checkpoint.name))
-            except sealed.Damaged as damage:
-                log.warning("Passing over %s, which is not whole: %s", self._place(checkpoint), damage)
-                self._whole.remove(checkpoint)
+    def load(self, step: int | None = None) -> tuple[Checkpoint, TrainingState] | None:
+        """Returns the checkpoint of a step, or the latest one whose checksums are right."""
+        for checkpoint in sorted((c for c in self.fingerprints if step in (None, c.step)), reverse=True):
+            with (self.folder / checkpoint.name).fetch(_FILES) as folder:
+                try:
+                    verify(folder)
+                except Incomplete as error:
+                    self._skip(checkpoint, error)
+                    continue
+                weights, optimizer = load_file(folder / _WEIGHTS), load_file(folder / _OPTIMIZER)
+                return checkpoint, TrainingState(checkpoint.step, weights, optimizer, (folder / _HISTORY).read_bytes())
         return None
 
-    def write(self, weights: Tensors, optimizer_state: Tensors, history: History) -> None:
-        self._claim.check()
-        name = f"step-{history.step:08}-{uuid.uuid4().hex[:8]}"
-        with self._rack.filling(name, f"the checkpoint of step {history.step}") as folder:
-            (folder / _HISTORY).write_text(history.model_dump_json())
-            save_tensors(weights, folder / _WEIGHTS)
-            save_tensors(optimizer_state, folder / _OPTIMIZER)
-            self._claim.check()
-            sealed.seal(folder, {"step": history.step, "fingerprint": self._fingerprint})
-        self._whole.add(Checkpoint(history.step, name))
+    def commit(self, state: TrainingState, fingerprint: JsonObject) -> None:
+        name = f"step-{state.step:08}-{uuid.uuid4().hex[:8]}"
+        details = {"step": state.step, "fingerprint": fingerprint}
+        with (self.folder / name).commit(f"the checkpoint of step {state.step}", details) as folder:
+            (folder / _HISTORY).write_bytes(state.history)
+            for file, tensors in ((_WEIGHTS, state.weights), (_OPTIMIZER, state.optimizer)):
+                save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, folder / file)
+        self.fingerprints[Checkpoint(state.step, name)] = fingerprint
 
     def prune(self, keep: int, best_step: int | None) -> None:
-        present = self._present()
-        self._remove(to_remove(present, self._whole & set(present), keep, best_step))
+        present = self._list()
+        self.remove(select_for_pruning(present, self.fingerprints.keys() & present.keys(), keep, best_step))
 
-    def discard(self, step: int) -> None:
-        self._remove([checkpoint for checkpoint in self._whole if checkpoint.step == step])
-
-    def _remove(self, checkpoints: list[Checkpoint]) -> None:
-        # They were listed before this check, so none is a successor's, however long this process then freezes.
-        self._claim.check()
+    def remove(self, checkpoints: Collection[Checkpoint]) -> None:
+        """The manifest goes first, so that an interrupted removal leaves nothing that looks complete."""
+        present = self._list() if checkpoints else {}
         for checkpoint in checkpoints:
-            self._whole.discard(checkpoint)
-            self._rack.remove(checkpoint.name)
+            self.fingerprints.pop(checkpoint, None)
+            for file in in_removal_order(present.get(checkpoint, ())):
+                with contextlib.suppress(OSError):  # the next pruning tries again
+                    self.folder.delete(f"{checkpoint.name}/{file}")
 
-    def _present(self) -> list[Checkpoint]:
-        matches = filter(None, map(_NAME.fullmatch, self._rack.names()))
-        return sorted(Checkpoint(int(match[1]), match[0]) for match in matches)
+    def _list(self) -> dict[Checkpoint, dict[str, int]]:
+        """The size of each checkpoint's files. Any other file is somebody else's, and is never removed."""
+        present: dict[Checkpoint, dict[str, int]] = {}
+        for name, file in self.folder.list("step-").items():
+            if match := _OUR_FILE.fullmatch(name):
+                present.setdefault(Checkpoint(int(match[2]), match[1]), {})[match[3]] = file.size
+        return present
 
-    def _place(self, checkpoint: Checkpoint) -> str:
-        return str(self._rack.place / checkpoint.name)
-
-    def _check_belongs(self, manifest: sealed.Manifest) -> None:
-        if found := differences(manifest.details["fingerprint"], self._fingerprint):
-            raise InvalidInput(
-                f"{self._rack.place} holds checkpoints of another run ({'; '.join(found)}). "
-                "Choose another output, or delete that folder to start again."
-            )
+    def _skip(self, checkpoint: Checkpoint, error: Incomplete) -> None:
+        log.warning("Skipping incomplete checkpoint %s: %s", self.folder / checkpoint.name, error)
+        self.fingerprints.pop(checkpoint, None)

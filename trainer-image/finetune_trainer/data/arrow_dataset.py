@@ -16,11 +16,14 @@ Indices = npt.NDArray[np.int64]
 CHUNK = 1024
 
 
-class Storable(Protocol):
+class Example(Protocol):
+    """A dataclass with an `id`, and the schema by which it is stored."""
+
     schema: ClassVar[pa.Schema]
 
 
-T = TypeVar("T", bound=Storable)
+T = TypeVar("T", bound=Example)
+Item = TypeVar("Item")
 
 
 class _Mapping:
@@ -42,21 +45,23 @@ class _Mapping:
         return self._reader.get_batch(number)
 
 
-class Store(Generic[T]):
-    def __init__(self, kind: type[T], mapping: _Mapping, indices: Indices) -> None:
+class ArrowDataset(Generic[Item]):
+    """A read-only view of the file, or of some of its rows. It holds no more than their indices in memory."""
+
+    def __init__(self, kind: type[Item], mapping: _Mapping, indices: Indices) -> None:
         self._kind = kind
         self._mapping = mapping
         self._indices = indices
 
     @classmethod
-    def write(cls, kind: type[T], items: Iterable[T], path: Path) -> Self:
-        with pa.ipc.new_file(str(path), kind.schema) as writer:
+    def write(cls, kind: type[Item], items: Iterable[Item], path: Path, schema: pa.Schema) -> Self:
+        with pa.ipc.new_file(str(path), schema) as writer:
             for chunk in chunks(items):
-                writer.write_batch(pa.RecordBatch.from_pylist([vars(item) for item in chunk], kind.schema))
+                writer.write_batch(pa.RecordBatch.from_pylist([vars(item) for item in chunk], schema))
         return cls.open(kind, path)
 
     @classmethod
-    def open(cls, kind: type[T], path: Path) -> Self:
+    def open(cls, kind: type[Item], path: Path) -> Self:
         mapping = _Mapping(path)
         count = sum(len(mapping.batch(number, CHUNK)) for number in range(mapping.batch_count))
         return cls(kind, mapping, np.arange(count))
@@ -64,15 +69,18 @@ class Store(Generic[T]):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, position: int) -> T:
-        number, row = divmod(int(self._indices[position]), CHUNK)
-        return self._kind(**self._mapping.batch(number, 1).slice(row, 1).to_pylist()[0])
+    def __getitem__(self, position: int) -> Item:
+        return self._kind(**self.take([position]).to_pylist()[0])
 
-    def __iter__(self) -> Iterator[T]:
+    def take(self, positions: Sequence[int]) -> pa.RecordBatch:
+        places = (divmod(int(self._indices[position]), CHUNK) for position in positions)
+        return pa.concat_batches([self._mapping.batch(number, 1).slice(row, 1) for number, row in places])
+
+    def __iter__(self) -> Iterator[Item]:
         return (self._kind(**values) for batch, rows in self._runs() for values in batch.take(rows).to_pylist())
 
-    def select(self, positions: Indices | slice) -> "Store[T]":
-        return Store(self._kind, self._mapping, self._indices[positions])
+    def select(self, positions: Indices | slice) -> "ArrowDataset[Item]":
+        return ArrowDataset(self._kind, self._mapping, self._indices[positions])
 
     def values(self, name: str) -> Iterator[Any]:
         return (value for batch, rows in self._runs() for value in batch[name].take(rows).to_pylist())
@@ -85,9 +93,6 @@ class Store(Generic[T]):
         if len(self):
             for run in np.split(self._indices, np.flatnonzero(np.diff(self._indices // CHUNK)) + 1):
                 yield self._mapping.batch(int(run[0]) // CHUNK, CHUNK), run % CHUNK
-
-
-Item = TypeVar("Item")
 
 
 def chunks(items: Iterable[Item]) -> Iterator[Sequence[Item]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from finetune_trainer.data import locations
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
+from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
 
 log = logging.getLogger(__name__)
@@ -43,39 +44,39 @@ def downloads(parent: Path | None = None) -> Iterator[Path]:
                 logger.removeFilter(by_url)
 
 
-def fetch_files(url: str, purpose: locations.Purpose, scratch: Path, output: Bucket | None = None) -> list[Path]:
+def fetch_files(url: str, purpose: locations.Purpose, scratch: Path, output: Storage | None = None) -> list[Path]:
     """The `output` may lie among the data."""
     wanted = Bucket.at(url)
-    whole, root = Bucket(wanted.scheme, wanted.name, ""), scratch / purpose / wanted.scheme / wanted.name
-    keys = _candidates(whole, wanted.folder)
-    if output and not wanted.is_within(output):
-        keys = [key for key in keys if not (whole / key).is_within(output)]
+    bucket, root = Bucket(wanted.scheme, wanted.name, ""), scratch / purpose / wanted.scheme / wanted.name
+    keys = _candidates(bucket, wanted.folder)
+    if output and not output.contains(url):
+        keys = [key for key in keys if not output.contains(str(bucket / key))]
     if not keys:
         raise InvalidInput(f"The data {url} does not exist: no object, folder or match of that name.")
     for key in keys:
-        path = whole.place(key, root)
-        _stand_in(path, whole / key)
+        path = bucket.place(key, root)
+        _create_placeholder(path, bucket / key)
         if path.name in _READ_TO_CHOOSE:
-            whole.download(key, path)
+            bucket.download(key, path)
     files = locations.find_files(str(root / wanted.folder), purpose)
     log.info("Downloading %s", url if len(files) == 1 else f"{len(files)} files of {url}")
     for file in files:
-        whole.download(file.relative_to(root).as_posix(), file)
+        bucket.download(file.relative_to(root).as_posix(), file)
     return files
 
 
-def _candidates(whole: Bucket, key: str) -> list[str]:
+def _candidates(bucket: Bucket, key: str) -> list[str]:
     """As on a volume, a name that exists is no glob, even with brackets in it."""
-    listed = whole.list(key)
+    listed = bucket.list(key)
     if key in listed:
         return [key]
     inside = [name for name in listed if not key or name.startswith(f"{key}/")]
     if inside or not (wildcard := _WILDCARD.search(key)):
         return inside
-    return list(whole.list(key[: wildcard.start()]))
+    return list(bucket.list(key[: wildcard.start()]))
 
 
-def _stand_in(path: Path, source: Bucket) -> None:
+def _create_placeholder(path: Path, source: Bucket) -> None:
     try:
         if path.parent.is_file():  # Hadoop marks a folder by an empty object of its name
             path.parent.unlink()

@@ -10,7 +10,7 @@ import numpy as np
 
 from finetune_api.recipe import Data
 from finetune_trainer.data import sampling
-from finetune_trainer.data.arrow_dataset import Indices, Store, T
+from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, T
 from finetune_trainer.data.columns import Wanted
 from finetune_trainer.data.locations import Purpose
 from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect
@@ -25,33 +25,32 @@ Files = Mapping[Purpose, Sequence[Path]]
 
 @dataclass(frozen=True)
 class Examples(Generic[T]):
-    train: Store[T]
-    eval: Store[T]
-    known: Store[T]
+    train: ArrowDataset[T]
+    eval: ArrowDataset[T]
+    known: ArrowDataset[T]
     """All of the training data, or without any the evaluation data, whatever the split and the samples."""
     skips: frozenset[str]
     """Why rows were left out of `known`."""
     class_names: Sequence[str] | None
     """What the files say that the labels 0, 1 and so on stand for."""
+    unused_columns: Sequence[str]
 
 
 def load_examples(data: Data, files: Files, reader: Reader[T], seed: int, scratch: Path) -> Examples[T]:
     values = ValueReader(Wanted(reader.columns, data.columns.as_written(), data.header))
     tallies = {purpose: Tally() for purpose in files}
 
-    def read(purpose: Purpose) -> Store[T]:
+    def read(purpose: Purpose) -> ArrowDataset[T]:
         name, tally = getattr(data, purpose), tallies[purpose]
         rows = values.read(files[purpose], name)
         parsed = parse_rows(rows, reader, tally, file_count=len(files[purpose]), for_training=purpose == "train")
-        examples = Store.write(reader.example, parsed, scratch / f"all-{purpose}.arrow")
+        examples = ArrowDataset.write(reader.example, parsed, scratch / f"all-{purpose}.arrow", reader.example.schema)
         parts = f"{len(files[purpose])} files of " if len(files[purpose]) > 1 else ""
         log.info("Read %d examples from %s%s (%s)", len(examples), parts, name, values.describe_columns())
-        if "question" in values.unused_columns and not data.columns.text_pair:
-            log.warning("The column question is not used. For pairs, set data.columns.text and textPair")
         tally.judge(name, len(examples))
         return examples
 
-    def sample(examples: Store[T], count: int | None) -> Store[T]:
+    def sample(examples: ArrowDataset[T], count: int | None) -> ArrowDataset[T]:
         return examples.select(sampling.sample(_classes(examples, reader), count, seed)) if count else examples
 
     first: Purpose = "train" if data.train else "eval"
@@ -67,10 +66,10 @@ def load_examples(data: Data, files: Files, reader: Reader[T], seed: int, scratc
         train, held_out = known, read("eval") if data.eval else nothing
     train, held_out = sample(train, data.max_train_examples), sample(held_out, data.max_eval_examples)
     log.info("Using %d examples for training and %d for evaluation", len(train), len(held_out))
-    return Examples(train, held_out, known, tallies[first].skips, values.class_names)
+    return Examples(train, held_out, known, tallies[first].skips, values.class_names, values.unused_columns)
 
 
-def _classes(examples: Store[T], reader: Reader[T]) -> Indices:
+def _classes(examples: ArrowDataset[T], reader: Reader[T]) -> Indices:
     if reader.stratify_by is None:
         return np.zeros(len(examples), np.int64)
     number_of = {label: number for number, label in enumerate(sorted(set(examples.values(reader.stratify_by))))}

@@ -17,10 +17,10 @@ def fetch_files(location: str, purpose: Purpose, cache: Cache) -> list[Path]:
     if not address:
         raise InvalidInput(f"data.{purpose} is {location}, which is not of the form hf://owner/name[/config][:split].")
     key = [location, purpose]
-    if entry := cache.find(_KIND, key):
+    if entry := cache.get(_KIND, key):
         return sorted(entry.glob("*.arrow"))
     files = hub.fetch("data set", location, lambda: _download(purpose, **address.groupdict()))
-    cache.keep(_KIND, key, {f"{number:05}.arrow": file for number, file in enumerate(files)})
+    cache.put(_KIND, key, {f"{number:05}.arrow": file for number, file in enumerate(files)})
     return files
 
 

@@ -1,1 +1,1 @@
-"""What a job leaves in its output, besides checkpoints. `docs/recipes.md` has the format."""
+"""What a recipe leaves in its output besides checkpoints. `docs/recipes.md` describes the files."""

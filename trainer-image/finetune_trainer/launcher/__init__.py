@@ -1,1 +1,1 @@
-"""The first process of a pod: it runs torchrun, serves progress, and reports the outcome."""
+"""The first process of a pod. It starts and supervises the ranks, serves their progress, and reports the outcome."""

@@ -1,5 +1,5 @@
 import sys
 
-from finetune_trainer.launcher.supervisor import launch
+from finetune_trainer.launcher.supervisor import main
 
-sys.exit(launch())
+sys.exit(main())

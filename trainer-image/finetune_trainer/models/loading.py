@@ -1,6 +1,7 @@
 """Loads a pretrained model and its tokenizer, from the hub, a folder or a bucket."""
 
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Callable
@@ -16,9 +17,9 @@ from transformers.utils.hub import cached_file
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage import hub
-from finetune_trainer.storage import manifest as sealed
 from finetune_trainer.storage.cache import Cache
-from finetune_trainer.tasks.task import AnyTask
+from finetune_trainer.storage.manifest import json_digest
+from finetune_trainer.tasks.task import AnyTask, Head
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ _POSITIONS_FROM_2 = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "m
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelLocation:
+    """A model's name on the hub, its folder or its bucket URL."""
+
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
@@ -42,7 +45,7 @@ class Origin:
         return hub.fetch("model", described, lambda: loader(str(self.copy or self.name), **options))
 
     def find_copy(self, cache: Cache) -> Path | None:
-        return None if Path(self.name).exists() else cache.find(_KIND, [self.name, self.revision])
+        return None if Path(self.name).exists() else cache.get(_KIND, [self.name, self.revision])
 
     def keep_copy(self, cache: Cache) -> Path | None:
         """Call this once the model is loaded, when the hub's client has fetched all that it needs."""
@@ -52,11 +55,11 @@ class Origin:
             str(cached_file(self.name, "config.json", revision=self.revision, local_files_only=True))
         ).parent
         files = {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*") if path.is_file()}
-        return cache.keep(_KIND, [self.name, self.revision], files)
+        return cache.put(_KIND, [self.name, self.revision], files)
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     model: PreTrainedModel
     new_weights: frozenset[str]
 
@@ -64,14 +67,16 @@ class Loaded:
         """Identifies the pretrained encoder by its weights, wherever they came from and whatever they are called."""
         body = {id(parameter) for parameter in self.model.base_model.parameters()}
         weights = [p for name, p in self.model.named_parameters() if id(p) in body and name not in self.new_weights]
-        return sealed.digest(
+        return json_digest(
             sorted(hashlib.sha256(p.detach().cpu().contiguous().numpy().data).hexdigest() for p in weights)
         )
 
 
 @dataclass(frozen=True)
-class Source:
-    origin: Origin
+class ModelSource:
+    """A model's config and tokenizer, which are enough to prepare the data. `load` adds the weights."""
+
+    location: ModelLocation
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
 
@@ -80,17 +85,21 @@ class Source:
         if positions := getattr(self.config, "max_position_embeddings", None):
             limit = positions - (2 if self.config.model_type in _POSITIONS_FROM_2 else 0)
         if wanted and wanted > limit:
-            raise InvalidInput(f"training.maxLength is {wanted}, but {self.origin.name} takes at most {limit} tokens.")
+            raise InvalidInput(
+                f"training.maxLength is {wanted}, but {self.location.name} takes at most {limit} tokens."
+            )
         return wanted or min(default, int(limit))
 
-    def load(self, task: AnyTask, dropout: float | None = None, *, only_evaluates: bool = False) -> Loaded:
+    def load(self, task: AnyTask, dropout: float | None = None, *, only_evaluates: bool = False) -> LoadedModel:
         config = type(self.config).from_dict(self.config.to_dict())
         changes = task.config_changes()
         if dropout is not None:
             rates = [key for key, value in config.to_dict().items() if "dropout" in key and value is not None]
             changes = dict.fromkeys(rates, float(dropout)) | changes
+        if getattr(config, "pad_token_id", None) is None:
+            changes["pad_token_id"] = self.tokenizer.pad_token_id
         config.update(changes)
-        loaded: tuple[PreTrainedModel, JsonObject] = self.origin.fetch(
+        loaded: tuple[PreTrainedModel, JsonObject] = self.location.fetch(
             task.auto_model.from_pretrained,
             config=config,
             dtype=torch.float32,
@@ -99,21 +108,24 @@ class Source:
         )
         model, report = loaded
         new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        _check_new_weights(self.origin.name, model, new)
-        head = "a new head" if new else task.adapt_head(model, self.config)
-        place = f" from {self.origin.copy}" if self.origin.copy and not is_bucket_url(self.origin.name) else ""
-        log.info("Loaded %s%s, with %s", self.origin.name, place, head)
-        if only_evaluates and head.startswith("a new head"):
+        _check_new_weights(self.location.name, model, new)
+        # transformers leaves the weights memory-mapped, so a later write to the file would change or unmap them.
+        for tensor in itertools.chain(model.parameters(), model.buffers()):
+            tensor.data = tensor.data.clone()
+        head = Head.NEW if new else task.adapt_head(model, self.config)
+        place = f" from {self.location.copy}" if self.location.copy and not is_bucket_url(self.location.name) else ""
+        log.info("Loaded %s%s, with %s", self.location.name, place, head.value)
+        if only_evaluates and head in (Head.NEW, Head.REPLACED):
             log.warning("Nothing trains that head, so the scores are those of chance")
-        return Loaded(model, frozenset(new))
+        return LoadedModel(model, frozenset(new))
 
 
-def open_source(origin: Origin) -> Source:
+def open_source(location: ModelLocation) -> ModelSource:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    name = origin.name
-    _check_folder(name, origin.copy or Path(name))
-    config, tokenizer = origin.fetch(AutoConfig.from_pretrained), origin.fetch(AutoTokenizer.from_pretrained)
+    name = location.name
+    _check_folder(name, location.copy or Path(name))
+    config, tokenizer = location.fetch(AutoConfig.from_pretrained), location.fetch(AutoTokenizer.from_pretrained)
     # Without its files, transformers builds a tokenizer to which every word is unknown.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InvalidInput(f"The model {name} has no tokenizer files, such as tokenizer.json or vocab.txt.")
@@ -126,7 +138,7 @@ def open_source(origin: Origin) -> Source:
         raise InvalidInput(
             f"The model {name} has {len(tokenizer)} tokens in its tokenizer, but {embeddings} embeddings."
         )
-    return Source(origin, config, tokenizer)
+    return ModelSource(location, config, tokenizer)
 
 
 def _check_folder(name: str, folder: Path) -> None:

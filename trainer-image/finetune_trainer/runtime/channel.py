@@ -1,72 +1,111 @@
-"""The folder through which a node's workers and its launcher talk."""
+"""Typed messages between the processes of one node: the launcher, its ranks and the tracker.
+
+Each message is a JSON file in a folder that they share, so a rank's last message outlives the rank. A message replaces
+the earlier one of the same type and sender.
+"""
 
 import json
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
-from finetune_api.messages import PEER_LOST, Fault, ProgressReport
+from finetune_api.base import Record
+from finetune_api.messages import PEER_LOST, TRAINER_ERROR, Fault
 from finetune_api.status import Progress, Result
-from finetune_trainer.runtime.redaction import redacted
+from finetune_trainer.runtime.errors import describe_exit, may_follow_lost_peer
+from finetune_trainer.runtime.logs import redacted
 
+M = TypeVar("M", bound=Record)
 FOLDER_VARIABLE = "FINETUNE_SCRATCH"
 # With JSON's escapes and the progress beside it, a fault must still fit a termination message.
 _MAX_FAULT_BYTES = 1500
+_THROUGHPUT_STEPS = 10
+
+
+class ProgressUpdate(Record):
+    progress: Progress
+    tokens_per_second: float | None
+    stepped_at: float
+    saved_at: float
+    """When the step and the checkpoint's step last changed, in seconds since the epoch."""
+
+
+class RunResult(Record):
+    result: Result
+    is_stored: bool = False
+    """The output already held this run's export, and must stay as it is."""
+
+
+class ReturnValue(Record):
+    """The `value` of a script's `report_result`."""
+
+    as_json: str
+
+
+class StopRequested(Record):
+    """The ranks should save a checkpoint and exit."""
+
+
+class HandlesStop(Record):
+    """The ranks poll for `StopRequested` from now on, so the launcher neither signals nor kills them to stop them."""
+
+
+class ProcessGroup(Record):
+    """The process group in which a rank of a script runs."""
+
+    id: int
+
+
+class UploadRequested(Record):
+    """A script has completed a checkpoint. The launcher removes this message once it has sent `UploadFinished`."""
+
+
+class UploadFinished(Record):
+    succeeded: bool
 
 
 @dataclass(frozen=True)
 class WorkerChannel:
+    """Sends and reads the messages of one node."""
+
     folder: Path
 
     @classmethod
     def from_environment(cls) -> Self:
         return cls(Path(os.environ[FOLDER_VARIABLE]))
 
-    def post_progress(self, progress: Progress) -> None:
-        before = self.progress().progress
-        if before is None or before.step != progress.step:
-            (self.folder / "stepped").touch()
-        if before is None or before.checkpoint_step != progress.checkpoint_step:
-            (self.folder / "saved").touch()
-        self._post("progress", ProgressReport(progress=progress).encode())
+    def send(self, message: Record, sender: str = "") -> None:
+        # A script's own processes and threads may send at the same time.
+        draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"
+        draft.write_text(message.model_dump_json(), encoding="utf-8")
+        draft.replace(self._path(type(message), sender))
 
-    def seconds_since_step(self) -> float | None:
-        return self._age("stepped")
+    def has(self, kind: type[Record], sender: str = "") -> bool:
+        return self._path(kind, sender).exists()
 
-    def seconds_since_checkpoint(self) -> float | None:
-        """Until this attempt has saved one, since its first progress."""
-        return self._age("saved")
+    def read(self, kind: type[M]) -> M | None:
+        return kind.model_validate_json(self._path(kind).read_bytes()) if self.has(kind) else None
 
-    def post_token_rate(self, tokens_per_second: float | None) -> None:
-        self._post("token-rate", json.dumps(tokens_per_second))
+    def read_all(self, kind: type[M]) -> list[M]:
+        return [kind.model_validate_json(path.read_bytes()) for path in self.folder.glob(f"{kind.__name__}.*json")]
 
-    def token_rate(self) -> float | None:
-        rate: float | None = json.loads(self._read("token-rate") or "null")
-        return rate
+    def remove(self, kind: type[Record]) -> None:
+        self._path(kind).unlink()
 
-    def post_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Adds a line to the file that the tracker follows."""
-        with self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, "time": time.time(), "metrics": dict(metrics)}) + "\n")
+    def send_progress(self, progress: Progress, tokens_per_second: float | None = None) -> None:
+        now, last = time.time(), self.read(ProgressUpdate)
+        stepped = last.stepped_at if last and last.progress.step == progress.step else now
+        saved = last.saved_at if last and last.progress.checkpoint_step == progress.checkpoint_step else now
+        self.send(
+            ProgressUpdate(progress=progress, tokens_per_second=tokens_per_second, stepped_at=stepped, saved_at=saved)
+        )
 
-    @property
-    def metrics_file(self) -> Path:
-        return self.folder / "metrics.jsonl"
-
-    def post_result(self, result: Result) -> None:
-        self._post("result", result.model_dump_json())
-
-    def post_value(self, value: str) -> None:
-        self._post("value", value)
-
-    def value(self) -> str | None:
-        return self._read("value").decode() or None
-
-    def post_fault(
+    def send_fault(
         self,
         sender: str,
         reason: str,
@@ -76,73 +115,52 @@ class WorkerChannel:
         at: float | None = None,
         traceback: str | None = None,
     ) -> None:
-        """Keeps a sender's first fault, since later ones follow from it."""
-        if (self.folder / f"fault-{sender}.json").exists():
+        """Keeps only a sender's first fault, since later ones are its consequences."""
+        if self.has(Fault, sender):
             return
         one_line = " ".join("".join(c if c.isprintable() else " " for c in redacted(message, os.environ)).split())
         clipped = one_line.encode()[:_MAX_FAULT_BYTES].decode(errors="ignore")
-        fault = Fault(
-            reason=reason, message=clipped, time=at or time.time(), is_secondary=is_secondary, traceback=traceback
+        at = at or time.time()
+        self.send(
+            Fault(reason=reason, message=clipped, time=at, is_secondary=is_secondary, traceback=traceback), sender
         )
-        self._post(f"fault-{sender}", fault.model_dump_json())
 
-    def post_training(self) -> None:
-        """From now on the workers have steps to lose, and they look for a request to stop."""
-        (self.folder / "training").touch()
-
-    def is_training(self) -> bool:
-        return (self.folder / "training").exists()
-
-    def request_stop(self) -> None:
-        (self.folder / "stop").touch()
-
-    def is_stop_requested(self) -> bool:
-        return (self.folder / "stop").exists()
-
-    def post_group(self, rank: int) -> None:
-        """The caller leads the process group of a script's rank."""
-        self._post(f"group-{rank}", str(os.getpid()))
-
-    def groups(self) -> set[int]:
-        return {int(path.read_text()) for path in self.folder.glob("group-*.json")}
-
-    def request_upload(self) -> None:
-        (self.folder / "upload").touch()
-
-    def is_upload_requested(self) -> bool:
-        return (self.folder / "upload").exists()
-
-    def answer_upload(self, *, is_behind: bool) -> None:
-        self._post("behind", json.dumps(is_behind))
-        (self.folder / "upload").unlink()
-
-    def has_checkpointed(self) -> bool:
-        return bool(self._read("behind"))
-
-    def is_output_behind(self) -> bool:
-        return self._read("behind") == b"true"
-
-    def progress(self) -> ProgressReport:
-        return ProgressReport.decode(self._read("progress")) or ProgressReport()
-
-    def result(self) -> Result | None:
-        return Result.model_validate_json(text) if (text := self._read("result")) else None
+    def send_exit(self, rank: int, code: int) -> None:
+        """Reports a rank that ended without a fault of its own, as when a signal kills it."""
+        message = f"rank {rank} {describe_exit(code)}"
+        self.send_fault(f"rank-{rank}", TRAINER_ERROR, message, is_secondary=may_follow_lost_peer(code))
 
     def first_fault(self) -> Fault | None:
-        """A rank that only lost its peer is never the cause, even if it was quicker to say so."""
-        faults = [Fault.model_validate_json(path.read_bytes()) for path in self.folder.glob("fault-*.json")]
-        return min(faults, key=lambda fault: (fault.reason == PEER_LOST, fault.time), default=None)
+        """A rank that only lost its peer is never the cause, even if it was quicker to report."""
+        return min(self.read_all(Fault), key=lambda fault: (fault.reason == PEER_LOST, fault.time), default=None)
 
-    def _post(self, name: str, text: str) -> None:
-        # A script's own processes and threads may post at once.
-        draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}.draft"
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(self.folder / f"{name}.json")
+    def append_metrics(self, step: int, metrics: Mapping[str, float], *, replayed: bool = False) -> None:
+        """Queues a point for the tracker. A replayed point is an earlier attempt's, taken from its checkpoint."""
+        with self.metrics_file(replayed=replayed).open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "time": time.time(), "metrics": dict(metrics)}) + "\n")
 
-    def _age(self, name: str) -> float | None:
-        path = self.folder / name
-        return max(0.0, time.time() - path.stat().st_mtime) if path.exists() else None
+    def metrics_file(self, *, replayed: bool = False) -> Path:
+        return self.folder / ("replayed-metrics.jsonl" if replayed else "metrics.jsonl")
 
-    def _read(self, name: str) -> bytes:
-        path = self.folder / f"{name}.json"
-        return path.read_bytes() if path.exists() else b""
+    def _path(self, kind: type[Record], sender: str = "") -> Path:
+        return self.folder / f"{kind.__name__}.{sender}.json"
+
+
+class TokenRate:
+    """The `tokens_per_second` of a `ProgressUpdate`: the throughput of the latest steps."""
+
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque(maxlen=_THROUGHPUT_STEPS + 1)
+
+    def mark(self, seconds: float, tokens: int) -> None:
+        """Takes the time and the tokens so far, each counted from any origin."""
+        if self._marks and tokens < self._marks[-1][1]:  # a script has reset its count
+            self._marks.clear()
+        self._marks.append((seconds, tokens))
+
+    @property
+    def per_second(self) -> float | None:
+        if not self._marks:
+            return None
+        (began, first), (ended, last) = self._marks[0], self._marks[-1]
+        return (last - first) / (ended - began) if ended > began else None

@@ -1,9 +1,22 @@
-"""The errors that need no traceback. Another attempt cannot mend a FinalError. Any other is worth a retry."""
+"""The trainer's errors, and how an exception or an exit code becomes the reason and message in a job's status."""
+
+import errno
+import os
+import re
+import signal
+from collections.abc import Iterator
 
 from finetune_api import messages
 
+# gloo raises a plain RuntimeError when its peer goes away.
+LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Timed out waiting")
+LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError")  # by name, since the launcher does not import torch
+NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED")
+
 
 class ExplainedError(Exception):
+    """Its message says all, so no traceback is logged. The job is retried, unless this is a FinalError."""
+
     reason = messages.TRAINER_ERROR
 
 
@@ -26,7 +39,7 @@ class Stopped(ExplainedError):
 
 
 class FinalError(ExplainedError):
-    pass
+    """A retry would fail in the same way."""
 
 
 class InvalidInput(FinalError):
@@ -37,3 +50,50 @@ class InvalidInput(FinalError):
 
 class Diverged(FinalError):
     reason = messages.DIVERGED
+
+
+def causes_of(error: BaseException | None, *, also_hidden: bool = False) -> Iterator[BaseException]:
+    """The error, then what it was raised from. `raise ... from None` hides the rest."""
+    while error:
+        yield error
+        error = error.__cause__ or (error.__context__ if also_hidden or not error.__suppress_context__ else None)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(NO_MEMORY.search(str(error))))
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    by_text = isinstance(error, RuntimeError) and bool(LOST_PEER.search(str(error)))
+    return by_text or type(error).__name__ in LOST_PEER_ERRORS
+
+
+def may_follow_lost_peer(exit_code: int) -> bool:
+    """NCCL aborts a process whose peer has gone."""
+    return exit_code == -signal.SIGABRT and int(os.environ["PET_NNODES"]) > 1
+
+
+def is_storage_fault(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
+
+
+def explain(error: BaseException, process: str) -> tuple[str, str]:
+    """Returns the reason and the message for the job's status."""
+    if isinstance(error, FinalError):
+        return error.reason, str(error)
+    if isinstance(error, ExplainedError):
+        return error.reason, f"{process}: {str(error).rstrip('.')}."
+    text = str(error).strip().partition("\n")[0]
+    if is_out_of_memory(error):
+        advice = "Lower training.microBatchSize or training.maxLength."
+        return messages.OUT_OF_MEMORY, f"{process} ran out of memory. {advice}"
+    if is_lost_peer(error):
+        return messages.PEER_LOST, f"{process} lost its connection to another node."
+    return messages.TRAINER_ERROR, f"{process} raised {type(error).__name__}: {text.rstrip('.')}."
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}."
+    name = signal.Signals(-code).name
+    return f"was killed by {name}" + (", which can mean out of memory." if name == "SIGKILL" else ".")

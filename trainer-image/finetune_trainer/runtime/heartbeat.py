@@ -1,4 +1,4 @@
-"""A rank's sign of life, in a small file that its launcher reads. Until `start`, every call does nothing."""
+"""A rank's heartbeat: a counter and a state in a small file, which the launcher's watchdog reads."""
 
 import contextlib
 import enum
@@ -20,18 +20,20 @@ class State(enum.IntEnum):
     JOINING = 1
     WORKING = 2
     WAITING = 3
-    """For other ranks."""
+    """In a collective, for the other ranks."""
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     rank: int
     pid: int
     beats: int
     state: State
 
 
-class _Heart:
+class _HeartbeatWriter:
+    """Writes nothing until `start` is called."""
+
     def __init__(self) -> None:
         self._file: int | None = None
         self._beats = 0
@@ -40,7 +42,7 @@ class _Heart:
 
     def start(self, folder: Path, rank: int, state: State = State.LOADING) -> None:
         faulthandler.register(DUMP_SIGNAL, (folder / f"stack-{rank}").open("a"), all_threads=True)
-        self._file = os.open(folder / f"pulse-{rank}", os.O_WRONLY | os.O_CREAT, 0o600)
+        self._file = os.open(folder / f"heartbeat-{rank}", os.O_WRONLY | os.O_CREAT, 0o600)
         self.beat(state)
 
     @property
@@ -65,20 +67,20 @@ class _Heart:
         return time.monotonic() - self._last_beat
 
 
-heartbeat = _Heart()
+heartbeat = _HeartbeatWriter()
 
 
-def read_pulses(folder: Path) -> list[Pulse]:
-    pulses = []
-    for path in folder.glob("pulse-*"):
+def read_heartbeats(folder: Path) -> list[Heartbeat]:
+    found = []
+    for path in folder.glob("heartbeat-*"):
         with contextlib.suppress(struct.error, FileNotFoundError):  # not written yet, or just removed
             pid, beats, state = _LAYOUT.unpack(path.read_bytes())
-            pulses.append(Pulse(int(path.name.removeprefix("pulse-")), pid, beats, State(state)))
-    return sorted(pulses, key=lambda pulse: pulse.rank)
+            found.append(Heartbeat(int(path.name.removeprefix("heartbeat-")), pid, beats, State(state)))
+    return sorted(found, key=lambda entry: entry.rank)
 
 
-def remove_pulse(folder: Path, rank: int) -> None:
-    (folder / f"pulse-{rank}").unlink(missing_ok=True)
+def remove_heartbeat(folder: Path, rank: int) -> None:
+    (folder / f"heartbeat-{rank}").unlink(missing_ok=True)
 
 
 def read_stack(folder: Path, rank: int) -> str:

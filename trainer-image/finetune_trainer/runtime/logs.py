@@ -1,23 +1,42 @@
-"""The log format of the launcher and the workers: lines of text, or one JSON object a line."""
+"""Logging for every process of a pod, as text or as JSON lines, with credentials redacted."""
 
 import json
 import logging
 import os
+import re
 import sys
 import traceback
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.runtime.redaction import redacted
 
 log = logging.getLogger(__name__)
 
 _FORMAT_VARIABLE = "FINETUNE_LOG_FORMAT"
+_SECRET_NAME = re.compile(r"SECRET|TOKEN(?!IZER)|PASSW|CREDENTIAL|CONNECTION_STRING|(ACCESS|API|ACCOUNT|STORAGE)_KEY")
+_SHORTEST_SECRET = 8
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+(?=@)")
+_SIGNATURE = re.compile(r"(?i)\b((?:sig|signature|credential|security-token|accountkey)=)[^&;\s'\"]+")
+_HIDDEN = "****"
+
+
+def redacted(text: str, environment: Mapping[str, str]) -> str:
+    """Hides the credentials that an error may quote."""
+    secrets = [
+        value.strip()
+        for name, value in environment.items()
+        if _SECRET_NAME.search(name.upper()) and not name.endswith(("_FILE", "_PATH"))
+    ]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, _HIDDEN)
+    return _SIGNATURE.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(_HIDDEN, text))
 
 
 class _TextFormatter(logging.Formatter):
-    def __init__(self, speaker: str) -> None:
-        super().__init__(f"%(asctime)s {speaker}: %(message)s", "%H:%M:%S")
+    def __init__(self, process: str) -> None:
+        super().__init__(f"%(asctime)s {process}: %(message)s", "%H:%M:%S")
 
     def format(self, record: logging.LogRecord) -> str:
         return redacted(super().format(record), os.environ)
@@ -26,10 +45,10 @@ class _TextFormatter(logging.Formatter):
 class _JsonFormatter(logging.Formatter):
     """Writes a `LogRecord` of the API, but not through pydantic, which refuses a file name that is not UTF-8."""
 
-    def __init__(self, speaker: str) -> None:
+    def __init__(self, process: str) -> None:
         super().__init__()
         self._origin = {
-            "logger": speaker,
+            "logger": process,
             "job": os.environ["FINETUNE_JOB"],
             "attempt": int(os.environ["FINETUNE_ATTEMPT"]),
             "node": int(os.environ["PET_NODE_RANK"]),
@@ -59,16 +78,16 @@ def check_log_format() -> None:
         raise InvalidInput(f"The variable {_FORMAT_VARIABLE} must be text or json, but is {_chosen_format()!r}.")
 
 
-def start_logging(speaker: str) -> None:
+def start_logging(process: str) -> None:
     handler = logging.StreamHandler(sys.stdout)
     if _chosen_format() == "json":
-        handler.setFormatter(_JsonFormatter(speaker))
+        handler.setFormatter(_JsonFormatter(process))
         logging.captureWarnings(True)
-        logging.getLogger("py.warnings").addHandler(handler)
+        logging.getLogger("py.warnings").handlers = [handler]
     else:
-        handler.setFormatter(_TextFormatter(speaker))
+        handler.setFormatter(_TextFormatter(process))
     logger = logging.getLogger("finetune_trainer")
-    logger.addHandler(handler)
+    logger.handlers = [handler]  # a forked rank replaces its parent's
     logger.setLevel(logging.INFO)
     logger.propagate = False
 

@@ -1,9 +1,12 @@
-"""A rank's start and end, which every restart waits for."""
+"""The start and the end of a pod's processes, which every restart waits for."""
 
 import contextlib
 import gc
+import ipaddress
+import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -12,16 +15,48 @@ from typing import NoReturn
 
 from finetune_api.names import PARENT_PID_VARIABLE
 
+log = logging.getLogger(__name__)
+
+# A pod's name appears a second or two after the pod starts, and cluster DNS caches "no such name" for 30 s.
+_FIRST_LOOKUP_SECONDS = 3
+
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """The collector would spend a quarter of the time looking through objects that all stay."""
+def fast_imports(*hidden: str) -> Iterator[None]:
+    """Pauses the garbage collector, which would take a quarter of the time to scan objects that all stay.
+
+    Meanwhile the `hidden` packages look uninstalled, so that libraries do not import them just because they are there.
+    """
+    absent = [name for name in hidden if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+        for name in absent:
+            del sys.modules[name]
+
+
+def wait_for_master_name(seconds_since_start: float) -> None:
+    """torch would wait too, but its pauses grow to a minute. The watchdog ends a wait that is too long."""
+    master = os.environ["MASTER_ADDR"]
+    with contextlib.suppress(ValueError):
+        ipaddress.ip_address(master)
+        return
+    time.sleep(max(0, _FIRST_LOOKUP_SECONDS - seconds_since_start))
+    if not resolves(master):
+        log.info("Waiting for the name %s to resolve", master)
+        while not resolves(master):
+            time.sleep(0.5)
+
+
+def resolves(name: str) -> bool:
+    try:
+        return bool(socket.getaddrinfo(name, None))
+    except OSError:
+        return False
 
 
 def exit_with_parent() -> None:

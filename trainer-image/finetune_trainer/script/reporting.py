@@ -1,4 +1,4 @@
-"""What a script can tell its job. Every rank may make each call, and rank 0's counts. Outside a job none does."""
+"""What a script can tell its job. Any rank may call, and only rank 0 counts. Outside a job the calls do nothing."""
 
 import json
 import math
@@ -12,23 +12,32 @@ from typing import Any, SupportsFloat
 
 from finetune_api.messages import MAX_VALUE_BYTES, PEER_LOST
 from finetune_api.status import MAX_METRICS, Progress, Result
-from finetune_trainer.runtime.channel import FOLDER_VARIABLE, WorkerChannel
+from finetune_trainer.runtime.channel import (
+    FOLDER_VARIABLE,
+    HandlesStop,
+    ReturnValue,
+    RunResult,
+    StopRequested,
+    TokenRate,
+    UploadFinished,
+    UploadRequested,
+    WorkerChannel,
+)
 from finetune_trainer.runtime.heartbeat import State, heartbeat
-from finetune_trainer.runtime.token_rate import TokenRate
 
 OUTPUT_FOLDER_VARIABLE = "FINETUNE_OUTPUT_FOLDER"
 _TRACKED_LOSS_SECONDS = 1
 
 
 @dataclass
-class _SoFar:
+class _Reported:
     progress: Progress = field(default_factory=lambda: Progress(step=0, total_steps=0, epoch=0))
     first_step: tuple[int, float] | None = None
     loss_tracked_at: float = -math.inf
     token_rate: TokenRate = field(default_factory=TokenRate)
 
 
-_so_far = _SoFar()
+_reported = _Reported()
 
 
 def output_folder() -> Path:
@@ -50,23 +59,22 @@ def report_progress(
 
     `tokens` is the count so far, over all ranks.
     """
-    now, before, step = time.monotonic(), _so_far.progress, int(step)
+    now, before, step = time.monotonic(), _reported.progress, int(step)
     total = before.total_steps if total_steps is None else int(total_steps)
-    _so_far.first_step = first, began = _so_far.first_step or (step, now)
+    if tokens is not None:
+        _reported.token_rate.mark(now, int(tokens))
+    _reported.first_step = first, began = _reported.first_step or (step, now)
     _update(
         step=step,
         total_steps=total,
         epoch=before.epoch if epoch is None else round(float(epoch), 4),
         eta_seconds=round((now - began) * (total - step) / (step - first)) if first < step <= total else None,
     )
-    if tokens is not None and (channel := _channel_of_rank_0()):
-        _so_far.token_rate.mark(now, int(tokens))
-        channel.post_token_rate(_so_far.token_rate.per_second)
     if loss is None:
         return
     note_loss(_number("loss", loss))
-    if step == total or now - _so_far.loss_tracked_at >= _TRACKED_LOSS_SECONDS:
-        _so_far.loss_tracked_at = now
+    if step == total or now - _reported.loss_tracked_at >= _TRACKED_LOSS_SECONDS:
+        _reported.loss_tracked_at = now
         report_metrics({"loss": loss})
 
 
@@ -75,17 +83,17 @@ def report_metrics(metrics: Mapping[str, SupportsFloat], step: int | None = None
     numbers = {str(name): _number(name, value) for name, value in metrics.items()}
     if channel := _channel_of_rank_0():
         heartbeat.beat()
-        channel.post_metrics(_so_far.progress.step if step is None else int(step), numbers)
+        channel.append_metrics(_reported.progress.step if step is None else int(step), numbers)
 
 
 def report_checkpoint(step: int) -> None:
-    """Says that a checkpoint in `output_folder()` is whole. With a bucket, it returns once that has it too."""
+    """Says that a checkpoint in `output_folder()` is complete. With a bucket, it returns after the upload."""
     if channel := _channel_of_rank_0():
-        channel.request_upload()
-        while channel.is_upload_requested():
+        channel.send(UploadRequested())
+        while channel.has(UploadRequested):
             heartbeat.beat()
             time.sleep(0.05)
-        if not channel.is_output_behind():
+        if (upload := channel.read(UploadFinished)) and upload.succeeded:
             _update(checkpoint_step=int(step))
 
 
@@ -96,9 +104,9 @@ def report_result(metrics: Mapping[str, SupportsFloat] | None = None, value: Any
     if metrics is not None:
         numbers = {str(name): _number(name, number) for name, number in metrics.items()}
         finite = [(name, number) for name, number in numbers.items() if math.isfinite(number)]
-        channel.post_result(Result(metrics=dict(finite[:MAX_METRICS])))
+        channel.send(RunResult(result=Result(metrics=dict(finite[:MAX_METRICS]))))
     if value is not None:
-        channel.post_value(_as_json(value))
+        channel.send(ReturnValue(as_json=_as_json(value)))
 
 
 def should_stop() -> bool:
@@ -109,18 +117,19 @@ def should_stop() -> bool:
     if FOLDER_VARIABLE not in os.environ:
         return False
     channel = WorkerChannel.from_environment()
-    channel.post_training()
+    if not channel.has(HandlesStop):
+        channel.send(HandlesStop())
     distributed = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return channel.is_stop_requested()
+        return channel.has(StopRequested)
     device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    votes = sys.modules["torch"].tensor(int(channel.is_stop_requested()), device=device)
+    votes = sys.modules["torch"].tensor(int(channel.has(StopRequested)), device=device)
     distributed.all_reduce(votes)
     if not votes.item():
         return False
-    if not channel.is_stop_requested():  # or this node would take the script's exit for its success
-        channel.post_fault("script", PEER_LOST, "the script stopped, because another node was told to.")
-        channel.request_stop()
+    if not channel.has(StopRequested):  # or this node would take the script's exit for its success
+        channel.send_fault("script", PEER_LOST, "the script stopped, because another node was told to.")
+        channel.send(StopRequested())
     return True
 
 
@@ -133,14 +142,14 @@ def note_resumed(step: int) -> None:
 
 
 def _update(**changes: Any) -> None:
-    _so_far.progress = Progress.model_validate(_so_far.progress.to_json() | _by_alias(changes))
+    _reported.progress = Progress.model_validate(_reported.progress.to_json() | _by_alias(changes))
     if FOLDER_VARIABLE in os.environ and not heartbeat.has_started:
-        # Rank 0 alone is judged. The others have a pulse so that their stacks can be logged.
+        # Rank 0 alone is judged. The others have a heartbeat so that their stacks can be logged.
         rank = int(os.environ["RANK"])
         heartbeat.start(WorkerChannel.from_environment().folder, rank, State.WAITING if rank else State.WORKING)
     heartbeat.beat()
     if channel := _channel_of_rank_0():
-        channel.post_progress(_so_far.progress)
+        channel.send_progress(_reported.progress, _reported.token_rate.per_second)
 
 
 def _by_alias(changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,29 +1,51 @@
-"""Writes a script's files, and settles the command that runs them."""
+"""Sets a script up on its node: its files, its packages, its output folder, and the command that runs it."""
 
-import json
 import os
 import sys
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
-from typing import Self
 
+from finetune_api.base import Record, is_bucket_url
+from finetune_api.names import MODEL_FOLDER
 from finetune_api.script import MAIN_FILE, Script
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.script.packages import Overlay
+from finetune_trainer.script import packages
+from finetune_trainer.storage.sync import BucketSync
+from finetune_trainer.storage.volume import Volume
 
-_INVOCATION_FILE = "invocation.json"
-# These start a node's processes themselves.
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch"}
 
 
-@dataclass(frozen=True)
-class Invocation:
-    words: list[str]
+class ScriptOutput:
+    """The folder that a script writes to. With an output in a bucket, it is the node's own copy."""
+
+    def __init__(self, location: str, scratch: Path) -> None:
+        is_mounted = location and not is_bucket_url(location)
+        self.folder = Path(location).absolute() if is_mounted else scratch / "output"
+        self._location = str(self.folder) if is_mounted else location.rstrip("/")
+        self.upload: Callable[[], None] = lambda: None
+
+    def restore(self) -> None:
+        Volume(self.folder).check_writable()
+        if is_bucket_url(self._location):
+            sync = BucketSync(self._location, self.folder)
+            sync.restore()
+            self.upload = sync.publish
+
+    @property
+    def model(self) -> str | None:
+        is_kept = self._location and any((self.folder / MODEL_FOLDER).glob("*"))
+        return f"{self._location}/{MODEL_FOLDER}" if is_kept else None
+
+
+class Invocation(Record):
+    """The launcher's message to each rank: what to run, and where."""
+
+    argv: list[str]
     folder: str | None
     search_paths: dict[str, list[str]]
     """Folders that go first in PATH and PYTHONPATH."""
-    is_for_each_process: bool
+    runs_for_each_rank: bool
 
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
         paths = {
@@ -37,15 +59,30 @@ class Invocation:
             if name != "PYTHONSAFEPATH"
         }
 
-    def write(self, scratch: Path) -> None:
-        (scratch / _INVOCATION_FILE).write_text(json.dumps(asdict(self)))
 
-    @classmethod
-    def read(cls, scratch: Path) -> Self:
-        return cls(**json.loads((scratch / _INVOCATION_FILE).read_text()))
+def starts_own_processes(script: Script) -> bool:
+    argv = script.command or ["python"]
+    return (argv[2] if argv[1:2] == ["-m"] and argv[2:] else PurePath(argv[0]).name) in _LAUNCHERS
 
 
-def write_code(script: Script, folder: Path) -> None:
+def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool) -> Invocation:
+    code = scratch / "code"
+    _write_code(script, code)
+    overlay = packages.install(script.packages, scratch / "packages", code) if script.packages else None
+    python = overlay.python if overlay else Path(sys.executable)
+    return Invocation(
+        argv=[*(script.command or [str(python), str(code / MAIN_FILE)]), *(script.args or [])],
+        folder=str(code / (script.working_dir or "")) if script.source or script.files or script.working_dir else None,
+        search_paths={
+            "PATH": [str(python.parent), str(Path(sys.executable).parent)],
+            # For the image's own programs, which name its Python in their first line.
+            "PYTHONPATH": [str(code), *([str(overlay.packages)] if overlay else [])],
+        },
+        runs_for_each_rank=runs_for_each_rank,
+    )
+
+
+def _write_code(script: Script, folder: Path) -> None:
     files = dict(script.files or {})
     if script.source is not None:
         files[MAIN_FILE] = script.source
@@ -64,20 +101,3 @@ def write_code(script: Script, folder: Path) -> None:
             (folder / name).chmod(0o755)
     if script.working_dir and not (folder / script.working_dir).is_dir():
         raise InvalidInput(f"script.workingDir {script.working_dir} is not a folder.")
-
-
-def invocation_for(script: Script, code: Path, overlay: Overlay | None, *, under_torchrun: bool) -> Invocation:
-    python = overlay.python if overlay else Path(sys.executable)
-    words = script.command or [str(python), str(code / MAIN_FILE)]
-    has_code = bool(script.source or script.files)
-    program = words[2] if words[1:2] == ["-m"] and words[2:] else PurePath(words[0]).name
-    return Invocation(
-        words=[*words, *(script.args or [])],
-        folder=str(code / (script.working_dir or "")) if has_code or script.working_dir else None,
-        search_paths={
-            "PATH": [str(python.parent), str(Path(sys.executable).parent)],
-            # For the image's own programs, which name its Python in their first line.
-            "PYTHONPATH": [str(code), *([str(overlay.packages)] if overlay else [])],
-        },
-        is_for_each_process=under_torchrun and program not in _LAUNCHERS,
-    )

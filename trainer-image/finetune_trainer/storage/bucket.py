@@ -1,4 +1,4 @@
-"""A folder in a bucket. Each object appears whole or not at all, and every request is retried."""
+"""A folder in a bucket. Each object is written atomically, and every request is retried."""
 
 import contextlib
 import itertools
@@ -6,16 +6,18 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
-from finetune_api.base import BUCKET_SCHEMES, is_bucket_url
+from finetune_api.base import BUCKET_SCHEMES, JsonObject, is_bucket_url
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.runtime.redaction import redacted
-from finetune_trainer.storage.providers import Provider, Stored, provider_for
-from finetune_trainer.storage.retries import NotFound, patiently
+from finetune_trainer.runtime.logs import redacted
+from finetune_trainer.storage.base import UNFINISHED, FileInfo, Storage, in_removal_order, in_write_order, upload_folder
+from finetune_trainer.storage.manifest import MANIFEST, files_in, write_manifest
+from finetune_trainer.storage.providers import Provider, provider_for
+from finetune_trainer.storage.retries import NotFound, with_retries
 
 T = TypeVar("T")
 MAX_OBJECTS = 100_000
@@ -23,26 +25,26 @@ PARTIAL_PREFIX, PROBE_PREFIX = ".download-", ".probe-"
 _URL = re.compile(r"(\w+)://([A-Za-z0-9$][A-Za-z0-9._-]*)(?:/(.*))?", re.DOTALL)
 
 
-def is_plain(name: str) -> bool:
-    """A key is any text, and as a path it could lead anywhere."""
+def is_safe_path(name: str) -> bool:
+    """A key can be any text, and as a local path it could lead out of its folder."""
     return "\0" not in name and not {"", ".", ".."} & set(name.replace("\\", "/").split("/"))
 
 
 @dataclass(frozen=True)
-class Bucket:
-    """The methods take names within the folder."""
+class Bucket(Storage):
+    """A prefix in a bucket of S3, Google Cloud Storage or Azure."""
 
     scheme: str
     name: str
     folder: str
     guard: Callable[[], None] = field(default=lambda: None, compare=False)
     """Runs before each try to change something, since much can happen between two tries."""
-    waits: bool = field(default=True, compare=False)
+    retries: bool = field(default=True, compare=False)
 
     @classmethod
     def at(cls, url: str) -> Self:
         parts = _URL.fullmatch(url.rstrip("/")) if is_bucket_url(url) else None
-        if not parts or (parts[3] and not is_plain(parts[3])):
+        if not parts or (parts[3] and not is_safe_path(parts[3])):
             shown = redacted(re.sub(r"(?<=://).*@", "****@", url), os.environ)
             raise InvalidInput(
                 f"{shown} is not a bucket URL: {', '.join(BUCKET_SCHEMES)}, then BUCKET/PATH, "
@@ -56,32 +58,71 @@ class Bucket:
     def __truediv__(self, name: str) -> Self:
         return replace(self, folder=self._key(name))
 
-    def split(self) -> tuple[Self, str]:
-        """The folder above, and this one's name in it."""
-        above, _, name = self.folder.rpartition("/")
-        return replace(self, folder=above), name
+    @property
+    def local_path(self) -> None:
+        return None
 
-    def is_within(self, other: "Bucket") -> bool:
-        return f"{self}/".startswith(f"{other}/")
+    def contains(self, location: str) -> bool:
+        return f"{location}/".startswith(f"{self}/")
+
+    def fenced(self, guard: Callable[[], None]) -> Self:
+        return replace(self, guard=guard)
+
+    @contextlib.contextmanager
+    def fetch(self, names: Iterable[str]) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="download-") as folder:
+            for name in names:
+                with contextlib.suppress(NotFound):
+                    self.download(name, self.place(name, Path(folder)))
+            yield Path(folder)
+
+    @contextlib.contextmanager
+    def commit(self, description: str, details: JsonObject) -> Iterator[Path]:
+        with upload_folder(description) as folder:
+            yield folder
+            write_manifest(folder, details)
+            for name in sorted(files_in(folder), key=lambda name: name == MANIFEST):
+                self.upload(folder / name, name)
+
+    def draft(self, description: str) -> contextlib.AbstractContextManager[Path]:
+        return upload_folder(description)
+
+    def publish(self, draft: Path, replaced: Collection[str]) -> None:
+        """A bucket cannot rename, so each folder is marked while it changes, and its old files are deleted first."""
+        markers = [f"{entry.name}/{UNFINISHED}" for entry in draft.iterdir() if entry.is_dir()]
+        nested = [name for name in files_in(draft) if "/" in name]
+        for marker in markers:
+            self.write(marker, b"export")
+        for name in in_removal_order(replaced):
+            self.delete(name)
+        for name in in_write_order(nested):
+            self.upload(draft / name, name)
+        for marker in markers:
+            self.delete(marker)
+        for name in (name for name in files_in(draft) if name not in nested):
+            self.upload(draft / name, name)
+
+    def remove_drafts(self) -> None:
+        """Drafts are on the writer's own disk."""
 
     def place(self, name: str, folder: Path) -> Path:
         """Where an object belongs in a local copy of the folder."""
-        if not is_plain(name):
+        if not is_safe_path(name):
             raise InvalidInput(f"{self} holds the object {name!r}, whose name is not a path within that folder.")
         return folder / name
 
-    def list(self, start: str = "") -> dict[str, Stored]:
-        """The objects at any depth whose names begin with `start`."""
+    def list(self, prefix: str = "") -> dict[str, FileInfo]:
+        """The objects at any depth whose names begin with `prefix`."""
         skipped = len(self._key(""))
 
-        def request(provider: Provider) -> dict[str, Stored]:
-            found = dict(itertools.islice(provider.list(self.name, self._key(start)), MAX_OBJECTS + 1))
+        def request(provider: Provider) -> dict[str, FileInfo]:
+            found = dict(itertools.islice(provider.list(self.name, self._key(prefix)), MAX_OBJECTS + 1))
             if len(found) > MAX_OBJECTS:
-                raise InvalidInput(f"{self / start} has more than {MAX_OBJECTS:,} objects, which is the limit.")
+                raise InvalidInput(f"{self / prefix} has more than {MAX_OBJECTS:,} objects, which is the limit.")
             # Consoles show an empty folder by an object whose key ends in a slash.
             return {key[skipped:]: stored for key, stored in sorted(found.items()) if not key.endswith("/")}
 
-        return self._ask(f"list {self / start}", request)
+        return self._request(f"list {self / prefix}", request)
 
     def has(self, name: str) -> bool:
         return name in self.list(name)
@@ -90,27 +131,21 @@ class Bucket:
         def request(provider: Provider) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as partial:
-                if not any(key == self._key(name) for key, _ in provider.list(self.name, self._key(name))):
-                    raise NotFound(f"{self / name} does not exist.")
-                file = provider.path(str(self / name)).download_to(Path(partial, "file"))
-                if not file.is_file():
-                    raise ConnectionError("the server lists it, but does not find it")
-                file.replace(path)
+                provider.download(self.name, self._key(name), Path(partial, "file"))
+                Path(partial, "file").replace(path)
 
-        self._ask(f"download {self / name}", request)
+        self._request(f"download {self / name}", request)
 
     def read(self, name: str) -> bytes | None:
-        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(NotFound):
-            self.download(name, Path(folder, "file"))
-            return Path(folder, "file").read_bytes()
+        with contextlib.suppress(NotFound):
+            return self._request(f"read {self / name}", lambda provider: provider.read(self.name, self._key(name)))
         return None
 
     def upload(self, path: Path, name: str) -> None:
         def request(provider: Provider) -> None:
-            target = provider.path(str(self / name))
-            if next(provider.list(self.name, f"{self._key(name)}/"), None):  # cloudpathlib would upload into it
-                raise InvalidInput(f"{target} is a folder, and a file cannot take its place.")
-            target.upload_from(path, force_overwrite_to_cloud=True)
+            if next(provider.list(self.name, f"{self._key(name)}/"), None):  # no disk could hold both
+                raise InvalidInput(f"{self / name} is a folder, and a file cannot take its place.")
+            provider.upload(self.name, self._key(name), path)
 
         self._change(f"upload {self / name}", request)
 
@@ -118,23 +153,23 @@ class Bucket:
         self._change(f"write {self / name}", lambda provider: provider.write(self.name, self._key(name), content))
 
     def copy(self, source: str, name: str) -> None:
-        """Within the server."""
+        """Copies on the server."""
 
         def request(provider: Provider) -> None:
-            provider.path(str(self / source)).copy(provider.path(str(self / name)), force_overwrite_to_cloud=True)
+            provider.copy(self.name, self._key(source), self._key(name))
 
         def confirm(_: Provider) -> None:  # Azure may answer before it has copied
             if self.list(name)[name].size != self.list(source)[source].size:
                 raise ConnectionError("the server is still copying")
 
         self._change(f"write {self / name}", request)
-        self._ask(f"write {self / name}", confirm)
+        self._request(f"write {self / name}", confirm)
 
     def delete(self, name: str) -> None:
         with contextlib.suppress(NotFound):
             self._change(f"delete {self / name}", lambda provider: provider.delete(self.name, self._key(name)))
 
-    def check_writable(self) -> None:
+    def check_writable(self, *subfolders: str) -> None:
         name = f"{PROBE_PREFIX}{uuid.uuid4().hex}"
         self.write(name, b"")
         self.delete(name)
@@ -147,8 +182,8 @@ class Bucket:
             self.guard()
             request(provider)
 
-        self._ask(action, guarded)
+        self._request(action, guarded)
 
-    def _ask(self, action: str, request: Callable[[Provider], T]) -> T:
+    def _request(self, action: str, request: Callable[[Provider], T]) -> T:
         provider = provider_for(self.scheme)
-        return patiently(action, provider, lambda: request(provider), waits=self.waits)
+        return with_retries(action, provider, lambda: request(provider), retries=self.retries)

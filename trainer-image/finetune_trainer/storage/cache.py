@@ -1,4 +1,7 @@
-"""Keeps folders under a key, on a volume. Two jobs that fill one key at once each write a copy of their own."""
+"""A cache of folders on a volume, for hub downloads and tokenised data.
+
+It needs no lock: two jobs that fill one key at the same time each write an entry of their own.
+"""
 
 import logging
 import shutil
@@ -6,31 +9,31 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
-from finetune_trainer.storage import manifest as sealed
+from finetune_trainer.storage.manifest import Incomplete, UnsupportedFormat, json_digest, verify, write_manifest
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Cache:
-    """With no root it keeps nothing. Nothing that goes wrong in it fails a job."""
+    """Finds and stores folders by key. With no root it is disabled, and an error in it never fails a job."""
 
     root: Path | None
 
-    def find(self, kind: str, key: object) -> Path | None:
+    def get(self, kind: str, key: object) -> Path | None:
         if self.root is None:
             return None
         for entry in sorted((self.root / kind).glob(f"{_name(key)}-*")):
             try:
-                sealed.verify(entry)
-            except (sealed.Damaged, sealed.TooNew, OSError) as error:
-                log.info("Passing over %s: %s", entry, error)
+                verify(entry)
+            except (Incomplete, UnsupportedFormat, OSError) as error:
+                log.info("Skipping the cache entry %s: %s", entry, error)
             else:
                 return entry
         return None
 
-    def keep(self, kind: str, key: object, files: dict[str, Path]) -> Path | None:
-        """Takes each file by its name in the entry."""
+    def put(self, kind: str, key: object, files: dict[str, Path]) -> Path | None:
+        """`files` maps each name in the new entry to the file to copy there."""
         if self.root is None:
             return None
         entry = self.root / kind / f"{_name(key)}-{uuid.uuid4().hex[:8]}"
@@ -38,13 +41,13 @@ class Cache:
             for name, file in files.items():
                 (entry / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, entry / name)
-            sealed.seal(entry, {"key": key})
+            write_manifest(entry, {"key": key})
         except OSError as error:
             shutil.rmtree(entry, ignore_errors=True)
-            log.warning("Going on without the cache %s, which cannot be written: %s", self.root, error.strerror)
+            log.warning("Continuing without the cache %s, which cannot be written: %s", self.root, error.strerror)
             return None
         return entry
 
 
 def _name(key: object) -> str:
-    return sealed.digest(key)[:24]
+    return json_digest(key)[:24]

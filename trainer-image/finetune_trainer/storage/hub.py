@@ -1,15 +1,21 @@
-"""Tells a Hugging Face hub that is busy or away from a name that it does not have."""
+"""Retries transient errors of the Hugging Face hub, and explains the permanent ones."""
 
 import logging
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
+import tenacity
 from huggingface_hub import constants as hub_settings
 from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
 
-from finetune_trainer.runtime.errors import ExplainedError, HubUnavailable, InvalidInput
-from finetune_trainer.runtime.faults import causes_of, is_out_of_memory, is_storage_fault
+from finetune_trainer.runtime.errors import (
+    ExplainedError,
+    HubUnavailable,
+    InvalidInput,
+    causes_of,
+    is_out_of_memory,
+    is_storage_fault,
+)
 
 log = logging.getLogger(__name__)
 
@@ -19,22 +25,29 @@ RETRY_SECONDS = (2, 8)
 
 def fetch(kind: str, name: str, load: Callable[[], T]) -> T:
     """`kind` is "model" or "data set"."""
-    delays = iter(RETRY_SECONDS)
-    while True:
+
+    def attempt() -> T:
         try:
             return load()
         except Exception as error:
             if isinstance(error, ExplainedError) or is_out_of_memory(error) or is_storage_fault(error):
                 raise
-            trouble = _passing_trouble(f"The {kind} {name}", error)
-            if (delay := next(delays, None)) is None:
-                raise HubUnavailable(f"could not fetch {name}: {trouble}") from None
-            log.warning("Could not fetch %s: %s. Trying again in %d s.", name, trouble, delay)
-            time.sleep(delay)
+            cause = _describe_if_transient(f"The {kind} {name}", error)
+            raise HubUnavailable(f"could not fetch {name}: {cause}") from None
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(HubUnavailable),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_SECONDS)),
+        stop=tenacity.stop_after_attempt(len(RETRY_SECONDS) + 1),
+        before_sleep=lambda state: log.warning(
+            "Trying again in %d s: %s.", state.upcoming_sleep, state.outcome and state.outcome.exception()
+        ),
+        reraise=True,
+    )(attempt)
 
 
-def _passing_trouble(subject: str, error: Exception) -> str:
-    """Describes an error that may pass, and raises InvalidInput for one that will not."""
+def _describe_if_transient(subject: str, error: Exception) -> str:
+    """Raises InvalidInput for a permanent error."""
     causes = list(causes_of(error, also_hidden=True))
     statuses = (getattr(getattr(cause, "response", None), "status_code", None) for cause in causes)
     status = next(filter(None, statuses), None)

@@ -1,7 +1,7 @@
-"""Makes one attempt of one job the only writer of an output folder.
+"""A lock that makes one attempt of one job the only writer of an output, without file locks or synchronised clocks.
 
-Each contender has a marker file of its own, and rewrites it as a heartbeat. The folder is an attempt's for as
-long as its marker exists, so deleting the marker fences it. No decision rests on two machines' clocks.
+Each contender has a lease file of its own, and rewrites it as a heartbeat. An attempt holds the lock for as long as its
+lease exists, so deleting the lease fences it.
 """
 
 import contextlib
@@ -19,14 +19,16 @@ from pydantic import ValidationError
 
 from finetune_api.base import Record
 from finetune_trainer.runtime.errors import ExplainedError, Fenced, InvalidInput
+from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.markers import BucketMarkers, VolumeMarkers
 
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
 _BEATS_UNTIL_DEAD = 5
 _LAST_BEAT_SECONDS = 5
+_START, _END = ".writer-", ".json"
+_LEASE_BYTES = 1024
 Verdict = Literal["replace", "wait", "yield", "refuse"]
 
 
@@ -36,14 +38,14 @@ class Writer(Record):
     attempt: int
 
 
-class Marker(Writer):
+class Lease(Writer):
     token: str
     beat: int = 0
     state: Literal["contending", "writing", "stopping"] = "contending"
 
 
-def judge(mine: Marker, rival: Marker | None, *, has_beaten: bool, is_silent: bool) -> Verdict:
-    """A rival is None while its marker cannot be read."""
+def resolve_conflict(mine: Lease, rival: Lease | None, *, has_beaten: bool, is_silent: bool) -> Verdict:
+    """A rival is None while its lease cannot be read."""
     if rival and rival.uid == mine.uid and rival.attempt != mine.attempt:
         return "replace" if rival.attempt < mine.attempt else "yield"
     if is_silent:
@@ -58,55 +60,56 @@ def judge(mine: Marker, rival: Marker | None, *, has_beaten: bool, is_silent: bo
 
 
 class OutputLock:
-    def __init__(self, folder: Path | Bucket, writer: Writer) -> None:
-        self.folder = replace(folder, guard=self.check) if isinstance(folder, Bucket) else folder
-        self._marker = Marker(**writer.model_dump(), token=uuid.uuid4().hex)
-        self._markers = BucketMarkers(folder) if isinstance(folder, Bucket) else VolumeMarkers(folder)
-        self._beat_seconds = BEAT_SECONDS * self._markers.slowness
+    """Acquires and renews the lease. Write through its `folder`, which raises Fenced once the lease is lost."""
+
+    def __init__(self, folder: Storage, writer: Writer) -> None:
+        self.folder = folder.fenced(self.check)
+        self._lease = Lease(**writer.model_dump(), token=uuid.uuid4().hex)
+        self._leases = _BucketLeases(folder) if isinstance(folder, Bucket) else _VolumeLeases(Path(str(folder)))
+        self._beat_seconds = BEAT_SECONDS * self._leases.slowness
 
     def check(self) -> None:
-        """Call this before anything that removes or replaces. A bucket's `folder` does so by itself."""
-        if not self._markers.holds(self._marker.token):
+        if not self._leases.holds(self._lease.token):
             raise Fenced(f"another attempt or job has taken over the output {self.folder}.")
 
     @contextlib.contextmanager
     def held(self, is_stopping: Callable[[], bool]) -> Iterator[None]:
-        released, token = threading.Event(), self._marker.token
-        heart = threading.Thread(target=self._beat, args=(released, is_stopping), daemon=True)
+        released, token = threading.Event(), self._lease.token
+        renewer = threading.Thread(target=self._renew, args=(released, is_stopping), daemon=True)
         try:
-            self._markers.create(token, self._marker.model_dump_json().encode())
-            heart.start()
-            for rival in self._markers.tokens() - {token}:
-                self._outlast(rival)
-            self._marker = self._marker.replace(state="writing")
+            self._leases.create(token, self._lease.model_dump_json().encode())
+            renewer.start()
+            for rival in self._leases.tokens() - {token}:
+                self._wait_for(rival)
+            self._lease = self._lease.replace(state="writing")
             yield
         finally:
             released.set()
-            if heart.is_alive():  # a beat that is under way would leave its marker behind
-                heart.join(_LAST_BEAT_SECONDS)
+            if renewer.is_alive():  # a beat that is under way would leave its lease behind
+                renewer.join(_LAST_BEAT_SECONDS)
             with contextlib.suppress(OSError, ExplainedError):
-                self._markers.release(token)
+                self._leases.release(token)
 
-    def _beat(self, released: threading.Event, is_stopping: Callable[[], bool]) -> None:
+    def _renew(self, released: threading.Event, is_stopping: Callable[[], bool]) -> None:
         for beat in itertools.count(1):
             if released.wait(self._beat_seconds):
                 return
             with contextlib.suppress(OSError, ExplainedError):
-                marker = self._marker.replace(beat=beat, state="stopping" if is_stopping() else self._marker.state)
-                self._markers.rewrite(marker.token, marker.model_dump_json().encode())
+                lease = self._lease.replace(beat=beat, state="stopping" if is_stopping() else self._lease.state)
+                self._leases.rewrite(lease.token, lease.model_dump_json().encode())
 
-    def _outlast(self, token: str) -> None:
-        first = latest = self._markers.read(token)
+    def _wait_for(self, token: str) -> None:
+        first = latest = self._leases.read(token)
         silent_seconds, read_at, told = 0.0, time.monotonic(), False
-        while (content := self._markers.read(token)) is not None:
-            # While the storage is away the rival cannot beat, so a long read counts as one beat.
+        while (content := self._leases.read(token)) is not None:
+            # While the storage is unreachable the rival cannot beat, so a long read counts as one beat.
             waited, read_at = min(time.monotonic() - read_at, self._beat_seconds), time.monotonic()
             latest, silent_seconds = content, silent_seconds + waited if content == latest else 0
             rival = _parse(content)
             is_silent = silent_seconds > self._beat_seconds * _BEATS_UNTIL_DEAD
-            match judge(self._marker, rival, has_beaten=content != first, is_silent=is_silent):
+            match resolve_conflict(self._lease, rival, has_beaten=content != first, is_silent=is_silent):
                 case "replace":
-                    self._markers.remove(token)
+                    self._leases.remove(token)
                 case "yield":
                     raise Fenced(f"a later attempt writes to the output {self.folder}.")
                 case "refuse":
@@ -120,8 +123,94 @@ class OutputLock:
                     time.sleep(self._beat_seconds / 10)
 
 
-def _parse(content: bytes) -> Marker | None:
+def _parse(content: bytes) -> Lease | None:
     try:
-        return Marker.model_validate_json(content)
+        return Lease.model_validate_json(content)
     except ValidationError:
         return None
+
+
+def _token(name: str) -> str:
+    return name.removeprefix(_START).removesuffix(_END)
+
+
+class _VolumeLeases:
+    slowness = 1.0
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def tokens(self) -> set[str]:
+        return {_token(path.name) for path in self._folder.glob(f"{_START}*{_END}")}
+
+    def create(self, token: str, content: bytes) -> None:
+        self._write(token, "xb", content)
+
+    def rewrite(self, token: str, content: bytes) -> None:
+        self._write(token, "r+b", content)  # which does not bring back a lease that was deleted
+
+    def read(self, token: str) -> bytes | None:
+        try:
+            return self._path(token).read_bytes()
+        except FileNotFoundError:
+            return None
+
+    def holds(self, token: str) -> bool:
+        return self.read(token) is not None  # NFS answers a stat from its cache
+
+    def remove(self, token: str) -> None:
+        self._path(token).unlink(missing_ok=True)
+
+    def release(self, token: str) -> None:
+        self.remove(token)
+
+    def _write(self, token: str, mode: str, content: bytes) -> None:
+        # At one size it is rewritten in place, so also on a full disk.
+        with self._path(token).open(mode) as file:
+            file.write(content.ljust(_LEASE_BYTES))
+
+    def _path(self, token: str) -> Path:
+        return self._folder / f"{_START}{token}{_END}"
+
+
+class _BucketLeases:
+    """A heartbeat can bring back a deleted object, so the grant to write is a second object, which is written once."""
+
+    # Requests cost money, and their bytes must stay below what the stall watchdog takes for progress.
+    slowness = 2.5
+
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+        self._once = replace(bucket, retries=False)
+
+    def tokens(self) -> set[str]:
+        return {_token(name) for name in self._bucket.list(_START) if name.endswith(_END)}
+
+    def create(self, token: str, content: bytes) -> None:
+        self._bucket.write(self._grant(token), b"")
+        self._bucket.write(self._lease(token), content)
+
+    def rewrite(self, token: str, content: bytes) -> None:
+        """The next beat is the retry."""
+        if self._once.has(self._grant(token)):
+            self._once.write(self._lease(token), content)
+
+    def read(self, token: str) -> bytes | None:
+        return self._bucket.read(self._lease(token))
+
+    def holds(self, token: str) -> bool:
+        return self._bucket.has(self._grant(token))
+
+    def remove(self, token: str) -> None:
+        self._bucket.delete(self._grant(token))
+        self._bucket.delete(self._lease(token))
+
+    def release(self, token: str) -> None:
+        """Does not wait for a bucket that is unreachable. A lease that stays falls silent."""
+        _BucketLeases(self._once).remove(token)
+
+    def _lease(self, token: str) -> str:
+        return f"{_START}{token}{_END}"
+
+    def _grant(self, token: str) -> str:
+        return f"{_START}{token}.held"

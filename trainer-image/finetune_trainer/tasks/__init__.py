@@ -1,16 +1,16 @@
-"""The tasks. A new one is a folder or file here, a line below, and its name in the API's `TaskName`."""
+"""One package for each task. To add a task, add its package here and its entry in `finetune_api.tasks.TASKS`.
 
+The package has the task's name with underscores, and its module `task` defines `TASK`, a subclass of `task.Task`.
+"""
+
+import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from finetune_trainer.tasks.task import AnyTask
 
 
-def __getattr__(name: str) -> "dict[str, type[AnyTask]]":
-    """Gives `TASKS` on demand, so that a task's reader can be imported without torch."""
-    if name != "TASKS":
-        raise AttributeError(name)
-    from finetune_trainer.tasks.question_answering.task import QuestionAnswering
-    from finetune_trainer.tasks.text_classification.task import Classification
-
-    return {task.name: task for task in (QuestionAnswering, Classification)}
+def task_type(name: str) -> "type[AnyTask]":
+    """Imports on demand, so that `finetune init` can use a task's reader without torch."""
+    found: type[AnyTask] = importlib.import_module(f"{__name__}.{name.replace('-', '_')}.task").TASK
+    return found

@@ -7,12 +7,11 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from finetune_api.base import JsonObject
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.logs import start_logging
-from finetune_trainer.runtime.process import exit_at_once, importing
+from finetune_trainer.runtime.process import exit_at_once, fast_imports
 from finetune_trainer.tracking.delivery import Destination, deliver
-from finetune_trainer.tracking.desk import Desk
+from finetune_trainer.tracking.messages import TrackerConfig
 
 log = logging.getLogger("finetune_trainer.tracking")
 
@@ -20,22 +19,22 @@ log = logging.getLogger("finetune_trainer.tracking")
 _UNWANTED = ("torch", "pandas", "pyarrow")
 
 
-def _destinations(channel: WorkerChannel, wanted: JsonObject) -> Iterator[Destination]:
-    advice = "tracking.%s is passed over, as the image cannot import it (%s). Install finetune-operator[%s]."
-    if wanted.get("mlflow"):
+def _destinations(channel: WorkerChannel, config: TrackerConfig) -> Iterator[Destination]:
+    advice = "tracking.%s is skipped, because the image cannot import it (%s). Install finetune-operator[%s]."
+    if config.tracking.get("mlflow"):
         try:
             from finetune_trainer.tracking.mlflow_run import MlflowRun
         except ImportError as error:
             log.warning(advice, "mlflow", error, "mlflow")
         else:
-            yield MlflowRun(channel)
-    if wanted.get("tensorboard"):
+            yield MlflowRun(channel, config)
+    if config.tracking.get("tensorboard"):
         try:
             from finetune_trainer.tracking.event_file import EventFile
         except ImportError as error:
             log.warning(advice, "tensorboard", error, "trainer")
         else:
-            yield EventFile(channel)
+            yield EventFile(channel, config)
 
 
 def _exit_with_launcher() -> None:
@@ -51,11 +50,12 @@ def main() -> int:
     logging.getLogger().addHandler(logging.NullHandler())  # the libraries' own lines are not redacted
     sys.modules.update(dict.fromkeys(_UNWANTED))  # type: ignore[arg-type]
     channel = WorkerChannel(Path(sys.argv[1]))
-    desk = Desk.of(channel)
-    with importing():
-        destinations = list(_destinations(channel, desk.order().tracking))
+    config = channel.read(TrackerConfig)
+    assert config
+    with fast_imports():
+        destinations = list(_destinations(channel, config))
     logging.getLogger("mlflow").handlers = [logging.NullHandler()]
-    threads = [threading.Thread(target=deliver, args=(destination, desk)) for destination in destinations]
+    threads = [threading.Thread(target=deliver, args=(destination, channel)) for destination in destinations]
     for thread in threads:
         thread.start()
     for thread in threads:

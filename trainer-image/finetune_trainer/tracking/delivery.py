@@ -5,9 +5,10 @@ import os
 import time
 from typing import Protocol
 
-from finetune_trainer.runtime.faults import causes_of
-from finetune_trainer.runtime.redaction import redacted
-from finetune_trainer.tracking.desk import Desk, Ending, State
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.errors import causes_of
+from finetune_trainer.runtime.logs import redacted
+from finetune_trainer.tracking.messages import Ending, State
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +33,11 @@ def gives_up(ending: Ending | None, failing_seconds: float) -> bool:
     return ending is not None and (ending.state is not State.FINISHED or failing_seconds >= PATIENCE_SECONDS)
 
 
-def deliver(destination: Destination, desk: Desk) -> None:
+def deliver(destination: Destination, channel: WorkerChannel) -> None:
     failing_since: float | None = None
     outages = 0
     while True:
-        ending = desk.ending()
+        ending = channel.read(Ending)
         try:
             if ending:
                 destination.finish(ending)
@@ -46,7 +47,9 @@ def deliver(destination: Destination, desk: Desk) -> None:
             if failing_since is None:
                 failing_since, outages = time.monotonic(), outages + 1
                 if outages == 1 and not gives_up(ending, 0):
-                    log.warning("%s fails. The job goes on, and it is tried again: %s", destination.name, _cause(error))
+                    log.warning(
+                        "%s fails. The job continues, and it is tried again: %s", destination.name, _cause(error)
+                    )
             if gives_up(ending, time.monotonic() - failing_since):
                 log.warning(
                     "Giving up on %s, where this attempt's record is incomplete: %s", destination.name, _cause(error)
@@ -59,7 +62,7 @@ def deliver(destination: Destination, desk: Desk) -> None:
             if ending:
                 return
         next_try = time.monotonic() + SEND_SECONDS
-        while time.monotonic() < next_try and (ending or not desk.ending()):
+        while time.monotonic() < next_try and (ending or not channel.read(Ending)):
             time.sleep(_TICK_SECONDS)
 
 

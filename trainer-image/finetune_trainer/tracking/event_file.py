@@ -12,24 +12,22 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.record_writer import RecordWriter
 
 from finetune_api.base import is_bucket_url
-from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.channel import RunResult, WorkerChannel
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.tracking.desk import Desk, Ending
-from finetune_trainer.tracking.points import Feed, Point, final_point
+from finetune_trainer.tracking.messages import Ending, MetricsQueue, Point, TrackerConfig, final_point
 
 FOLDER = "tensorboard"
 _UPLOAD_SECONDS = 30  # an object cannot be appended to, so each time all of it is sent
 
 
 class EventFile:
-    def __init__(self, channel: WorkerChannel) -> None:
-        desk = Desk.of(channel)
-        order = desk.order()
-        self._folder = f"{(order.output or '').rstrip('/')}/{FOLDER}"
+    def __init__(self, channel: WorkerChannel, config: TrackerConfig) -> None:
+        self._channel = channel
+        self._folder = f"{(config.output or '').rstrip('/')}/{FOLDER}"
         self.name = f"TensorBoard's folder {self._folder}"
         # TensorBoard reads the files in the order of their names.
-        self._file = desk.folder / f"events.out.tfevents.{time.time():.6f}.{order.attempt}.{uuid.uuid4().hex[:8]}"
-        self._feed = Feed(channel.metrics_file)
+        self._file = channel.folder / f"events.out.tfevents.{time.time():.6f}.{config.attempt}.{uuid.uuid4().hex[:8]}"
+        self._queue = MetricsQueue(channel.metrics_file())
         self._writer: RecordWriter | None = None
         self._has_final = False
         self._copied_bytes = 0
@@ -41,16 +39,18 @@ class EventFile:
             self._copy()
 
     def finish(self, ending: Ending) -> None:
+        if (finished := self._channel.read(RunResult)) and finished.is_stored:
+            return
         self._write_posted()
         if ending.result.metrics and not self._has_final:
-            final = final_point(ending.result, self._feed.last_step)
+            final = final_point(ending.result, self._queue.last_step)
             # It can be of an early step, whose successors must stay.
             self._write([final], repeats_from=None)
             self._has_final = True
         self._copy()
 
     def _write_posted(self) -> None:
-        for points in self._feed.batches():
+        for points in self._queue.batches():
             self._write(points, repeats_from=points[0].step)
 
     def _write(self, points: list[Point], repeats_from: int | None) -> None:
@@ -73,15 +73,15 @@ class EventFile:
         if size == self._copied_bytes:
             return
         if is_bucket_url(self._folder):
-            # Not with the bucket's own patience, which would hold up the job's end for minutes.
-            replace(Bucket.at(self._folder), waits=False).upload(self._file, self._file.name)
+            # Not with the bucket's own retries, which would hold up the job's end for minutes.
+            replace(Bucket.at(self._folder), retries=False).upload(self._file, self._file.name)
             self._next_copy = time.monotonic() + _UPLOAD_SECONDS
         else:
             self._extend(Path(self._folder, self._file.name))
         self._copied_bytes = size
 
     def _extend(self, copy: Path) -> None:
-        """Goes on from the copy's own end, which is right also after a write that failed half-way."""
+        """Appends from the copy's own end, which is right also after a write that failed half-way."""
         copy.parent.mkdir(parents=True, exist_ok=True)
         with self._file.open("rb") as source, copy.open("ab") as target:
             source.seek(target.seek(0, os.SEEK_END))

@@ -11,14 +11,11 @@ from mlflow.entities import Metric, Param, RunTag
 
 from finetune_api.base import is_bucket_url
 from finetune_trainer.runtime.channel import WorkerChannel
-from finetune_trainer.storage.completeness import in_order_of_writing
-from finetune_trainer.storage.transfer import download_model
-from finetune_trainer.tracking import identity
-from finetune_trainer.tracking.desk import Desk, Ending
-from finetune_trainer.tracking.identity import ATTEMPT_TAG, KEY_TAG, LINEAGE_TAG, Candidate
-from finetune_trainer.tracking.mlflow_names import Names
-from finetune_trainer.tracking.parameters import parameters_of
-from finetune_trainer.tracking.points import Feed, Point, final_point
+from finetune_trainer.storage.base import in_write_order
+from finetune_trainer.storage.model_download import download_model
+from finetune_trainer.tracking import mlflow_identity as identity
+from finetune_trainer.tracking.messages import Ending, MetricsQueue, Point, TrackerConfig, final_point
+from finetune_trainer.tracking.mlflow_identity import ATTEMPT_TAG, KEY_TAG, LINEAGE_TAG, Candidate, Names, parameters_of
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +26,12 @@ _MOST_VALUE_CHARACTERS = 6000
 
 
 class MlflowRun:
-    def __init__(self, channel: WorkerChannel) -> None:
-        self._desk = Desk.of(channel)
-        self._order = self._desk.order()
-        self._uri: str = self._order.tracking["mlflow"]["uri"].rstrip("/")
+    def __init__(self, channel: WorkerChannel, config: TrackerConfig) -> None:
+        self._config, self._scratch = config, channel.folder
+        self._uri: str = self._config.tracking["mlflow"]["uri"].rstrip("/")
         self.name = f"MLflow at {self._uri}"
-        self._earlier, self._feed = Feed(self._desk.earlier.metrics_file), Feed(channel.metrics_file)
+        self._replayed = MetricsQueue(channel.metrics_file(replayed=True))
+        self._queue = MetricsQueue(channel.metrics_file())
         self._names = Names()
         self._experiment = self._id = ""
         self._logged_steps: dict[str, int] = {}
@@ -49,41 +46,41 @@ class MlflowRun:
     def catch_up(self) -> None:
         if not self._id:
             self._open()
-        for feed in (self._earlier, self._feed):
-            for points in feed.batches():
+        for queue in (self._replayed, self._queue):
+            for points in queue.batches():
                 self._log(points)
 
     def finish(self, ending: Ending) -> None:
         self.catch_up()
-        if identity.is_superseded(self._order, self._client.get_run(self._id).data.tags):
+        if identity.is_superseded(self._config, self._client.get_run(self._id).data.tags):
             return
-        self._final = self._final or final_point(ending.result, self._feed.last_step)
+        self._final = self._final or final_point(ending.result, self._queue.last_step)
         self._log([self._final])
         try:
             if ending.result.model:
                 self._log_model(ending.result.model)
         finally:  # the training has ended, also where the model cannot be stored
             self._client.set_terminated(self._id, ending.state.value)
-        with contextlib.suppress(Exception):  # the record is whole, and the account may have no right to delete
-            self._remove_doubles()
+        with contextlib.suppress(Exception):  # the record is complete, and the account may have no right to delete
+            self._remove_duplicates()
 
     def _open(self) -> None:
-        order, client = self._order, self._client
-        name = order.tracking["mlflow"].get("experiment") or order.job
+        config, client = self._config, self._client
+        name = config.tracking["mlflow"].get("experiment") or config.job
         experiment = client.get_experiment_by_name(name)
         self._experiment = experiment.experiment_id if experiment else client.create_experiment(name)
 
-        parameters = parameters_of(order, os.environ)
-        marks = {KEY_TAG: identity.key(order), LINEAGE_TAG: identity.lineage(order, parameters)}
+        parameters = parameters_of(config, os.environ)
+        marks = {KEY_TAG: identity.key(config), LINEAGE_TAG: identity.lineage(config, parameters)}
         found = identity.choose(self._search(KEY_TAG, marks[KEY_TAG]), self._search(LINEAGE_TAG, marks[LINEAGE_TAG]))
-        run_name = f"{order.job} ({order.run_id})" if order.run_id else order.job
+        run_name = f"{config.job} ({config.run_id})" if config.run_id else config.job
         run = client.get_run(found.id) if found else client.create_run(self._experiment, None, marks, run_name[:250])
         run_id = run.info.run_id
 
-        if not identity.is_superseded(order, run.data.tags):
-            about = {"job": order.job, "runId": order.run_id, "output": order.output, "processes": order.processes}
+        if not identity.is_superseded(config, run.data.tags):
+            about = {"job": config.job, "runId": config.run_id, "output": config.output, "processes": config.processes}
             tags = {f"finetune.{name}": value for name, value in about.items() if value}
-            tags |= {**marks, ATTEMPT_TAG: order.attempt}
+            tags |= {**marks, ATTEMPT_TAG: config.attempt}
             names = Names()
             values = {names[name]: value[:_MOST_VALUE_CHARACTERS] for name, value in parameters.items()}
             client.log_batch(
@@ -96,7 +93,7 @@ class MlflowRun:
             if run.info.status != "RUNNING":
                 client.update_run(run_id, status="RUNNING")
         # MLflow cannot remove a point. A recipe's step is the same each time, so its first point can stand.
-        if order.recipe:
+        if config.recipe:
             self._logged_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._id = run_id
         log.info("Logging to MLflow: %s/#/experiments/%s/runs/%s", self._uri, self._experiment, run_id)
@@ -105,9 +102,9 @@ class MlflowRun:
         runs = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{value}'", order_by=["start_time DESC"])
         return [Candidate(run.info.run_id, run.info.status, run.data.tags) for run in runs]
 
-    def _remove_doubles(self) -> None:
+    def _remove_duplicates(self) -> None:
         """A request that timed out can still make its run, after a later one has made the run in use."""
-        for run in self._search(KEY_TAG, identity.key(self._order)):
+        for run in self._search(KEY_TAG, identity.key(self._config)):
             if not run.is_used and run.id != self._id:
                 self._client.delete_run(run.id)
 
@@ -127,7 +124,7 @@ class MlflowRun:
         if not files:
             log.warning("No model is logged to MLflow, as %s is not a folder with files", location)
             return
-        for file in in_order_of_writing(files - self._uploaded):  # so that half a model does not load
+        for file in in_write_order(files - self._uploaded):  # so that half a model does not load
             with _request_seconds(_UPLOAD_REQUEST_SECONDS):
                 self._client.log_artifact(self._id, file, str(MODEL_PATH / Path(file).parent.relative_to(folder)))
             self._uploaded.add(file)
@@ -136,8 +133,8 @@ class MlflowRun:
 
     def _download(self, url: str) -> Path:
         if self._model_copy is None:
-            download_model(url, self._desk.folder / MODEL_PATH)
-            self._model_copy = self._desk.folder / MODEL_PATH
+            download_model(url, self._scratch / MODEL_PATH)
+            self._model_copy = self._scratch / MODEL_PATH
         return self._model_copy
 
 

@@ -1,23 +1,23 @@
-"""Scores a model. Each row counts once at any world size, and every rank gets the result."""
+"""Scores a model on the evaluation data. Each row counts once at any world size, and every rank gets the result."""
 
-import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from finetune_trainer.data.arrow_dataset import Store, chunks
-from finetune_trainer.models.packing.model import PackedModel
+from finetune_trainer.data.arrow_dataset import chunks
+from finetune_trainer.models.packing.model import BatchModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, Stopped
 from finetune_trainer.runtime.heartbeat import heartbeat
-from finetune_trainer.tasks.task import AnyTask, Row
-from finetune_trainer.training.sampler import collate, micro_batches, partition_by_tokens
+from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.training.preparation import PreparedData
+from finetune_trainer.training.sampler import micro_batches, partition_by_tokens
 
 log = logging.getLogger(__name__)
 
@@ -31,52 +31,56 @@ class Scores:
     """One for each example, in order."""
 
 
-def evaluate(
-    model: torch.nn.Module,
-    task: AnyTask,
-    examples: Store[Any],
-    rows: Store[Row],
-    most_rows: int | None,
-    world: World,
-    wants_stop: Callable[[], bool],
-) -> Scores:
-    log.info("Evaluating on %d examples", len(examples))
-    mine = partition_by_tokens(np.arange(len(rows)), rows.numbers("length"), world.size)[world.rank]
-    scored: dict[int, tuple[float, Any]] = {}
-    logged = time.monotonic()
-    for chunk in chunks(mine):
-        results = score_rows(model, task, [rows[index] for index in chunk], most_rows, world.device)
-        scored.update(zip(chunk, itertools.takewhile(lambda _: not wants_stop(), results), strict=False))
-        if wants_stop():
-            break
-        if time.monotonic() - logged > _LOG_SECONDS and len(scored) < len(mine):
-            logged = time.monotonic()
-            log.info("Evaluated %d%% of the rows", 100 * len(scored) / len(mine))
-    for theirs in world.gather(scored):
-        scored |= theirs
-    if len(scored) < len(rows):
-        raise Stopped
+@dataclass(frozen=True)
+class Evaluator:
+    """Splits the evaluation rows over the ranks, and gathers their losses and predictions."""
 
-    loss = math.fsum(row_loss for row_loss, _ in scored.values()) / len(rows)
-    if not math.isfinite(loss):
-        raise Diverged("The evaluation loss is not finite. Lower training.learningRate.")
-    guesses: list[list[Any]] = [[] for _ in range(len(examples))]
-    for index, example in enumerate(rows.values("example")):
-        guesses[example].append(scored[index][1])
-    predictions = [task.describe(*pair)["prediction"] for pair in zip(examples, guesses, strict=True)]
-    metrics = {"loss": loss} | task.metrics(examples, predictions)
-    log.info(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
-    return Scores({name: round(value, 6) for name, value in metrics.items()}, predictions)
+    model: BatchModel
+    data: PreparedData
+    micro_batch_size: int | None
+    world: World
+
+    def evaluate(self, wants_stop: Callable[[], bool]) -> Scores:
+        """All ranks must call this. If any of them wants to stop, all raise Stopped."""
+        task, examples, rows = self.data.task, self.data.eval_examples, self.data.eval_rows
+        log.info("Evaluating on %d examples", len(examples))
+        parts = [part for of_rank in self.world.gather(list(self._score_own_rows(wants_stop))) for part in of_rank]
+        by_row = {index: prediction for _, _, predictions in parts for index, prediction in predictions.items()}
+        if len(by_row) < len(rows):
+            raise Stopped
+
+        loss = math.fsum(total for total, _, _ in parts) / (math.fsum(count for _, count, _ in parts) or 1)
+        if not math.isfinite(loss):
+            raise Diverged("The evaluation loss is not finite. Lower training.learningRate.")
+        by_example: list[list[Any]] = [[] for _ in range(len(examples))]
+        for index, example in enumerate(rows.values("example")):
+            by_example[example].append(by_row[index])
+        predictions = [task.decode(*pair)["prediction"] for pair in zip(examples, by_example, strict=True)]
+        metrics = {"loss": loss} | task.metrics(examples, predictions)
+        log.info(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        return Scores({name: round(value, 6) for name, value in metrics.items()}, predictions)
+
+    def _score_own_rows(self, wants_stop: Callable[[], bool]) -> Iterator[tuple[float, float, dict[int, Any]]]:
+        """Yields each micro-batch's loss as a sum and a count, and its predictions by row."""
+        task, rows, world = self.data.task, self.data.eval_rows, self.world
+        own = partition_by_tokens(np.arange(len(rows)), rows.numbers("length"), world.size)[world.rank]
+        done, logged = 0, time.monotonic()
+        for chunk in chunks(own):
+            for batch, output in infer(self.model, Batch(rows.take(chunk), world.device), self.micro_batch_size):
+                if wants_stop():
+                    return
+                predictions = dict(zip(own[done : done + len(batch)], task.predict(output, batch), strict=True))
+                yield float(task.loss_sum(output, batch)), task.loss_count(batch), predictions
+                done += len(batch)
+            if time.monotonic() - logged > _LOG_SECONDS and done < len(own):
+                logged = time.monotonic()
+                log.info("Evaluated %d%% of the rows", 100 * done / len(own))
 
 
 @torch.inference_mode()
-def score_rows(
-    model: torch.nn.Module, task: AnyTask, rows: Sequence[Row], most_rows: int | None, device: torch.device
-) -> Iterator[tuple[float, Any]]:
-    """Yields each row's loss and guess. It computes in fp32, so the scores are those of the exported model."""
+def infer(model: BatchModel, batch: Batch, micro_batch_size: int | None) -> Iterator[tuple[Batch, Any]]:
+    """Yields each micro-batch with the model's output. It runs in fp32, as the exported model will."""
     model.eval()
-    for part in micro_batches(rows, most_rows, device, are_packed=isinstance(model, PackedModel)):
-        batch = collate(part, task.tokenizer.pad_token_id, device)
+    for micro_batch in micro_batches(batch, micro_batch_size, is_packed=model.is_packed):
         heartbeat.beat()
-        output = model(**batch.inputs)
-        yield from zip(task.losses(output, batch).tolist(), task.guesses(output, batch), strict=True)
+        yield micro_batch, model(micro_batch)

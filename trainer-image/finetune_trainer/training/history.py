@@ -1,4 +1,4 @@
-"""What has happened in a run so far, and what follows from it. A checkpoint stores it."""
+"""The losses and evaluations of a run so far, from which the best step and early stopping follow."""
 
 import math
 
@@ -6,6 +6,7 @@ from pydantic import ConfigDict, Field
 
 from finetune_api.base import Record
 from finetune_api.recipe import Training
+from finetune_api.tasks import METRICS
 
 _MOST_LOSS_POINTS = 500
 
@@ -23,12 +24,16 @@ class Evaluation(Record):
 
 
 class History(Record):
+    """Each checkpoint stores it as `history.json`."""
+
     model_config = ConfigDict(frozen=False)
 
     step: int = 0
     train_seconds: float = 0
     losses: list[LossPoint] = Field(default_factory=list)
     evaluations: list[Evaluation] = Field(default_factory=list)
+    precisions: dict[int, str] = Field(default_factory=dict)
+    """The precision of the steps, from each of these steps on."""
 
     def add_step(self, loss: float, learning_rate: float, seconds: float, total_steps: int) -> None:
         earlier = self.step % math.ceil(total_steps / _MOST_LOSS_POINTS)
@@ -37,6 +42,10 @@ class History(Record):
         if earlier:
             loss = (self.losses.pop().loss * earlier + loss) / (earlier + 1)
         self.losses.append(LossPoint(step=self.step, loss=loss, learning_rate=learning_rate))
+
+    def add_precision(self, precision: str) -> None:
+        if precision not in [*self.precisions.values()][-1:]:
+            self.precisions[self.step] = precision
 
     def add_evaluation(self, metrics: dict[str, float]) -> None:
         earlier = [evaluation for evaluation in self.evaluations if evaluation.step != self.step]
@@ -48,7 +57,7 @@ class History(Record):
 
     def ranking(self, metric: str | None) -> list[Evaluation]:
         """Best first, and of equals the earlier. Without a metric none is best."""
-        sign = 1 if metric == "loss" else -1
+        sign = 1 if metric and METRICS[metric] == "min" else -1
         return sorted(self.evaluations, key=lambda evaluation: sign * evaluation.metrics[metric]) if metric else []
 
     def best_step(self, metric: str | None) -> int | None:

@@ -1,11 +1,14 @@
-"""Turns a recipe's data into one folder of rows, which is made once and then copied: to a cache, and to nodes."""
+"""Tokenises a recipe's data into one folder of Arrow files, which is then copied to a cache and to the nodes."""
 
 import hashlib
 import json
 import logging
 import shutil
+import sys
 import tempfile
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -13,18 +16,18 @@ from typing import Any, Self
 from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
-from finetune_api.recipe import HUB_SCHEME, Recipe
+from finetune_api.recipe import HUB_SCHEME, Recipe, Training
 from finetune_trainer.data import bucket_data, hub_data, locations, remarks
-from finetune_trainer.data.arrow_dataset import Store
+from finetune_trainer.data.arrow_dataset import CHUNK, ArrowDataset, chunks
 from finetune_trainer.data.compression import blaming
 from finetune_trainer.data.examples import Files, load_examples
-from finetune_trainer.data.rows import encode_rows
-from finetune_trainer.models.loading import Source
-from finetune_trainer.storage import manifest as sealed
-from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.models.loading import ModelSource
+from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.cache import Cache
-from finetune_trainer.tasks import TASKS
-from finetune_trainer.tasks.task import AnyTask, Row
+from finetune_trainer.storage.manifest import file_digest, json_digest
+from finetune_trainer.tasks import task_type
+from finetune_trainer.tasks.batch import Row, row_schema
+from finetune_trainer.tasks.task import AnyTask
 
 log = logging.getLogger(__name__)
 
@@ -42,60 +45,74 @@ class Summary(Record):
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedData:
+    """The tokenised data of a run, with the task that was fitted to it."""
+
     summary: Summary
     task: AnyTask
-    train_rows: Store[Row]
-    eval_rows: Store[Row]
-    eval_examples: Store[Any]
+    train_rows: ArrowDataset[Row]
+    eval_rows: ArrowDataset[Row]
+    eval_examples: ArrowDataset[Any]
 
     @classmethod
     def open(cls, folder: Path, task_name: str, tokenizer: PreTrainedTokenizerBase) -> Self:
         summary = Summary.model_validate_json((folder / _SUMMARY).read_bytes())
-        task = TASKS[task_name].from_settings(summary.task_settings, tokenizer)
-        rows = (Store.open(Row, folder / name) for name in (_TRAIN_ROWS, _EVAL_ROWS))
-        return cls(summary, task, next(rows), next(rows), Store.open(task.reader.example, folder / _EVAL_EXAMPLES))
+        task = task_type(task_name).from_settings(summary.task_settings, tokenizer)
+        rows = (ArrowDataset.open(Row, folder / name) for name in (_TRAIN_ROWS, _EVAL_ROWS))
+        return cls(
+            summary, task, next(rows), next(rows), ArrowDataset.open(task.reader.example, folder / _EVAL_EXAMPLES)
+        )
+
+    def fingerprint(self, training: Training) -> JsonObject:
+        """The data's part of a checkpoint's fingerprint."""
+        return {
+            "task": self.task.name,
+            "trainData": self.summary.train_digest,
+            # Scores are compared across attempts only to find the best model.
+            "evalData": self.summary.eval_digest if training.best_metric else None,
+            "rows": len(self.train_rows),
+            "training.maxLength": self.task.max_length,
+            **self.task.fingerprint(training.best_metric),
+        }
 
 
-def find_files(
-    recipe: Recipe, downloads: Cache, output: Path | Bucket | None = None, scratch: Path | None = None
-) -> Files:
+def find_files(recipe: Recipe, downloads: Cache, output: Storage | None = None, scratch: Path | None = None) -> Files:
     """Data in a bucket needs a `scratch` folder from `bucket_data.downloads`."""
 
     def find(location: str, purpose: locations.Purpose) -> list[Path]:
         if location.startswith(HUB_SCHEME):
             return hub_data.fetch_files(location, purpose, downloads)
         if scratch and is_bucket_url(location):
-            return bucket_data.fetch_files(location, purpose, scratch, output if isinstance(output, Bucket) else None)
-        written = [folder for folder in (downloads.root, output) if isinstance(folder, Path)]
+            return bucket_data.fetch_files(location, purpose, scratch, output)
+        written = [folder for folder in (downloads.root, output.local_path if output else None) if folder]
         return locations.find_files(location, purpose, written)
 
     given: dict[locations.Purpose, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
     return {purpose: find(location, purpose) for purpose, location in given.items() if location}
 
 
-def prepare(recipe: Recipe, files: Files, source: Source, cache: Cache, folder: Path) -> None:
-    max_length = source.fit_length(recipe.training.max_length, TASKS[recipe.task].default_max_length)
+def prepare(recipe: Recipe, files: Files, source: ModelSource, cache: Cache, folder: Path) -> None:
+    max_length = source.fit_length(recipe.training.max_length, task_type(recipe.task).default_max_length)
     key = _key(recipe, files, source, max_length) if cache.root else None
-    if entry := cache.find(_KIND, key):
+    if entry := cache.get(_KIND, key):
         shutil.copytree(entry, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
         log.info("The data is tokenised already, in %s", entry)
         for level, line in Summary.model_validate_json((folder / _SUMMARY).read_bytes()).report:
             log.log(level, "%s", line)
         return
     _tokenise(recipe, files, source, max_length, folder)
-    cache.keep(_KIND, key, {path.name: path for path in folder.iterdir()})
+    cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
 
 
-def _tokenise(recipe: Recipe, files: Files, source: Source, max_length: int, folder: Path) -> None:
-    task_type = TASKS[recipe.task]
+def _tokenise(recipe: Recipe, files: Files, source: ModelSource, max_length: int, folder: Path) -> None:
+    kind = task_type(recipe.task)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, remarks.collected() as report:
-        examples = load_examples(recipe.data, files, task_type.reader, recipe.training.seed, Path(scratch))
-        task = task_type.for_recipe(recipe, examples, source.tokenizer, source.config, max_length)
+        examples = load_examples(recipe.data, files, kind.reader, recipe.training.seed, Path(scratch))
+        task = kind.for_recipe(recipe, examples, source.tokenizer, source.config, max_length)
         train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
-        encode_rows(task, train, folder / _TRAIN_ROWS, for_training=True)
-        encode_rows(task, examples.eval, folder / _EVAL_ROWS, for_training=False)
-        Store.write(task.reader.example, examples.eval, folder / _EVAL_EXAMPLES)
+        _write_rows(task, train, folder / _TRAIN_ROWS, for_training=True)
+        _write_rows(task, examples.eval, folder / _EVAL_ROWS, for_training=False)
+        ArrowDataset.write(task.reader.example, examples.eval, folder / _EVAL_EXAMPLES, task.reader.example.schema)
         summary = Summary(
             task_settings={"maxLength": max_length} | task.settings(),
             train_examples=len(examples.train),
@@ -106,7 +123,25 @@ def _tokenise(recipe: Recipe, files: Files, source: Source, max_length: int, fol
     (folder / _SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
 
 
-def _digest(examples: Store[Any], task: AnyTask) -> str:
+def _write_rows(task: AnyTask, examples: ArrowDataset[Any], target: Path, *, for_training: bool) -> None:
+    warnings: Counter[str] = Counter()
+
+    def rows() -> Iterator[Row]:
+        for number, chunk in enumerate(chunks(examples)):
+            sys.audit("finetune_trainer.tokenise", number)  # where tests inject faults
+            encoded = task.encode(chunk, first_index=number * CHUNK)
+            warnings.update(encoded.warnings)
+            # Only a prediction points back into the text.
+            yield from (replace(row, offsets=[]) for row in encoded.rows) if for_training else encoded.rows
+
+    stored = ArrowDataset.write(Row, rows(), target, row_schema(task.target_type))
+    if len(examples):
+        shares = "".join(f"; {count / len(examples):.1%} {text}" for text, count in warnings.items() if count)
+        purpose = "training" if for_training else "evaluation"
+        log.info("%d %s rows of at most %d tokens%s", len(stored), purpose, task.max_length, shares)
+
+
+def _digest(examples: ArrowDataset[Any], task: AnyTask) -> str:
     """Of the content alone, so that a file which is moved or saved in another format is the same data."""
     digest = hashlib.sha256()
     for example in examples:
@@ -114,19 +149,19 @@ def _digest(examples: Store[Any], task: AnyTask) -> str:
     return digest.hexdigest()
 
 
-def _key(recipe: Recipe, files: Files, source: Source, max_length: int) -> JsonObject:
+def _key(recipe: Recipe, files: Files, source: ModelSource, max_length: int) -> JsonObject:
     def content(path: Path) -> str:
         with blaming(path):
-            return sealed.digest_of(path)
+            return file_digest(path)
 
     training, tokenizer = recipe.training, source.tokenizer
-    code = sorted(Path(__file__).parent.rglob("*.py"))
+    code = sorted(Path(__file__).parents[1].rglob("*.py"))
     return {
         "task": recipe.task,
         "data": recipe.data.model_dump(mode="json", exclude={"cache_dir"}),
-        "files": sealed.digest({purpose: list(map(content, paths)) for purpose, paths in files.items()}),
+        "files": json_digest({purpose: list(map(content, paths)) for purpose, paths in files.items()}),
         "settings": [max_length, training.doc_stride, training.seed, training.only_evaluates],
-        "tokenizer": sealed.digest([tokenizer.backend_tokenizer.to_str(), tokenizer.model_input_names]),
-        "head": sealed.digest(source.config.id2label) if training.only_evaluates else None,
-        "code": sealed.digest([*map(sealed.digest_of, code), version("tokenizers"), version("transformers")]),
+        "tokenizer": json_digest([tokenizer.backend_tokenizer.to_str(), tokenizer.model_input_names]),
+        "head": json_digest(source.config.id2label) if training.only_evaluates else None,
+        "code": json_digest([*map(file_digest, code), version("tokenizers"), version("transformers")]),
     }

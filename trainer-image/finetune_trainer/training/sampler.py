@@ -1,25 +1,24 @@
-"""Decides which rows make up a step, which rank takes which, and how they are padded."""
+"""Decides which rows make up a step, which rank takes which of them, and where micro-batches end."""
 
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import Self
 
 import numpy as np
-import torch
 
 from finetune_api.recipe import Training
 from finetune_trainer.data.arrow_dataset import Indices
-from finetune_trainer.tasks.task import Batch, Row
+from finetune_trainer.tasks.batch import Batch
 
-# Computed tokens in one pass, when the job sets no microBatchSize. This bounds the memory for activations.
-_TOKENS_PER_PASS = {"cpu": 2048, "cuda": 8192}
-# Packed rows are padded again for the head, so very unequal ones do not share a pass.
-_MOST_PADDING_OF_PACKED = 4
+# The limit when the job sets no microBatchSize. This bounds the memory for activations.
+_TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
+# Packed rows are padded again for the head, so very unequal ones do not share a micro-batch.
+_MAX_PADDING_OF_PACKED = 4
 
 
 @dataclass(frozen=True)
@@ -64,29 +63,13 @@ def partition_by_tokens(rows: Indices, lengths: Indices, ranks: int) -> list[lis
     return shares
 
 
-def micro_batches(
-    rows: Sequence[Row], most_rows: int | None, device: torch.device, *, are_packed: bool
-) -> Iterator[Sequence[Row]]:
-    """Takes rows that are sorted longest first, so that neighbours need little padding."""
-    most_tokens, done = _TOKENS_PER_PASS[device.type], 0
-    while done < len(rows):
-        size = most_tokens * (_MOST_PADDING_OF_PACKED if are_packed else 1) // rows[done].length
-        totals = itertools.accumulate(row.length for row in rows[done : done + size])
-        size = most_rows or max(1, sum(total <= most_tokens for total in totals))
-        yield rows[done : done + size]
+def micro_batches(batch: Batch, max_rows: int | None, *, is_packed: bool) -> Iterator[Batch]:
+    """Splits a batch for gradient accumulation. Its rows should be sorted longest first, to need little padding."""
+    max_tokens, lengths, done = _TOKENS_PER_MICRO_BATCH[batch.device.type], batch.lengths, 0
+    while done < len(lengths):
+        size = max_tokens * (_MAX_PADDING_OF_PACKED if is_packed else 1) // lengths[done]
+        size = max_rows or max(
+            1, sum(total <= max_tokens for total in itertools.accumulate(lengths[done : done + size]))
+        )
+        yield batch[done : done + size]
         done += size
-
-
-def collate(rows: Sequence[Row], pad_id: int, device: torch.device) -> Batch:
-    width = max(row.length for row in rows)
-
-    def padded(sequences: list[list[int]], filler: int) -> torch.Tensor:
-        return torch.tensor([values + [filler] * (width - len(values)) for values in sequences], device=device)
-
-    inputs = {
-        "input_ids": padded([row.input_ids for row in rows], pad_id),
-        "attention_mask": padded([[1] * row.length for row in rows], 0),
-    }
-    if rows[0].type_ids is not None:
-        inputs["token_type_ids"] = padded([row.type_ids or [] for row in rows], 0)
-    return Batch(rows, inputs, torch.tensor([row.targets for row in rows], device=device))

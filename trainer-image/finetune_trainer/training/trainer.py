@@ -1,16 +1,16 @@
-"""The training loop."""
+"""The training loop: it steps, evaluates and saves, and at the end chooses the weights to export."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from finetune_api.recipe import Training
-from finetune_trainer.checkpoints.manager import Keeper
-from finetune_trainer.runtime.errors import Diverged, Stopped
-from finetune_trainer.runtime.faults import is_lost_peer
-from finetune_trainer.training.evaluation import Scores
+from finetune_trainer.checkpoints.manager import CheckpointManager
+from finetune_trainer.runtime.channel import StopRequested, WorkerChannel
+from finetune_trainer.runtime.distributed import World
+from finetune_trainer.runtime.errors import Diverged, Stopped, is_lost_peer
+from finetune_trainer.training.evaluation import Evaluator, Scores
 from finetune_trainer.training.history import History
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.sampler import BatchSampler
@@ -19,88 +19,106 @@ from finetune_trainer.training.train_step import TrainStep
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Loop:
-    """Every rank runs it, and takes the same turns."""
+@dataclass
+class Trainer:
+    """Every rank runs this loop and takes the same branches, so their collectives always match."""
 
-    learner: TrainStep
-    history: History
-    schedule: BatchSampler
+    train_step: TrainStep
+    evaluator: Evaluator | None
+    checkpoints: CheckpointManager
+    metrics: MetricsLogger
+    sampler: BatchSampler
     settings: Training
-    keeper: Keeper
-    meter: MetricsLogger
-    evaluate: Callable[[], Scores] | None
-    wants_stop: Callable[[], bool]
+    world: World
+    channel: WorkerChannel
+    history: History = field(default_factory=History)
 
-    def run(self) -> tuple[int, Scores | None]:
+    def resume(self) -> None:
+        if saved := self.checkpoints.resume():
+            self.history = History.model_validate_json(saved)
+
+    def train(self) -> tuple[int, Scores | None]:
         """Leaves the weights to export in the model, and returns their step and their scores."""
+        if self.history.step < (total := self.sampler.total_steps):
+            log.info("Training for %d steps in %s, on %s", total, self.train_step.precision, self.world)
+        self.metrics.start(self.history)
         try:
-            with self._saving_if_a_peer_dies():
-                last_scores = self._train()
-            return self._choose_model(last_scores)
+            chosen = self._choose_model(self._run_steps())
         except Stopped:
-            self.keeper.save()
-            kept = "saved and stopped" if self.keeper.is_saving else "stopped"
+            self._save_and_wait()
+            kept = "saved and stopped" if self.checkpoints.is_enabled else "stopped"
             raise Stopped(f"{kept} at step {self.history.step}, because a node was told to stop") from None
         except Diverged:
-            self.keeper.discard_current()
+            if self.train_step.precision != "fp16":  # there, good weights can overflow too
+                self.checkpoints.discard(self.history.step)
+            self.world.barrier()  # or another rank's exit would end rank 0 too soon
             raise
+        self.metrics.finish()
+        return chosen
 
-    @contextlib.contextmanager
-    def _saving_if_a_peer_dies(self) -> Iterator[None]:
-        """Weights change only after a step's last collective, so a failed one leaves the step before it whole."""
+    def _run_steps(self) -> Scores | None:
+        """Returns the scores of the last step, if this attempt evaluated it."""
         try:
-            yield
+            while self.history.step < self.sampler.total_steps:
+                every = self.settings.eval_every_steps or self.sampler.steps_per_epoch
+                scores = self._evaluate() if self.history.step > 0 and self.history.step % every == 0 else None
+                if self.history.is_out_of_patience(self.settings):
+                    metric = self.settings.best_metric
+                    log.info("Stopping early at step %d, as %s no longer improves", self.history.step, metric)
+                    self._save_and_wait()
+                    return scores
+                self._step()
+            self._save_and_wait()  # first, so that a failed evaluation or export costs no training
+            return self._evaluate()
         except Exception as error:
+            # Weights change only after a step's last collective, so a failed one leaves the previous step intact.
             if is_lost_peer(error):
                 with contextlib.suppress(Exception):  # the lost peer is the fault to report
-                    self.keeper.save_alone()
+                    self._save()
             raise
 
-    def _train(self) -> Scores | None:
-        history = self.history
-        while True:
-            is_last = history.step == self.schedule.total_steps
-            if is_last:
-                self.keeper.save()
-            scores = self._evaluate_if_due(is_last=is_last)
-            if is_last:
-                return scores
-            if history.is_out_of_patience(self.settings):
-                log.info("Stopping early at step %d, as %s no longer improves", history.step, self.settings.best_metric)
-                self.keeper.save()
-                return scores
-            started = time.monotonic()
-            step = self.learner.take_step(history.step, wants_stop=self.wants_stop())
-            seconds = time.monotonic() - started
-            history.add_step(step.loss, step.learning_rate, seconds, self.schedule.total_steps)
-            self.meter.finish_step(history.step, step, seconds)
-            if step.is_stop_agreed:
-                raise Stopped
-            self.keeper.save_if_due()
+    def _step(self) -> None:
+        started = time.monotonic()
+        step = self.train_step.run(self.history.step, wants_stop=self._wants_stop())
+        seconds = time.monotonic() - started
+        self.history.add_step(step.loss, step.learning_rate, seconds, self.sampler.total_steps)
+        self.history.add_precision(self.train_step.precision)
+        self.metrics.log_step(self.history.step, step, seconds)
+        if step.is_stop_agreed:
+            raise Stopped
+        if self.checkpoints.is_due(self.history.step):
+            self._save()  # the other ranks wait for rank 0 in their next step
 
-    def _evaluate_if_due(self, *, is_last: bool) -> Scores | None:
-        history = self.history
-        every = self.settings.eval_every_steps or self.schedule.steps_per_epoch
-        is_due = is_last or (history.step > 0 and history.step % every == 0)
-        if not (self.evaluate and is_due) or history.is_evaluated:
+    def _evaluate(self) -> Scores | None:
+        if self.evaluator is None or self.history.is_evaluated:
             return None
-        scores = self.evaluate()
-        history.add_evaluation(scores.metrics)
-        self.meter.finish_evaluation(history.step, scores.metrics)
-        if history.best_step(self.settings.best_metric) == history.step:
-            self.keeper.save()
+        scores = self.evaluator.evaluate(self._wants_stop)
+        self.history.add_evaluation(scores.metrics)
+        self.metrics.log_evaluation(self.history.step, scores.metrics)
+        if self.history.best_step(self.settings.best_metric) == self.history.step:
+            self._save_and_wait()
         return scores
 
     def _choose_model(self, last_scores: Scores | None) -> tuple[int, Scores | None]:
         ranking = self.history.ranking(self.settings.best_metric)
-        if ranking and not self.keeper.is_saving:  # no model is exported, so the numbers are enough
+        if ranking and not self.checkpoints.is_enabled:  # no model is exported, so the numbers are enough
             return ranking[0].step, Scores(ranking[0].metrics, [])
-        step = self.keeper.go_back_to_first_whole([evaluation.step for evaluation in ranking])
-        if not self.learner.has_finite_weights():
+        step = self.checkpoints.restore_best([evaluation.step for evaluation in ranking], self.history.step)
+        if not self.train_step.has_finite_weights():
             raise Diverged(f"The weights are not finite after step {step}. Lower training.learningRate.")
         if ranking:
             log.info("The model of step %d has the best %s", step, self.settings.best_metric)
-        if self.evaluate and (step != self.history.step or not last_scores):
-            return step, self.evaluate()
+        if self.evaluator and (step != self.history.step or not last_scores):
+            return step, self.evaluator.evaluate(self._wants_stop)
         return step, last_scores
+
+    def _save(self) -> None:
+        best_step = self.history.best_step(self.settings.best_metric)
+        self.checkpoints.save(self.history.step, self.history.model_dump_json().encode(), best_step)
+
+    def _save_and_wait(self) -> None:
+        self._save()
+        self.world.barrier()
+
+    def _wants_stop(self) -> bool:
+        return self.channel.has(StopRequested)

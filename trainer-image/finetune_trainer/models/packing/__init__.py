@@ -1,1 +1,1 @@
-"""The fast path: the model of transformers itself, run on rows that lie end to end with no padding."""
+"""Sequence packing: runs the model of transformers itself on rows laid end to end, so no padding is computed."""

@@ -14,15 +14,15 @@ def attend(
     *,
     scale: float,
     dropout_rate: float,
-    reach: int | None,
+    window_size: int | None,
 ) -> torch.Tensor:
-    """All are (tokens, heads, size). With a `reach`, a token sees that many others on each side."""
+    """All are (tokens, heads, size). With a `window_size`, a token sees that many others on each side."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # rotary positions leave them in fp32
     if _has_flash_kernel(value):
-        return flash_attention(layout, query, key, value, scale, dropout_rate, reach)
+        return flash_attention(layout, query, key, value, scale, dropout_rate, window_size)
     results = []
-    bands = map(layout.to_bands, (query, key, value))
-    for mask, queries, keys, values in zip(layout.band_masks(reach, value.dtype), *bands, strict=True):
+    groups = map(layout.to_groups, (query, key, value))
+    for mask, queries, keys, values in zip(layout.group_masks(window_size, value.dtype), *groups, strict=True):
         if dropout_rate and value.is_cpu:
             # Given dropout, torch's own computes in fp32 on a CPU, and draws a number for each score.
             scores = (queries * scale) @ keys.mT
@@ -32,7 +32,7 @@ def attend(
             results.append(
                 torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, dropout_rate, scale=scale)
             )
-    return layout.from_bands(results)
+    return layout.from_groups(results)
 
 
 def _has_flash_kernel(value: torch.Tensor) -> bool:
@@ -53,18 +53,18 @@ def flash_attention(
     value: torch.Tensor,
     scale: float,
     dropout_rate: float,
-    reach: int | None,
+    window_size: int | None,
 ) -> torch.Tensor:
     """The kernel behind torch's `varlen_attn`, which does not pass dropout on to it."""
     longest = max(layout.lengths)
     attended: torch.Tensor = torch.ops.aten._flash_attention_forward(
         *(query.contiguous(), key.contiguous(), value.contiguous()),
-        *(layout.edges, layout.edges, longest, longest),
+        *(layout.cu_seqlens, layout.cu_seqlens, longest, longest),
         dropout_p=dropout_rate,
         is_causal=False,
         return_debug_mask=False,
         scale=scale,
-        window_size_left=reach,
-        window_size_right=reach,
+        window_size_left=window_size,
+        window_size_right=window_size,
     )[0]
     return attended

@@ -21,7 +21,7 @@ class FirstTokens(torch.nn.Module):
         rows = layout.unpack(hidden)
         key, value = map(self.layer.get_submodule, self._names)
         attend = functools.partial(_attend, rows, layout.is_token, key, value)
-        return self.layer(hidden[0, layout.edges[:-1], None], *arguments, attend_from_first=attend, **options)
+        return self.layer(hidden[0, layout.cu_seqlens[:-1], None], *arguments, attend_from_first=attend, **options)
 
 
 def _attend(

@@ -1,4 +1,4 @@
-"""Where each token lies: in the one packed row, in a padded batch, and in the bands that attention works on."""
+"""Index maps between the packed sequence, a padded batch, and the length groups that attention runs on."""
 
 import functools
 import math
@@ -8,32 +8,34 @@ from typing import Any
 
 import torch
 
-from finetune_trainer.models.packing.bands import Band, form_bands
+from finetune_trainer.models.packing.length_groups import LengthGroup, group_by_length
+from finetune_trainer.tasks.batch import Batch
 
 
 @dataclass(frozen=True)
-class Spread:
-    """Moves vectors to their places in a longer list, which has gaps, and back."""
+class IndexMap:
+    """Scatters vectors to their places in a padded tensor, and gathers them back."""
 
     places: torch.Tensor
     sources: torch.Tensor
     gaps: torch.Tensor
 
     @classmethod
-    def to_places(cls, places: torch.Tensor, size: int) -> "Spread":
-        sources = places.new_full((size,), -1).index_copy_(0, places, torch.arange(len(places), device=places.device))
-        return cls(places, sources.clamp(min=0), (sources < 0).nonzero()[:, 0])
+    def to_places(cls, places: torch.Tensor, size: int, device: torch.device) -> "IndexMap":
+        """`places` is on the CPU, where `nonzero` needs no synchronisation."""
+        sources = places.new_full((size,), -1).index_copy_(0, places, torch.arange(len(places)))
+        return cls(places.to(device), sources.clamp(min=0).to(device), (sources < 0).nonzero()[:, 0].to(device))
 
-    def apart(self, vectors: torch.Tensor) -> torch.Tensor:
-        return _moved(vectors, self._apart, self._together)
+    def scatter(self, vectors: torch.Tensor) -> torch.Tensor:
+        return _moved(vectors, self._scatter, self._gather)
 
-    def together(self, vectors: torch.Tensor) -> torch.Tensor:
-        return _moved(vectors, self._together, self._apart)
+    def gather(self, vectors: torch.Tensor) -> torch.Tensor:
+        return _moved(vectors, self._gather, self._scatter)
 
-    def _apart(self, vectors: torch.Tensor) -> torch.Tensor:
+    def _scatter(self, vectors: torch.Tensor) -> torch.Tensor:
         return vectors.contiguous().index_select(0, self.sources).index_fill_(0, self.gaps, 0)
 
-    def _together(self, vectors: torch.Tensor) -> torch.Tensor:
+    def _gather(self, vectors: torch.Tensor) -> torch.Tensor:
         return vectors.contiguous().index_select(0, self.places)
 
 
@@ -54,61 +56,58 @@ _moved: Callable[..., torch.Tensor] = _Move.apply
 
 
 class Layout:
-    """Of one pass. All layers share it, so nothing here is worked out twice."""
+    """The index maps and attention masks of one micro-batch, computed once for all layers."""
 
-    def __init__(self, attention_mask: torch.Tensor, heads: int) -> None:
-        self.is_token = attention_mask.bool()  # (rows, longest)
-        self.lengths: list[int] = self.is_token.sum(1).tolist()
+    def __init__(self, batch: Batch, heads: int) -> None:
+        self.lengths = batch.lengths
+        self.is_token = batch.is_token.to(batch.device)  # (rows, longest)
         self._heads = heads
         self._masks: dict[tuple[int | None, torch.dtype], list[torch.Tensor]] = {}
-        self._padded = Spread.to_places(self.is_token.flatten().nonzero()[:, 0], self.is_token.numel())
-
-    def pack(self, padded: torch.Tensor) -> torch.Tensor:
-        """(rows, longest) to (1, tokens)"""
-        return padded.flatten()[self._padded.places][None]
+        self._padded = IndexMap.to_places(batch.is_token.flatten().nonzero()[:, 0], self.is_token.numel(), batch.device)
+        self.positions = self._padded.places % max(self.lengths)  # (tokens,): each one's index in its row
 
     def unpack(self, hidden: torch.Tensor) -> torch.Tensor:
         """(1, tokens, width) to (rows, longest, width)"""
-        return self._padded.apart(hidden.squeeze(0)).view(*self.is_token.shape, -1)
+        return self._padded.scatter(hidden.squeeze(0)).view(*self.is_token.shape, -1)
 
     @functools.cached_property
-    def edges(self) -> torch.Tensor:
+    def cu_seqlens(self) -> torch.Tensor:
         """Where each row starts, and the last one ends."""
         return torch.tensor([0, *self.lengths], device=self.is_token.device).cumsum(0, dtype=torch.int32)
 
     @functools.cached_property
-    def bands(self) -> list[Band]:
-        return form_bands(self.lengths, self.is_token.device)
+    def groups(self) -> list[LengthGroup]:
+        return group_by_length(self.lengths, self.is_token.device)
 
-    def band_masks(self, reach: int | None, dtype: torch.dtype) -> list[torch.Tensor]:
-        """Each (lanes, 1, width or 1, width), to add to the scores. Padding sees something too, or it would be NaN."""
-        if (reach, dtype) not in self._masks:
-            self._masks[reach, dtype] = [self._mask(band, reach, dtype) for band in self.bands]
-        return self._masks[reach, dtype]
+    def group_masks(self, window_size: int | None, dtype: torch.dtype) -> list[torch.Tensor]:
+        """Each (bins, 1, width or 1, width), to add to the scores. Padding sees something too, or it would be NaN."""
+        if (window_size, dtype) not in self._masks:
+            self._masks[window_size, dtype] = [self._mask(group, window_size, dtype) for group in self.groups]
+        return self._masks[window_size, dtype]
 
-    def _mask(self, band: Band, reach: int | None, dtype: torch.dtype) -> torch.Tensor:
-        owners = band.owners().to(self.is_token.device)[:, None, None]
-        all_see_the_same = reach is None and all(len(lane) == 1 for lane in band.lanes)
+    def _mask(self, group: LengthGroup, window_size: int | None, dtype: torch.dtype) -> torch.Tensor:
+        owners = group.owners().to(self.is_token.device)[:, None, None]
+        all_see_the_same = window_size is None and all(len(bin_) == 1 for bin_ in group.bins)
         is_seen = owners == (0 if all_see_the_same else owners.mT)
-        if reach is not None:
-            is_seen.triu_(-reach).tril_(reach)
+        if window_size is not None:
+            is_seen.triu_(-window_size).tril_(window_size)
         return torch.full_like(is_seen, -math.inf, dtype=dtype).masked_fill_(is_seen, 0)
 
-    def to_bands(self, vectors: torch.Tensor) -> list[torch.Tensor]:
-        """(tokens, heads, size) to (lanes, heads, width, size) for each band"""
-        shapes = [(len(band.lanes), self._heads, band.width) for band in self.bands]
-        parts = self._banded.apart(vectors.flatten(0, 1)).split(list(map(math.prod, shapes)))
+    def to_groups(self, vectors: torch.Tensor) -> list[torch.Tensor]:
+        """(tokens, heads, size) to (bins, heads, width, size) for each group"""
+        shapes = [(len(group.bins), self._heads, group.width) for group in self.groups]
+        parts = self._grouped.scatter(vectors.flatten(0, 1)).split(list(map(math.prod, shapes)))
         return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def from_bands(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        vectors = self._banded.together(torch.cat([part.flatten(0, 2) for part in parts]))
+    def from_groups(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        vectors = self._grouped.gather(torch.cat([part.flatten(0, 2) for part in parts]))
         return vectors.view(-1, self._heads, vectors.shape[1])
 
     @functools.cached_property
-    def _banded(self) -> Spread:
+    def _grouped(self) -> IndexMap:
         places, size = [], 0
-        for band in self.bands:
-            for length in map(sum, band.lanes):
-                places.append(size + torch.arange(length)[:, None] + torch.arange(self._heads) * band.width)
-                size += self._heads * band.width
-        return Spread.to_places(torch.cat(places).flatten().to(self.is_token.device), size)
+        for group in self.groups:
+            for length in map(sum, group.bins):
+                places.append(size + torch.arange(length)[:, None] + torch.arange(self._heads) * group.width)
+                size += self._heads * group.width
+        return IndexMap.to_places(torch.cat(places).flatten(), size, self.is_token.device)

@@ -1,24 +1,33 @@
-"""Makes the packed twin of a model: the same code and the same weights, called in the same way."""
+"""Runs a transformers model on a `Batch`: with sequence packing where that gives the same results, or else padded."""
 
 import copy
 import itertools
+import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 import torch
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
 from finetune_trainer.models.packing.attention import attend
 from finetune_trainer.models.packing.dropout import Dropout
 from finetune_trainer.models.packing.first_tokens import FirstTokens
 from finetune_trainer.models.packing.layout import Layout
-from finetune_trainer.models.packing.linear import Linear
+from finetune_trainer.models.packing.linear import Linear, limit_kernel_caches
+from finetune_trainer.tasks.batch import Batch, Row
+
+log = logging.getLogger(__name__)
+
+_SWITCH = "FINETUNE_PACKING"
+_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Family:
-    """An architecture whose tokens meet in attention alone."""
+    """An architecture in which tokens interact only through attention."""
 
     encoder: str
     """The module of the base model after which a head may look at a whole row."""
@@ -36,45 +45,133 @@ FAMILIES = {
 _ATTENTION = "finetune_packed"
 
 
-class PackedModel(torch.nn.Module):
+class BatchModel(torch.nn.Module):
+    """Takes a `Batch`, and returns the output of transformers, with any per-token values padded on the right."""
+
+    is_packed = False
+
+    def expect_tokens_per_step(self, count: float) -> None:
+        """A hint for choosing how to store gradients."""
+
+
+class PaddedModel(BatchModel):
+    """The fallback, which works with any architecture."""
+
     def __init__(self, model: PreTrainedModel) -> None:
-        """Leaves the model as it is, to be saved and exported."""
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> Any:
+        return self.model(**batch.padded_inputs(getattr(self.model.config, "pad_token_id", None) or 0))
+
+
+class PackedModel(BatchModel):
+    """A copy of the model that shares its weights, and runs on all rows as one sequence with per-row attention."""
+
+    is_packed = True
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        """Leaves the original as it is, to be saved and exported."""
         super().__init__()
         shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
-        self.twin = copy.deepcopy(model, shared)
-        self.twin.config._attn_implementation = _ATTENTION
+        self.model = copy.deepcopy(model, shared)
+        self.model.config._attn_implementation = _ATTENTION
         if model.device.type == "cpu":
-            _take_cpu_layers(self.twin)
+            _use_cpu_layers(self.model)
         family = FAMILIES[model.config.model_type]
-        encoder: Any = self.twin.base_model.get_submodule(family.encoder)
+        encoder: Any = self.model.base_model.get_submodule(family.encoder)
         if family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
             encoder.layer[-1] = FirstTokens(encoder.layer[-1], *family.key_and_value)
         else:
             encoder.register_forward_hook(_unpack, with_kwargs=True)
 
     def expect_tokens_per_step(self, count: float) -> None:
-        """Where a step leaves most words out, the gradient of their table is kept, and sent, as the rows in use.
-
-        NCCL cannot sum such a gradient.
-        """
-        words: Any = self.twin.get_input_embeddings()
+        """Makes the embeddings' gradient sparse if a step uses few of them. NCCL cannot all-reduce a sparse one."""
+        words: Any = self.model.get_input_embeddings()
         words.sparse = words.weight.is_cpu and count < words.num_embeddings
 
-    def forward(self, attention_mask: torch.Tensor, **padded: torch.Tensor) -> Any:
-        layout = Layout(attention_mask, self.twin.config.num_attention_heads)
-        padded["position_ids"] = self._positions(padded["input_ids"])
-        packed = {name: layout.pack(values) for name, values in padded.items()}
+    def forward(self, batch: Batch) -> Any:
+        layout, inputs = Layout(batch, self.model.config.num_attention_heads), batch.inputs()
+        inputs["position_ids"] = self._positions(inputs["input_ids"], layout)
         # Only a head reads the mask, to take a mean.
-        return self.twin(**packed, attention_mask=attention_mask, layout=layout)
+        mask = layout.is_token.long()
+        return self.model(**{name: values[None] for name, values in inputs.items()}, attention_mask=mask, layout=layout)
 
-    def _positions(self, input_ids: torch.Tensor) -> torch.Tensor:
-        embeddings: Any = self.twin.base_model.embeddings
-        if hasattr(embeddings, "create_position_ids_from_input_ids"):  # RoBERTa's start after the padding index
-            return torch.as_tensor(embeddings.create_position_ids_from_input_ids(input_ids, embeddings.padding_idx))
-        return torch.arange(input_ids.shape[1], device=input_ids.device).expand_as(input_ids)
+    def _positions(self, input_ids: torch.Tensor, layout: Layout) -> torch.Tensor:
+        embeddings: Any = self.model.base_model.embeddings
+        if not hasattr(embeddings, "create_position_ids_from_input_ids"):
+            return layout.positions
+        # RoBERTa's start after the padding index, and skip a padding token that a text spells out.
+        is_word = (input_ids != embeddings.padding_idx).long()
+        counted = is_word.cumsum(0)
+        row_starts = torch.arange(len(input_ids), device=input_ids.device) - layout.positions
+        return torch.add((counted - (counted - is_word)[row_starts]) * is_word, embeddings.padding_idx)
 
 
-def _take_cpu_layers(model: torch.nn.Module) -> None:
+def maybe_pack(model: PreTrainedModel) -> BatchModel:
+    """Returns the packed model if it gives the same results, and otherwise logs why it cannot be used."""
+    limit_kernel_caches()
+    if not (obstacle := _obstacle(model)):
+        packed = PackedModel(model)
+        if not (obstacle := _disagreement(model, packed)):
+            log.info("Rows are packed, so no padding is computed")
+            return packed
+    log.info("Rows are padded, which is slower than packing them, because %s", obstacle)
+    return PaddedModel(model)
+
+
+def _obstacle(model: PreTrainedModel) -> str | None:
+    config = model.config
+    if os.environ.get(_SWITCH) == "off":
+        return f"{_SWITCH} is off"
+    if not type(model).__module__.startswith("transformers.models."):
+        return "the model brings its own code"
+    if config.model_type not in FAMILIES:
+        return f"the architecture {config.model_type} is not one of {', '.join(sorted(FAMILIES))}"
+    if setting := next((name for name in ("is_decoder", "chunk_size_feed_forward") if getattr(config, name, 0)), None):
+        return f"the model's config sets {setting}"
+    return None
+
+
+@torch.no_grad()
+def _disagreement(model: PreTrainedModel, packed: PackedModel) -> str | None:
+    """Packing depends on how transformers calls its own layers, which a later release may change."""
+    padded, tokens = PaddedModel(model), itertools.cycle(range(model.config.vocab_size))
+    rows = [Row(0, length, list(itertools.islice(tokens, length)), None, []) for length in _probe_lengths(model.config)]
+    batch = Batch.of(rows, pa.int32(), model.device)
+    is_token = batch.is_token.to(model.device)
+
+    def logits(variant: BatchModel) -> torch.Tensor:
+        output = variant.eval()(batch)
+        names = (name for name in output if name.endswith("logits"))
+        return torch.cat([output[name][slice(None) if name == "logits" else is_token].flatten() for name in names])
+
+    exact = logits(padded)
+    try:
+        if not torch.allclose(logits(packed), exact, rtol=_TOLERANCE, atol=_TOLERANCE):
+            return "this model gives other results when packed"
+        if is_token.is_cuda:  # half precision has a kernel of its own
+            with torch.enable_grad(), torch.autocast(model.device.type, torch.float16):
+                ours, plain = logits(packed), logits(padded)
+                total = ours.sum()
+            torch.autograd.grad(total, next(model.parameters()))
+            if _error(ours, exact) > 4 * _error(plain, exact) + 10 * _TOLERANCE:
+                return "this model gives other results when packed in half precision"
+    except Exception as error:
+        return f"this model fails when packed, with {type(error).__name__}: {error}"
+    return None
+
+
+def _probe_lengths(config: PreTrainedConfig) -> tuple[int, int]:
+    """One row goes past the window, if attention has one."""
+    return min(7 + getattr(config, "local_attention", 0), config.max_position_embeddings), 4
+
+
+def _error(found: torch.Tensor, exact: torch.Tensor) -> float:
+    return float((found - exact).abs().nan_to_num(torch.finfo().max).max())
+
+
+def _use_cpu_layers(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Dropout:
             module.__class__ = Dropout
@@ -103,8 +200,10 @@ def _attention(
     if attend_from_first:
         return attend_from_first(query, scaling, dropout), None
     vectors = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    reach = sliding_window and sliding_window - 1
-    return attend(options["layout"], *vectors, scale=scaling, dropout_rate=dropout, reach=reach).unsqueeze(0), None
+    window_size = sliding_window and sliding_window - 1
+    return attend(options["layout"], *vectors, scale=scaling, dropout_rate=dropout, window_size=window_size).unsqueeze(
+        0
+    ), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)

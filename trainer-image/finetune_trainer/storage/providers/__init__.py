@@ -1,45 +1,43 @@
-"""One file for each kind of bucket: its credentials, and the few requests that cloudpathlib does not make for us.
+"""One module for each cloud: its credentials, its requests, and the HTTP status behind its SDK's errors.
 
-cloudpathlib moves the files. Its listing has no sizes, and its `exists` and `unlink` take some failed requests
-for a missing object, which will not do where a checkpoint or a claim depends on the answer.
+Each is imported only when its scheme is used, since each SDK is an optional extra.
 """
 
 import importlib
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import Protocol
 
 from finetune_trainer.runtime.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from cloudpathlib import CloudPath
+from finetune_trainer.storage.base import FileInfo
 
 # By scheme. Each is the name of a module here, and of the extra that it needs.
 _EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
-
-
-@dataclass(frozen=True)
-class Stored:
-    size: int
-    version: str
 
 
 class Provider(Protocol):
     credentials: str
     """Completes "Credentials come from ..."."""
 
-    def path(self, url: str) -> "CloudPath": ...
+    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]: ...
 
-    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, Stored]]: ...
+    def read(self, bucket: str, key: str) -> bytes:
+        """Takes one request, so that an object which is being replaced never looks deleted."""
+
+    def download(self, bucket: str, key: str, path: Path) -> None: ...
+
+    def upload(self, bucket: str, key: str, path: Path) -> None: ...
+
+    def copy(self, bucket: str, source: str, key: str) -> None: ...
 
     def write(self, bucket: str, key: str, content: bytes) -> None: ...
 
     def delete(self, bucket: str, key: str) -> None: ...
 
     def status_of(self, error: BaseException) -> int | None:
-        """The HTTP status that the error has, or is as good as."""
+        """The HTTP status that the error has, or should be treated as."""
 
 
 _lock = threading.Lock()

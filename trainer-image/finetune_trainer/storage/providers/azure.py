@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from http import HTTPStatus
+from pathlib import Path
 
 from azure.core.exceptions import (
     ClientAuthenticationError,
@@ -12,10 +13,9 @@ from azure.core.exceptions import (
 )
 from azure.identity import DefaultAzureCredential
 from azure.storage.blob import BlobServiceClient, LinearRetry
-from cloudpathlib import AzureBlobClient, CloudPath
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.storage.providers import Stored
+from finetune_trainer.storage.base import FileInfo
 
 _CONNECTION_STRING, _ACCOUNT_URL = "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_URL"
 _SOURCES = f"{_CONNECTION_STRING}, or {_ACCOUNT_URL} with workload identity or a service principal"
@@ -26,16 +26,26 @@ class Connection:
 
     def __init__(self) -> None:
         self._service = _service()
-        self._client = AzureBlobClient(blob_service_client=self._service, content_type_method=None)
 
-    def path(self, url: str) -> CloudPath:
-        path: CloudPath = self._client.CloudPath(url)
-        return path
-
-    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, Stored]]:
+    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]:
         for blob in self._service.get_container_client(bucket).list_blobs(prefix or None, include=["metadata"]):
             if not (blob.metadata or {}).get("hdi_isfolder"):
-                yield blob.name, Stored(blob.size, blob.etag)
+                yield blob.name, FileInfo(blob.size, blob.etag)
+
+    def read(self, bucket: str, key: str) -> bytes:
+        return self._service.get_blob_client(bucket, key).download_blob().readall()
+
+    def download(self, bucket: str, key: str, path: Path) -> None:
+        with path.open("wb") as file:
+            self._service.get_blob_client(bucket, key).download_blob().readinto(file)
+
+    def upload(self, bucket: str, key: str, path: Path) -> None:
+        with path.open("rb") as file:
+            self._service.get_blob_client(bucket, key).upload_blob(file, overwrite=True)
+
+    def copy(self, bucket: str, source: str, key: str) -> None:
+        url = self._service.get_blob_client(bucket, source).url
+        self._service.get_blob_client(bucket, key).start_copy_from_url(url)
 
     def write(self, bucket: str, key: str, content: bytes) -> None:
         self._service.get_blob_client(bucket, key).upload_blob(content, overwrite=True)
@@ -45,8 +55,8 @@ class Connection:
 
     def status_of(self, error: BaseException) -> int | None:
         if isinstance(error, ClientAuthenticationError):
-            is_passing = isinstance(error.__cause__, ServiceRequestError | ServiceResponseError)
-            return HTTPStatus.SERVICE_UNAVAILABLE if is_passing else HTTPStatus.UNAUTHORIZED
+            is_transient = isinstance(error.__cause__, ServiceRequestError | ServiceResponseError)
+            return HTTPStatus.SERVICE_UNAVAILABLE if is_transient else HTTPStatus.UNAUTHORIZED
         return error.status_code if isinstance(error, HttpResponseError) else None
 
 

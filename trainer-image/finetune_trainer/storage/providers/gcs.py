@@ -4,9 +4,9 @@ import json
 import os
 from collections.abc import Iterator
 from http import HTTPStatus
+from pathlib import Path
 
 import google.auth
-from cloudpathlib import CloudPath, GSClient
 from google.api_core.exceptions import GoogleAPICallError
 from google.auth.credentials import AnonymousCredentials, Credentials
 from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
@@ -15,7 +15,7 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 from google.oauth2 import service_account
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.storage.providers import Stored
+from finetune_trainer.storage.base import FileInfo
 
 _KEY_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS_JSON"
 _SOURCES = f"{_KEY_VARIABLE}, the file in GOOGLE_APPLICATION_CREDENTIALS, or workload identity"
@@ -27,15 +27,23 @@ class Connection:
 
     def __init__(self) -> None:
         self._storage = Client(project=None, credentials=find_credentials())
-        self._client = GSClient(storage_client=self._storage, content_type_method=None, retry=_BRIEFLY)
 
-    def path(self, url: str) -> CloudPath:
-        path: CloudPath = self._client.CloudPath(url)
-        return path
-
-    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, Stored]]:
+    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]:
         for blob in self._storage.list_blobs(bucket, prefix=prefix, retry=_BRIEFLY):
-            yield blob.name, Stored(blob.size, str(blob.generation))
+            yield blob.name, FileInfo(blob.size, str(blob.generation))
+
+    def read(self, bucket: str, key: str) -> bytes:
+        return bytes(self._storage.bucket(bucket).blob(key).download_as_bytes(retry=_BRIEFLY))
+
+    def download(self, bucket: str, key: str, path: Path) -> None:
+        self._storage.bucket(bucket).blob(key).download_to_filename(path, retry=_BRIEFLY)
+
+    def upload(self, bucket: str, key: str, path: Path) -> None:
+        self._storage.bucket(bucket).blob(key).upload_from_filename(path, "application/octet-stream", retry=_BRIEFLY)
+
+    def copy(self, bucket: str, source: str, key: str) -> None:
+        handle = self._storage.bucket(bucket)
+        handle.copy_blob(handle.blob(source), handle, key, retry=_BRIEFLY)
 
     def write(self, bucket: str, key: str, content: bytes) -> None:
         self._storage.bucket(bucket).blob(key).upload_from_string(content, retry=_BRIEFLY)
@@ -45,8 +53,8 @@ class Connection:
 
     def status_of(self, error: BaseException) -> int | None:
         if isinstance(error, RefreshError):
-            is_passing = error.retryable or isinstance(error.__cause__, TransportError)
-            return HTTPStatus.SERVICE_UNAVAILABLE if is_passing else HTTPStatus.UNAUTHORIZED
+            is_transient = error.retryable or isinstance(error.__cause__, TransportError)
+            return HTTPStatus.SERVICE_UNAVAILABLE if is_transient else HTTPStatus.UNAUTHORIZED
         return error.code if isinstance(error, GoogleAPICallError) else None
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from http import HTTPStatus
+from pathlib import Path
 
-import botocore.session
+import boto3
 from botocore import exceptions
 from botocore.config import Config
-from cloudpathlib import CloudPath, S3Client
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.storage.providers import Stored
+from finetune_trainer.storage.base import FileInfo
 
 # Their own status, 400 or 404, does not say whether another try can help.
 _STATUS_BY_CODE = {
@@ -26,29 +26,34 @@ class Connection:
     credentials = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the service account's role"
 
     def __init__(self) -> None:
-        session = botocore.session.get_session()
-        retries = {"mode": "standard", "total_max_attempts": 2}
-        session.set_default_client_config(Config(connect_timeout=10, read_timeout=60, retries=retries))
+        config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 2})
         try:
-            # A guessed type would mark a .gz file as compressed for transport, and readers would unpack it.
-            self._client = S3Client(botocore_session=session, content_type_method=None)
+            self._client = boto3.Session().client("s3", config=config)
         except (exceptions.BotoCoreError, ValueError) as error:
             raise InvalidInput(f"The AWS_ variables cannot be used: {error}") from None
 
-    def path(self, url: str) -> CloudPath:
-        path: CloudPath = self._client.CloudPath(url)
-        return path
-
-    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, Stored]]:
-        for page in self._client.client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
+    def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]:
+        for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix):
             for item in page.get("Contents", []):
-                yield item["Key"], Stored(item["Size"], item.get("ETag", ""))
+                yield item["Key"], FileInfo(item["Size"], item.get("ETag", ""))
+
+    def read(self, bucket: str, key: str) -> bytes:
+        return bytes(self._client.get_object(Bucket=bucket, Key=key)["Body"].read())
+
+    def download(self, bucket: str, key: str, path: Path) -> None:
+        self._client.download_file(bucket, key, str(path))
+
+    def upload(self, bucket: str, key: str, path: Path) -> None:
+        self._client.upload_file(str(path), bucket, key)
+
+    def copy(self, bucket: str, source: str, key: str) -> None:
+        self._client.copy({"Bucket": bucket, "Key": source}, bucket, key)
 
     def write(self, bucket: str, key: str, content: bytes) -> None:
-        self._client.client.put_object(Bucket=bucket, Key=key, Body=content)
+        self._client.put_object(Bucket=bucket, Key=key, Body=content)
 
     def delete(self, bucket: str, key: str) -> None:
-        self._client.client.delete_object(Bucket=bucket, Key=key)
+        self._client.delete_object(Bucket=bucket, Key=key)
 
     def status_of(self, error: BaseException) -> int | None:
         if isinstance(error, exceptions.ClientError):

@@ -1,5 +1,7 @@
 """Reads questions, and places their answers in the context."""
 
+import ast
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -11,10 +13,13 @@ import pyarrow as pa
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column, normalised
 from finetune_trainer.data.reader import BadValue, Reader, Suspect, as_text
-from finetune_trainer.tasks.question_answering.answer_cells import from_cell
 
 # An offset this close is taken for a slip in counting, also where the text occurs again elsewhere.
 _NEAR = 3
+# An answer such as "[1]" or "{a}" is plain text.
+_STRUCTURE = re.compile(r"""\s*(\[\s*\]\s*$|\[\s*["'].*["']\s*\]\s*$|\[?\s*\{\s*["'])""", re.DOTALL)
+_STRING = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(\s+(?=["']))?""", re.DOTALL)
+_LONGEST_CELL = 100_000
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,29 @@ class Question:
         dict.fromkeys(("id", "question", "context"), pa.string())
         | {"answers": pa.list_(pa.string()), "start": pa.int32(), "end": pa.int32()}
     )
+
+
+def _from_cell(value: Any) -> Any:
+    """A CSV cell holds a question's answers as JSON, or as Python and NumPy print them."""
+    if not (isinstance(value, str) and _STRUCTURE.match(value)):
+        return value
+    if len(value) <= _LONGEST_CELL:
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(_WithoutArrays().visit(ast.parse(_with_commas(value.strip()), mode="eval")))
+    raise BadValue(f"the answers are neither JSON nor plain text: {value[:60]}")
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints `['a' 'b']`, which to Python is one string."""
+    return _STRING.sub(lambda match: match[1] + "," * bool(match[2]), text)
+
+
+class _WithoutArrays(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> Any:
+        """`array([1], dtype=int32)` stands for `[1]`."""
+        return self.visit(node.args[0]) if node.args else node
 
 
 def _answers(value: Any) -> list[tuple[str, int | None]]:
@@ -54,7 +82,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _place(text: str, start: int | None, context: str) -> int | None:
-    """Returns where the answer is, if that is plain."""
+    """Returns where the answer is, unless that is ambiguous."""
     if start is not None:
         if context.startswith(text, start):
             return start
@@ -74,7 +102,7 @@ def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Qu
         raise Suspect("with no question or no context")
     if values["answers"] is None:
         raise Suspect("with no answers (a question that has none needs an empty list)")
-    given_answers = from_cell(values["answers"])
+    given_answers = _from_cell(values["answers"])
     if values.get("answerStart") is not None and isinstance(given_answers, str | int | float):
         given_answers = {"text": given_answers, "answer_start": values["answerStart"]}
     answers = _answers(given_answers)

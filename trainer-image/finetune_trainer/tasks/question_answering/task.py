@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,17 +13,19 @@ from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.question_answering.decoding import Span, best_span, choose
+from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.tasks.question_answering.decoding import Span, best_span, choose, squad_metrics
 from finetune_trainer.tasks.question_answering.examples import READER, Question
-from finetune_trainer.tasks.question_answering.metrics import squad_metrics
 from finetune_trainer.tasks.question_answering.windows import encode_windows, fit_stride
-from finetune_trainer.tasks.task import Batch, Encoded, Task
+from finetune_trainer.tasks.task import Encoded, Task
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class QuestionAnswering(Task[Question, Span]):
+    """Finds the answer as a span of the context, which is read in overlapping windows."""
+
     stride: int
     may_abstain: bool
 
@@ -59,10 +61,18 @@ class QuestionAnswering(Task[Question, Span]):
     def from_settings(cls, settings: JsonObject, tokenizer: PreTrainedTokenizerBase) -> Self:
         return cls(tokenizer, settings["maxLength"], settings["docStride"], settings["mayAbstain"])
 
+    @classmethod
+    def from_config(
+        cls, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, max_length: int, columns: Collection[str]
+    ) -> Self | None:
+        if not any(name.endswith("ForQuestionAnswering") for name in config.architectures or []):
+            return None
+        return cls(tokenizer, max_length, fit_stride(None, max_length, tokenizer), may_abstain=False)
+
     def settings(self) -> JsonObject:
         return {"docStride": self.stride, "mayAbstain": self.may_abstain}
 
-    def identity(self, best_metric: str | None) -> JsonObject:
+    def fingerprint(self, best_metric: str | None) -> JsonObject:
         return {"training.docStride": self.stride}
 
     @property
@@ -77,19 +87,19 @@ class QuestionAnswering(Task[Question, Span]):
     def encode(self, examples: Sequence[Question], first_index: int) -> Encoded:
         return encode_windows(examples, first_index, self.tokenizer, self.max_length, self.stride)
 
-    def losses(self, output: Any, batch: Batch) -> torch.Tensor:
+    def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
         # The stock head lets padding into the softmax, so its loss changes with the batch.
-        padding = batch.inputs["attention_mask"] == 0
+        padding = ~batch.is_token.to(batch.device)
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()  # (rows, tokens, 2)
         masked = logits.masked_fill(padding[..., None], -math.inf)
-        return torch.nn.functional.cross_entropy(masked, batch.targets, reduction="none").mean(-1)
+        return torch.nn.functional.cross_entropy(masked, batch.flat("targets").view(-1, 2), reduction="sum") / 2
 
-    def guesses(self, output: Any, batch: Batch) -> list[Span]:
+    def predict(self, output: Any, batch: Batch) -> list[Span]:
         starts, ends = output.start_logits.float().cpu(), output.end_logits.float().cpu()
-        return list(map(best_span, starts, ends, (row.offsets for row in batch.rows)))
+        return list(map(best_span, starts, ends, batch.rows["offsets"].to_pylist()))
 
-    def describe(self, example: Question, guesses: Sequence[Span]) -> JsonObject:
-        span = choose(guesses, may_abstain=self.may_abstain)
+    def decode(self, example: Question, predictions: Sequence[Span]) -> JsonObject:
+        span = choose(predictions, may_abstain=self.may_abstain)
         if span is None:
             return {"prediction": ""}
         # A SentencePiece token takes in the space before it.
@@ -99,3 +109,6 @@ class QuestionAnswering(Task[Question, Span]):
 
     def metrics(self, examples: Iterable[Question], predictions: Sequence[Any]) -> dict[str, float]:
         return squad_metrics((example.answers for example in examples), predictions)
+
+
+TASK = QuestionAnswering

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from transformers import PreTrainedTokenizerBase
 
 from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.tasks.batch import Row
 from finetune_trainer.tasks.question_answering.examples import Question
-from finetune_trainer.tasks.task import Encoded, Row
+from finetune_trainer.tasks.task import Encoded
 
 NO_ANSWER = 0  # the first token stands for "not in this window"
 OUTSIDE = -1  # the offset of a token that is not part of the context

@@ -1,8 +1,9 @@
 """The text-classification task."""
 
 import logging
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -14,7 +15,8 @@ from finetune_api.base import JsonObject
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.task import Batch, Encoded, Row, Task
+from finetune_trainer.tasks.batch import Batch, Row
+from finetune_trainer.tasks.task import Encoded, Head, Task
 from finetune_trainer.tasks.text_classification.examples import MINUS_ONE, READER, LabelledText, label_key
 from finetune_trainer.tasks.text_classification.labels import (
     Label,
@@ -26,9 +28,10 @@ from finetune_trainer.tasks.text_classification.labels import (
     positive_class,
     settle_labels,
 )
-from finetune_trainer.tasks.text_classification.metrics import classification_metrics
 
 log = logging.getLogger(__name__)
+
+_PROBLEM_TYPE = "single_label_classification"
 
 
 def _head_labels(config: PreTrainedConfig) -> list[str]:
@@ -36,13 +39,15 @@ def _head_labels(config: PreTrainedConfig) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Choice:
+class LabelPrediction:
     label: int
     probability: float
 
 
 @dataclass(frozen=True)
-class Classification(Task[LabelledText, Choice]):
+class Classification(Task[LabelledText, LabelPrediction]):
+    """Gives a text, or a pair of texts, one label."""
+
     labels: Sequence[Label]
     positive: int | None
     pairs: bool
@@ -62,6 +67,8 @@ class Classification(Task[LabelledText, Choice]):
         max_length: int,
     ) -> Self:
         known = examples.known
+        if "question" in examples.unused_columns and "textPair" not in recipe.data.columns.as_written():
+            log.warning("The column question is not used. For pairs, set data.columns.text and textPair")
         spellings: dict[str, str] = {}
         for key, spelling in zip(known.values("label"), known.values("spelling"), strict=True):
             spellings.setdefault(key, spelling)
@@ -79,8 +86,8 @@ class Classification(Task[LabelledText, Choice]):
             log.warning("These labels look alike, but each is a class of its own: %s", listed(alike))
         if any(map(looks_like_score, spellings)):
             log.warning("Some labels look like scores. Each of the %d values is taken for a class", len(labels))
-        if strangers := sorted(set(examples.eval.values("label")) - {label.key for label in labels}):
-            raise InvalidInput(f"The evaluation data has labels that the training data lacks: {listed(strangers)}.")
+        if unseen := sorted(set(examples.eval.values("label")) - {label.key for label in labels}):
+            raise InvalidInput(f"The evaluation data has labels that the training data lacks: {listed(unseen)}.")
         pairs = known[0].text_pair is not None
         if len(examples.eval) and (examples.eval[0].text_pair is not None) != pairs:
             raise InvalidInput("Only one of the training and evaluation files has a column for a second text.")
@@ -94,11 +101,22 @@ class Classification(Task[LabelledText, Choice]):
         labels = [Label(label["name"], label["value"]) for label in settings["labels"]]
         return cls(tokenizer, settings["maxLength"], labels, settings.get("positive"), settings["pairs"])
 
+    @classmethod
+    def from_config(
+        cls, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, max_length: int, columns: Collection[str]
+    ) -> Self | None:
+        is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+        names = _head_labels(config)
+        if not is_classifier or len(names) < 2 or config.problem_type not in (None, _PROBLEM_TYPE):
+            return None
+        # A config.json does not say whether the model reads pairs of texts, so the input decides.
+        return cls(tokenizer, max_length, [Label(name, name) for name in names], None, "textPair" in columns)
+
     def settings(self) -> JsonObject:
         labels = [{"name": label.name, "value": label.spelling} for label in self.labels]
         return {"labels": labels, "pairs": self.pairs, "positive": self.positive}
 
-    def identity(self, best_metric: str | None) -> JsonObject:
+    def fingerprint(self, best_metric: str | None) -> JsonObject:
         scored_class = self.positive if best_metric == "f1" else None
         return {"labels": [label.key for label in self.labels], "the class of the best f1": scored_class}
 
@@ -110,22 +128,23 @@ class Classification(Task[LabelledText, Choice]):
         return {
             "id2label": {index: label.name for index, label in enumerate(self.labels)},
             "label2id": {label.name: index for index, label in enumerate(self.labels)},
-            "problem_type": "single_label_classification",
+            "problem_type": _PROBLEM_TYPE,
         }
 
     @torch.no_grad()
-    def adapt_head(self, model: PreTrainedModel, trained_as: PreTrainedConfig) -> str:
+    def adapt_head(self, model: PreTrainedModel, trained_as: PreTrainedConfig) -> Head:
         theirs = _head_labels(trained_as)
         order = head_order([label.name for label in self.labels], theirs)
         if order == list(range(len(theirs))):
-            return "its own head"
+            return Head.KEPT
         last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
         if order is None:
             last.reset_parameters()
-            return f"a new head, because its own is for the labels {listed(theirs)}"
+            log.info("The model's own labels are %s", listed(theirs))
+            return Head.REPLACED
         for parameter in last.parameters():
             parameter.copy_(parameter[order])
-        return "its own head, put in the order of these labels"
+        return Head.REORDERED
 
     @cached_property
     def _index_of(self) -> dict[str, int]:
@@ -150,15 +169,15 @@ class Classification(Task[LabelledText, Choice]):
         ]
         return Encoded(rows, {"of the texts are cut": sum(row.length == self.max_length for row in rows)})
 
-    def losses(self, output: Any, batch: Batch) -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(output.logits.float(), batch.targets[:, 0], reduction="none")
+    def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(output.logits.float(), batch.flat("targets"), reduction="sum")
 
-    def guesses(self, output: Any, batch: Batch) -> list[Choice]:
+    def predict(self, output: Any, batch: Batch) -> list[LabelPrediction]:
         probabilities, labels = output.logits.float().softmax(-1).max(-1)
-        return list(map(Choice, labels.tolist(), probabilities.tolist()))
+        return list(map(LabelPrediction, labels.tolist(), probabilities.tolist()))
 
-    def describe(self, example: LabelledText, guesses: Sequence[Choice]) -> JsonObject:
-        (choice,) = guesses
+    def decode(self, example: LabelledText, predictions: Sequence[LabelPrediction]) -> JsonObject:
+        (choice,) = predictions
         label = self.labels[choice.label]
         return {"prediction": label.spelling, "label": label.name, "score": round(choice.probability, 4)}
 
@@ -166,3 +185,19 @@ class Classification(Task[LabelledText, Choice]):
         truth = [self._index_of[example.label] for example in examples]
         predicted = [self._index_of[label_key(prediction)] for prediction in predictions]
         return classification_metrics(truth, predicted, self.positive)
+
+
+def classification_metrics(truth: Sequence[int], predicted: Sequence[int], positive: int | None) -> dict[str, float]:
+    """F1 is that of the positive class, or without one the macro average."""
+    from sklearn.metrics import accuracy_score, f1_score, matthews_corrcoef  # a second that the first step can spare
+
+    scored = None if positive is None else [positive]
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about a sample with one class
+        return {
+            "accuracy": float(accuracy_score(truth, predicted)),
+            "f1": float(f1_score(truth, predicted, labels=scored, average="macro", zero_division=0)),
+            "matthews_correlation": float(matthews_corrcoef(truth, predicted)),
+        }
+
+
+TASK = Classification

@@ -1,0 +1,31 @@
+"""Python that makes a real rank misbehave, at the trainer's audit events.
+
+It takes effect as `sitecustomize.py` in a folder on PYTHONPATH.
+"""
+
+
+def _on_event(rank, condition, statement):
+    return f"""\
+import os, sys, time
+def injected_fault(event, arguments):
+    if {condition} and os.environ["RANK"] == "{rank}":
+        {statement}
+if "finetune_trainer.worker" in sys.orig_argv:
+    sys.addaudithook(injected_fault)
+"""
+
+
+def in_third_step(rank, statement):
+    return _on_event(rank, "event == 'finetune_trainer.step' and arguments == (2,)", statement)
+
+
+def slow_steps_while(path):
+    return _on_event(0, "event == 'finetune_trainer.step'", f"time.sleep(0.5 * os.path.exists({path!r}))")
+
+
+def while_importing(rank, statement):
+    return _on_event(rank, "event == 'import' and arguments[0] == 'torch'", statement)
+
+
+def slow_tokenising(seconds_for_each_chunk):
+    return _on_event(0, "event == 'finetune_trainer.tokenise'", f"time.sleep({seconds_for_each_chunk})")

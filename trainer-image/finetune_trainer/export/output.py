@@ -1,0 +1,185 @@
+"""Decides what a recipe may do to its output: resume, report a finished run, replace an export, or refuse.
+
+No file is replaced or removed unless a job wrote it and nobody has changed it since. The run record says which those
+are. An export that has no record, as release 0.3.0 wrote them, is identified by its `finetune.json`.
+"""
+
+import contextlib
+import json
+import logging
+import re
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from finetune_api.base import JsonObject
+from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.status import Result
+from finetune_trainer.checkpoints import store
+from finetune_trainer.checkpoints.fingerprint import differences
+from finetune_trainer.export.model import CARD, HISTORY, PLOT, PREDICTIONS
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.storage.base import UNFINISHED, Storage
+from finetune_trainer.storage.manifest import file_digest, files_in
+from finetune_trainer.storage.model_download import exported_files
+from finetune_trainer.storage.run_record import RunRecord, read_record
+from finetune_trainer.training.history import History
+
+log = logging.getLogger(__name__)
+
+_MODEL = f"{MODEL_FOLDER}/"
+_BESIDE_MODEL = (PREDICTIONS, HISTORY, PLOT)
+# What an export writes into `model`, or what transformers would load from there together with it.
+_MODEL_FILE = re.compile(
+    rf"{_MODEL}({CARD}|{SETTINGS_FILE}|(adapter_)?config\.json|(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?"
+    r"|tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|vocab\.(txt|json)|merges\.txt)"
+)
+_LITTER = re.compile(r"/(\.DS_Store|\._|\.nfs)[^/]*$")
+_HOW_TO_OVERWRITE = "Choose another output, or replace it with spec.ifOutputExists: Overwrite (locally, --overwrite)."
+
+
+def check_output(folder: Storage, source_model: str) -> None:
+    """The checks that need neither the lock nor the data."""
+    folder.check_writable(MODEL_FOLDER, store.FOLDER)
+    if (folder / MODEL_FOLDER).contains(source_model):
+        raise InvalidInput(
+            f"The export would replace {folder / MODEL_FOLDER}, which the job starts from. Choose another output."
+        )
+
+
+class RunOutput:
+    """The output as one run sees it. Only rank 0 has one, while it holds the output's lock."""
+
+    def __init__(self, folder: Storage, checkpoints: store.CheckpointStore, run: RunRecord, *, overwrite: bool) -> None:
+        self._folder, self._checkpoints, self._run, self._overwrite = folder, checkpoints, run, overwrite
+        self._record = read_record(folder)
+
+    def begin(self, writes: Collection[str], score_export: Callable[[Path], Result]) -> Result | None:
+        """Returns the result if the output already holds this run's export. Otherwise it makes room for the run.
+
+        `writes` names the files beside the model that this run will export. Nothing changes before the last check.
+        """
+        present = self._list()
+        own = self._own_files(present)
+        self._checkpoints.scan()
+        has_export = self._has_export(present)
+        if has_export:
+            obstacle = self._obstacle_to_reuse(present)
+            if obstacle is None:
+                return self._stored_result(present, own, score_export)
+            if not self._overwrite:
+                raise InvalidInput(f"{self._folder} holds {obstacle}. {_HOW_TO_OVERWRITE}")
+        others = {c: found for c, stored in self._checkpoints.fingerprints.items() if (found := self._compare(stored))}
+        if others and not self._overwrite:
+            place, found = self._checkpoints.folder, others[max(others)]
+            raise InvalidInput(f"{place} holds checkpoints of another run ({found}). {_HOW_TO_OVERWRITE}")
+        # Files in `model` that no job has ever used mean that the folder is something else.
+        is_new = self._record is None and not own and not self._checkpoints.fingerprints
+        self._refuse_foreign(present, own, [*writes, *(name for name in present if is_new and name.startswith(_MODEL))])
+
+        if others or has_export:
+            log.info(
+                "Overwriting the earlier run in %s. Any model there stays until the new one is ready", self._folder
+            )
+        self._checkpoints.remove(others)
+        if not has_export:
+            self._write_record(replacing=own)
+        return None
+
+    @contextlib.contextmanager
+    def publishing(self, result: Result) -> Iterator[Path]:
+        """Yields a draft folder to fill, and then moves its files into the output."""
+        with self._folder.draft("the model") as draft:
+            yield draft
+            files = {name: file_digest(draft / name) for name in files_in(draft)}
+            present = self._list()  # again, since somebody may have added a file during training
+            own = self._own_files(present)
+            self._refuse_foreign(present, own, files)
+            self._write_record(files=files, replacing=own)
+            self._folder.publish(draft, own)
+            self._write_record(files=files, result=result.replace(model=None))  # the output may be moved
+        log.info("Exported the model to %s", self._folder / MODEL_FOLDER)
+
+    def _write_record(self, **changes: object) -> None:
+        self._record = self._run.replace(**changes)
+        self._record.write(self._folder)
+
+    def _list(self) -> list[str]:
+        names = [name for prefix in (MODEL_FOLDER, *_BESIDE_MODEL) for name in self._folder.list(prefix)]
+        return [
+            name
+            for name in names
+            if name.partition("/")[0] in (MODEL_FOLDER, *_BESIDE_MODEL) and not _LITTER.search(name)
+        ]
+
+    def _own_files(self, present: Collection[str]) -> dict[str, str]:
+        if self._record:
+            return self._record.unchanged_files(self._folder, present)
+        if self._folder.read(_MODEL + UNFINISHED) == b"export":
+            listed = list(filter(_MODEL_FILE.fullmatch, present))
+        elif not (listed := self._listed_files()):
+            return {}
+        names = [name for name in present if name in (*listed, *_BESIDE_MODEL)]
+        return {name: digest for name in names if (digest := self._folder.digest(name))}
+
+    def _listed_files(self) -> list[str]:
+        if self._record:
+            return [name for name in self._record.files if name.startswith(_MODEL)]
+        return [_MODEL + name for name in exported_files(self._folder.read(_MODEL + SETTINGS_FILE) or b"")]
+
+    def _has_export(self, present: Collection[str]) -> bool:
+        """A model that somebody has deleted or moved away is exported again."""
+        is_finished = self._record.result is not None if self._record else _MODEL + UNFINISHED not in present
+        return is_finished and any(name in present for name in self._listed_files() if name != _MODEL + CARD)
+
+    def _obstacle_to_reuse(self, present: Collection[str]) -> str | None:
+        """Completes "The output holds ...", unless the export there is this run's."""
+        if self._record and (found := self._compare(self._record.settings)):
+            return f"the finished model of another run ({found})"
+        if self._record is None and not self._is_export_of_latest_checkpoint():
+            return "a finished model, and no checkpoint there shows that it was trained with these settings"
+        missing = [name for name in self._listed_files() if name not in (*present, _MODEL + CARD)]
+        return f"this run's model, but {missing[0]} is missing" if missing else None
+
+    def _is_export_of_latest_checkpoint(self) -> bool:
+        if any(map(self._compare, self._checkpoints.fingerprints.values())) or not (found := self._checkpoints.load()):
+            return False
+        losses = [(point.step, point.loss) for point in History.model_validate_json(found[1].history).losses]
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            lines = map(json.loads, (self._folder.read(HISTORY) or b"").splitlines())
+            exported = {"export": json.loads(self._folder.read(_MODEL + SETTINGS_FILE) or b"")}
+            is_same_training = losses == [(line["step"], line["loss"]) for line in lines if "loss" in line]
+            return is_same_training and not self._compare(prefixed(exported))
+        return False
+
+    def _stored_result(
+        self, present: Collection[str], own: Collection[str], score_export: Callable[[Path], Result]
+    ) -> Result:
+        log.info("This run has already finished in %s. Nothing is trained, and nothing there is changed", self._folder)
+        if self._record and self._record.result:
+            if changed := [name for name in self._record.files if name in present and name not in own]:
+                log.warning("The scores are those of the export, but these have changed since: %s", ", ".join(changed))
+            result = self._record.result
+        else:  # no result is stored, so the exported model is evaluated again
+            with self._folder.fetch(self._listed_files()) as copy:
+                result = score_export(copy / MODEL_FOLDER)
+            step = re.search(rb"weights of step ([0-9]{1,10})", self._folder.read(_MODEL + CARD) or b"")
+            result = result.replace(step=int(step[1]) if step else None)
+        return result.replace(model=str(self._folder / MODEL_FOLDER))
+
+    def _refuse_foreign(self, present: Collection[str], own: Collection[str], writes: Collection[str]) -> None:
+        for name in present:
+            is_in_the_way = (
+                name == MODEL_FOLDER or _MODEL_FILE.fullmatch(name) or {name, name.split("/")[0]} & {*writes}
+            )
+            if is_in_the_way and name not in own and (name != _MODEL + UNFINISHED or not (self._record or own)):
+                was_exported = self._record and name in self._record.files | self._record.replacing
+                problem = "was changed after a job exported it" if was_exported else "exists, and no job exported it"
+                raise InvalidInput(f"{self._folder / name} {problem}. Move it, or choose another output.")
+
+    def _compare(self, stored: JsonObject) -> str:
+        return "; ".join(differences(stored, self._run.settings))
+
+
+def prefixed(groups: dict[str, JsonObject]) -> JsonObject:
+    """`{"a": {"b": 1}}` becomes `{"a.b": 1}`, so that a message can name the one setting that differs."""
+    return {f"{group}.{name}": value for group, values in groups.items() for name, value in values.items()}

@@ -1,0 +1,174 @@
+"""One class for each way to start a node's ranks. The supervisor drives them all through `Launcher`."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+
+import psutil
+
+from finetune_api.messages import Assignment
+from finetune_api.names import PARENT_PID_VARIABLE
+from finetune_api.script import Script
+from finetune_api.status import Result
+from finetune_trainer.launcher.environment import RECIPE_DEFAULTS
+from finetune_trainer.runtime.channel import (
+    HandlesStop,
+    ProcessGroup,
+    RunResult,
+    StopRequested,
+    UploadFinished,
+    UploadRequested,
+    WorkerChannel,
+)
+from finetune_trainer.runtime.errors import explain
+from finetune_trainer.script.reporting import OUTPUT_FOLDER_VARIABLE
+from finetune_trainer.script.workspace import ScriptOutput, prepare_workspace, starts_own_processes
+
+log = logging.getLogger(__name__)
+
+Process = subprocess.Popen[bytes]
+
+
+class Launcher(ABC):
+    """Starts one child process, which runs all ranks of the node and exits with 0 if they all succeed."""
+
+    runs_script = False
+
+    def __init__(self, channel: WorkerChannel) -> None:
+        self._channel = channel
+
+    def set_up(self) -> None:  # noqa: B027
+        """Runs before `start`, on a thread of its own."""
+
+    @abstractmethod
+    def start(self, environment: Mapping[str, str]) -> Process: ...
+
+    @abstractmethod
+    def forward_stop(self) -> bool:
+        """Is called again and again once the node must stop. Returns True if nothing is left to wait for."""
+
+    def poll(self) -> None:  # noqa: B027
+        """Is called again and again while the child runs."""
+
+    def finish(self, code: int) -> int:
+        """Takes the child's exit code, and returns the node's."""
+        return code
+
+
+class RecipeLauncher(Launcher):
+    """Starts `worker.py`, which forks the ranks of a recipe."""
+
+    def start(self, environment: Mapping[str, str]) -> Process:
+        return Process([sys.executable, "-u", "-m", "finetune_trainer.worker"], env={**RECIPE_DEFAULTS, **environment})
+
+    def forward_stop(self) -> bool:
+        return not self._channel.has(HandlesStop)
+
+
+class PlainLauncher(Launcher):
+    """Runs a script's command once on the node, and uploads its output if that is in a bucket."""
+
+    runs_script = True
+    _runs_for_each_rank = False
+
+    def __init__(self, channel: WorkerChannel, script: Script) -> None:
+        super().__init__(channel)
+        self._script = script
+        self._output = ScriptOutput(os.environ["FINETUNE_OUTPUT"], channel.folder)
+        self._signalled: set[int] = set()
+        self._upload: Future[None] | None = None
+
+    def set_up(self) -> None:
+        self._output.restore()
+        self._channel.send(prepare_workspace(self._script, self._channel.folder, self._runs_for_each_rank))
+
+    def start(self, environment: Mapping[str, str]) -> Process:
+        own = {OUTPUT_FOLDER_VARIABLE: str(self._output.folder), PARENT_PID_VARIABLE: str(os.getpid())}
+        return self._spawn({**environment, **own})
+
+    def _spawn(self, environment: Mapping[str, str]) -> Process:
+        return Process([sys.executable, "-m", "finetune_trainer.script.rank"], env=environment, start_new_session=True)
+
+    def forward_stop(self) -> bool:
+        groups = self._groups()
+        if not self._channel.has(HandlesStop):  # a script that calls `should_stop` gets no signal
+            _signal(groups - self._signalled, signal.SIGTERM)
+            self._signalled |= groups
+        return not any(map(psutil.pid_exists, groups))  # torchrun would still wait for the other nodes
+
+    def poll(self) -> None:
+        if (self._upload is None or self._upload.done()) and self._channel.has(UploadRequested):
+            self._upload = in_background(self._upload_checkpoint)
+
+    def finish(self, code: int) -> int:
+        channel = self._channel
+        _signal(self._groups(), signal.SIGKILL)
+        if self._upload:
+            self._upload.result()
+        # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
+        code = code or int(channel.has(StopRequested))
+        # An interrupted script may have left an incomplete checkpoint, which must not follow a complete one.
+        if os.environ["RANK"] == "0" and not (code and channel.has(UploadFinished)):
+            self._output.upload()
+            reported = channel.read(RunResult) or RunResult(result=Result())
+            channel.send(RunResult(result=reported.result.replace(model=self._output.model)))
+        return code
+
+    def _groups(self) -> set[int]:
+        return {group.id for group in self._channel.read_all(ProcessGroup)}
+
+    def _upload_checkpoint(self) -> None:
+        try:
+            self._output.upload()
+        except Exception as error:
+            log.warning("The checkpoint is on this node only. %s", explain(error, "The upload")[1])
+            self._channel.send(UploadFinished(succeeded=False))
+        else:
+            self._channel.send(UploadFinished(succeeded=True))
+        self._channel.remove(UploadRequested)
+
+
+class TorchrunLauncher(PlainLauncher):
+    """Runs a script's command once for each rank, under torchrun."""
+
+    _runs_for_each_rank = True
+
+    def _spawn(self, environment: Mapping[str, str]) -> Process:
+        torchrun = [sys.executable, "-m", "finetune_trainer.launcher.torchrun"]
+        return Process([*torchrun, "--module", "finetune_trainer.script.rank"], env=environment)
+
+
+def launcher_for(assignment: Assignment, script: Script | None, channel: WorkerChannel) -> Launcher:
+    if script is None:
+        return RecipeLauncher(channel)
+    if assignment.launcher == "plain" or starts_own_processes(script):
+        return PlainLauncher(channel, script)
+    return TorchrunLauncher(channel, script)
+
+
+def in_background(work: Callable[[], None]) -> Future[None]:
+    """Uses a daemon thread. Python would wait for an executor's thread when the launcher is told to stop."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _signal(groups: Iterable[int], number: int) -> None:
+    for group in groups:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)

@@ -1,0 +1,103 @@
+"""Serves a node's progress to the operator, and its metrics to Prometheus."""
+
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from finetune_api.messages import ProgressReport
+from finetune_api.names import PROGRESS_PATH
+from finetune_trainer.runtime.channel import ProgressUpdate, WorkerChannel
+
+
+@dataclass(frozen=True)
+class NodeCollector:
+    """A node's Prometheus gauges. None has a label, so nothing that a script reports can add a series."""
+
+    channel: WorkerChannel
+    attempt: int
+    has_output: bool
+    started: float = field(default_factory=time.monotonic)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, value, text in self._read():
+            if value is not None:  # a 0 in its place would be drawn and alerted on
+                yield GaugeMetricFamily(f"finetune_trainer_{name}", text, value)
+
+    def _read(self) -> Iterator[tuple[str, float | None, str]]:
+        yield "attempt", self.attempt, "The number of this attempt."
+        yield "uptime_seconds", time.monotonic() - self.started, "The time since the launcher started."
+        if not (update := self.channel.read(ProgressUpdate)):
+            return
+        progress, now = update.progress, time.time()
+        yield "step", progress.step, "Optimizer steps done."
+        yield "total_steps", progress.total_steps or None, "Optimizer steps in all."
+        yield "step_age_seconds", max(0, now - update.stepped_at), "The time since the step last changed."
+        yield "remaining_seconds", progress.eta_seconds, "The training time that is left."
+        yield "epoch", progress.epoch, "Passes over the data so far."
+        yield "loss", progress.loss, "The recent training loss."
+        yield "examples_per_second", progress.examples_per_second, "The attempt's mean throughput, over all nodes."
+        yield "tokens_per_second", update.tokens_per_second, "The throughput of the last 10 steps, over all nodes."
+        yield "checkpoint_step", progress.checkpoint_step, "The step of the latest checkpoint."
+        if self.has_output:
+            yield "checkpoint_age_seconds", max(0, now - update.saved_at), "The time that a crash would lose."
+
+
+@contextmanager
+def serving_status(collector: NodeCollector, host: str, port: int) -> Iterator[None]:
+    """An empty host stands for every address, both IPv4 and IPv6."""
+
+    def progress() -> bytes:
+        update = collector.channel.read(ProgressUpdate)
+        return ProgressReport(progress=update.progress if update else None).encode().encode()
+
+    dual_stack = not host and socket.has_dualstack_ipv6()
+    pages: dict[str, tuple[str, Callable[[], bytes]]] = {
+        PROGRESS_PATH: ("application/json", progress),
+        "/metrics": (CONTENT_TYPE_PLAIN_0_0_4, lambda: generate_latest(collector)),
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            if self.path not in pages:
+                self.send_error(HTTPStatus.NOT_FOUND)
+                return
+            content_type, write = pages[self.path]
+            body = write()
+            self.send_response(HTTPStatus.OK)
+            self.send_header("Content-Type", content_type)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: Any) -> None:
+            """Polls would bury the training log."""
+
+    # Not HTTPServer: it looks up the pod's own name, and DNS would cache that it is not there yet.
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if dual_stack else socket.AF_INET
+        allow_reuse_address = True
+        daemon_threads = True
+
+        def server_bind(self) -> None:
+            if dual_stack:
+                self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            super().server_bind()
+
+    with Server((host, port), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.1,), daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()

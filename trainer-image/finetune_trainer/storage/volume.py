@@ -1,0 +1,150 @@
+"""A folder on a mounted volume, which may be a shared file system with no file locks."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from finetune_api.base import JsonObject
+from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
+from finetune_trainer.storage.base import FileInfo, Storage, in_removal_order, in_write_order, new_folder
+from finetune_trainer.storage.manifest import files_in, fsync, write_manifest
+
+_DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{32}")
+_IF_FULL = "If the volume is full, enlarge it or lower training.keepCheckpoints."
+
+
+@dataclass(frozen=True)
+class Volume(Storage):
+    path: Path
+    guard: Callable[[], None] = field(default=lambda: None, compare=False)
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> Self:
+        return replace(self, path=self.path / name)
+
+    @property
+    def local_path(self) -> Path:
+        return self.path
+
+    def contains(self, location: str) -> bool:
+        return Path(location).resolve().is_relative_to(self.path.resolve())
+
+    def fenced(self, guard: Callable[[], None]) -> Self:
+        return replace(self, guard=guard)
+
+    def check_writable(self, *subfolders: str) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.NamedTemporaryFile(dir=self.path, prefix=".probe-").close()
+        except OSError as error:
+            raise InvalidInput(
+                f"The output {self} cannot be written by UID {os.geteuid()}: {error.strerror}."
+            ) from None
+        for folder in (self.path / name for name in subfolders):
+            if os.path.lexists(folder) and not (folder.is_dir() and os.access(folder, os.W_OK)):
+                raise InvalidInput(f"{folder} is not a folder that UID {os.geteuid()} can write to.")
+
+    def list(self, prefix: str = "") -> dict[str, FileInfo]:
+        """A symbolic link is listed as a file, and is not followed."""
+        parent, slash, start = prefix.rpartition("/")
+        files: dict[str, FileInfo] = {}
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path / parent) as entries:
+            for entry in (entry for entry in entries if entry.name.startswith(start)):
+                name = f"{parent}{slash}{entry.name}"
+                with contextlib.suppress(FileNotFoundError):  # it was removed meanwhile
+                    if entry.is_dir(follow_symlinks=False):
+                        files |= self.list(f"{name}/")
+                    else:
+                        stat = entry.stat(follow_symlinks=False)
+                        files[name] = FileInfo(stat.st_size, str(stat.st_mtime_ns))
+        return dict(sorted(files.items()))
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return (self.path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.draft(name) as draft:
+            (draft / "file").write_bytes(content)
+            fsync(draft / "file")
+            self.guard()
+            (draft / "file").replace(self.path / name)
+
+    def delete(self, name: str) -> None:
+        """A subfolder goes with its last file, as it does in a bucket."""
+        self.guard()
+        (self.path / name).unlink(missing_ok=True)
+        if "/" in name:
+            with contextlib.suppress(OSError):
+                (self.path / name).parent.rmdir()
+
+    def fetch(self, names: Iterable[str]) -> contextlib.nullcontext[Path]:
+        return contextlib.nullcontext(self.path)
+
+    @contextlib.contextmanager
+    def commit(self, description: str, details: JsonObject) -> Iterator[Path]:
+        self.guard()
+        with new_folder(self.path, description, _IF_FULL):
+            yield self.path
+            _make_readable(self.path)
+            self.guard()
+            write_manifest(self.path, details)
+
+    @contextlib.contextmanager
+    def draft(self, description: str) -> Iterator[Path]:
+        with new_folder(self.path / f".export-{uuid.uuid4().hex}", description, _IF_FULL) as draft:
+            yield draft
+        shutil.rmtree(draft, ignore_errors=True)
+
+    def publish(self, draft: Path, replaced: Collection[str]) -> None:
+        """Every rename goes through the draft, so `remove_drafts` also stops a writer that is in the middle of this."""
+        _make_readable(draft)
+        for name in files_in(draft):
+            fsync(draft / name)
+        entries = sorted(draft.iterdir(), key=Path.is_file)
+        done: list[tuple[Path, Path]] = []
+
+        def rename(source: Path, target: Path) -> None:
+            source.rename(target)
+            done.append((source, target))
+
+        self.guard()
+        try:
+            for number, name in enumerate(in_removal_order(replaced)):
+                rename(self.path / name, draft / f".replaced-{number}")
+            for entry in entries:
+                target = self.path / entry.name
+                if target.is_dir() and any(target.iterdir()):  # somebody's own files are there, and stay
+                    for name in in_write_order(path.name for path in entry.iterdir()):
+                        rename(entry / name, target / name)
+                else:
+                    rename(entry, target)
+        except OSError as error:
+            for source, target in reversed(done):
+                with contextlib.suppress(OSError):
+                    source.parent.mkdir(exist_ok=True)
+                    target.rename(source)
+            raise StorageFailed(f"could not rename {error.filename} to {error.filename2}: {error.strerror}.") from None
+
+    def remove_drafts(self) -> None:
+        for path in self.path.iterdir():
+            if _DRAFT_NAME.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _make_readable(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, and a model is mostly served by another user."""
+    for path in folder.rglob("*.safetensors"):
+        with contextlib.suppress(PermissionError):  # some mounts have no file modes
+            path.chmod(folder.stat().st_mode & 0o666)
