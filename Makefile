@@ -7,9 +7,16 @@ export PATH := $(CURDIR)/$(BIN):$(CURDIR)/$(TOOLS)/bin:$(PATH)
 # The install compiles nothing, since most of it is never imported. The rest must be compiled once, and not in each rank.
 unexport PYTHONDONTWRITEBYTECODE
 
+# Tools, wheels and image layers outlive a checkout. Each folder is named by the hash of the file that pins its content.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/finetune-operator
+pinned_by = $(CACHE)/$(1)-$(shell cat $(2) | cksum | cut -d' ' -f1)
+# $(call cached,FOLDER,COMMAND): runs the command unless it has filled the folder before, and links the target there.
+cached = { test -e $(1)/.installed || $(2); } && touch $(1)/.installed && mkdir -p .work && rm -rf $(@D) && ln -s $(1) $(@D)
+
 # Stamps: a target that depends on one installs what it needs.
 VENV := .venv/.installed
 KUBE := $(TOOLS)/.installed
+AZURITE_VERSION := 3.37.0
 AZURITE := .work/azurite/.installed
 PROMETHEUS := .work/prometheus/.installed
 IMAGES := .work/images/.built
@@ -23,9 +30,8 @@ WITH_NAMESPACES = $(if $(shell unshare --map-root-user --net true 2>&1),$(AS_ROO
 CLUSTER := $(AS_ROOT) $(BIN)/python -m hack.cluster --nodes 2 --images $(dir $(IMAGES))
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
-.PHONY: help install demo demo-local test lint test-unit test-control-plane test-e2e shell images dist generate format \
-	lane-images lane-others lane-sdk test-unit-sdk test-unit-others pins clean chaos bench bench-operator bench-data \
-	bench-recovery test-gpu
+.PHONY: help install demo demo-local test lint test-unit test-integration test-servers test-control-plane test-e2e shell \
+	images dist generate format pins clean chaos bench bench-operator bench-data bench-recovery bench-start test-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -40,22 +46,13 @@ demo: $(CLUSTER_PARTS) ## Start a two-node cluster, install the chart, train a s
 demo-local: $(VENV) ## Train a small model as two local nodes, and try it
 	@examples/demo/local.sh .work/demo
 
-# Three lanes, since much of the tests is waiting, but one cluster at a time. Threads that spin would take another
-# lane's core.
-test: ## Everything that CI runs
-	OMP_NUM_THREADS=1 $(MAKE) -j3 lane-images lane-others lane-sdk
+test: $(VENV) ## Lint, types, and every test that needs only Python
+	$(MAKE) -j2 lint test-unit
 
-# The images and then the pod tests are the longest way, so the build goes before all else.
-lane-images: HURRY := nice -n -10
-lane-images: $(CLUSTER_PARTS) $(PROMETHEUS) test-control-plane
-	$(MAKE) -j1 test-e2e
-
-lane-others: $(VENV) $(AZURITE) $(PROMETHEUS)
-	nice -n 5 $(MAKE) -j1 lint test-unit-others
-
-# It comes late, since each of its ranks has a session of its own, which `nice` does not hold back.
-lane-sdk: $(AZURITE) test-control-plane
-	$(MAKE) -j1 test-unit-sdk
+# The pod tests have deadlines, so they get the machine to themselves.
+test-integration: $(VENV) $(KUBE) ## The tests with servers, a control plane and pods; needs root, conda, npm and apt
+	$(MAKE) -j3 images test-servers test-control-plane
+	$(MAKE) test-e2e
 
 lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
 	$(BIN)/ruff check .
@@ -64,13 +61,12 @@ lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/python hack/generate.py --check
 
-test-unit: ## The tests that need no cluster, real training included
-test-unit-sdk: ARGS += tests/sdk
-test-unit-others: ARGS += -o testpaths=tests --ignore=tests/sdk --ignore=tests/control_plane --ignore=tests/e2e \
-	--ignore=tests/gpu
-test-unit test-unit-others: $(PROMETHEUS)
-test-unit test-unit-sdk test-unit-others: $(VENV) $(KUBE) $(AZURITE)
-	$(BIN)/pytest $(ARGS)
+# Threads that spin would take another worker's core.
+test-unit: $(VENV) ## The tests of `make test`, real training on several processes included
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not integration" -n 3 --dist worksteal $(ARGS)
+
+test-servers: $(VENV) $(KUBE) $(AZURITE) $(PROMETHEUS) ## The tests with buckets, MLflow, Helm, DeepSpeed or Jupyter
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m integration -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV) ## Training on a GPU, which fails without one; it needs a CUDA build of torch
 	$(BIN)/pytest tests/gpu $(ARGS)
@@ -103,6 +99,9 @@ bench-recovery: $(CLUSTER_PARTS) ## The time from a deleted pod to the next trai
 	@$(BIN)/python examples/demo/fetch_model.py .work/demo-model
 	$(CLUSTER) $(BIN)/python -m benchmarks.recovery .work/demo-model
 
+bench-start: $(VENV) ## The time from `finetune run` to the first step, beside the previous release
+	$(BIN)/python -m benchmarks.start $(ARGS)
+
 bench-data: $(VENV) ## Time and memory of preparing data, at one and at ten times the rows; needs FINETUNE_DATA
 	$(BIN)/python -m benchmarks.preparation
 
@@ -125,31 +124,35 @@ format: $(VENV) ## Format the code
 pins: ## Move constraints.txt to the newest versions that pyproject.toml allows
 	hack/update-pins.sh $(PYTHON)
 
-clean: ## Remove all that the other targets made
+clean: ## Remove all that the other targets made, apart from CACHE
 	$(if $(wildcard .work/images),$(AS_ROOT)) rm -rf .venv .work dist
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# uv installs in a fraction of pip's time. pip installs torch, since its settings choose between the CPU and CUDA builds.
 $(VENV): pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[operator,trainer,s3,gcs,azure,mlflow,dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt uv torch
+	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
+	$(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python $${index:+--default-index "$$index"} \
+		-c constraints.txt -e '.[operator,trainer,s3,gcs,azure,mlflow,dev]'
 	@touch $@
 
 $(IMAGES): $(IMAGE_SOURCES) hack/build-images.sh | $(BIN)/pip
 	@mkdir -p $(@D)
 	@$(AS_ROOT) hack/install-node-tools.sh
-	@$(AS_ROOT) $(HURRY) hack/build-images.sh $(@D)
+	@$(AS_ROOT) hack/build-images.sh $(@D) $(call pinned_by,images,constraints.txt)
 	@touch $@
 
+$(KUBE): FOLDER = $(call pinned_by,tools,hack/install-tools.sh)
 $(KUBE): hack/install-tools.sh
-	hack/install-tools.sh "$(CURDIR)/$(TOOLS)"
-	@touch $@
+	$(call cached,$(FOLDER),hack/install-tools.sh $(FOLDER))
 
+$(PROMETHEUS): FOLDER = $(call pinned_by,prometheus,hack/install-prometheus.sh)
 $(PROMETHEUS): hack/install-prometheus.sh | $(KUBE)
-	hack/install-prometheus.sh $(@D)
-	@touch $@
+	$(call cached,$(FOLDER),hack/install-prometheus.sh $(FOLDER))
 
+$(AZURITE): FOLDER = $(CACHE)/azurite-$(AZURITE_VERSION)
 $(AZURITE): | $(KUBE)
-	npm install --silent --prefix $(@D) --ignore-scripts --omit=optional --no-audit --no-fund --no-update-notifier \
-		azurite@3.37.0
-	@touch $@
+	$(call cached,$(FOLDER),npm install --silent --prefix $(FOLDER) --ignore-scripts --omit=optional --no-audit \
+		--no-fund --no-update-notifier azurite@$(AZURITE_VERSION))

@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Builds both Dockerfiles, and the pause image that nodes need, into FOLDER/NAME.tar.
+# Builds both Dockerfiles, the previous release's operator and the pause image into FOLDER/NAME.tar.
+# Wheels and layers are kept in CACHE.
 # It needs root, and neither a Docker engine nor a registry: the base image is made from Debian's packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 mkdir -p "${1:?the folder for the images}"
 out=$(realpath "$1")
+cache=$(realpath -m "${2:?the folder for the cache}")
 # buildah's mounts and processes then end with this script.
-(($$ == 1)) || exec unshare --pid --mount-proc --fork --kill-child hack/build-images.sh "$out"
+(($$ == 1)) || exec unshare --pid --mount-proc --fork --kill-child hack/build-images.sh "$out" "$cache"
 
-cache=$out/cache
+previous_commit=dcd1c3f
+previous_version=0.3.0
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 buildah() { command buildah --root "$cache/storage" --runroot "$cache/run" --storage-driver overlay "$@"; }
 save() { rm -f "$out/$1.tar"; buildah push --quiet "$2" "docker-archive:$out/$1.tar:docker.io/library/$2"; }
@@ -29,10 +32,7 @@ from_scratch() {
 # build NAME FOLDER
 build() {
   echo "Building $1:$version"
-  # Keeping each step's layer takes time, which only a later build repays.
-  local layers=false
-  [[ ! -e $out/$1.tar ]] || layers=true
-  buildah build --quiet --layers=$layers --isolation chroot --pull-never --volume "$cache/wheels:/wheels:ro" \
+  buildah build --quiet --layers --isolation chroot --pull-never --volume "$cache/wheels:/wheels:ro" \
     --build-arg BASE_IMAGE=finetune-base \
     --build-arg PIP_INDEX_URL= --build-arg PIP_NO_INDEX=1 --build-arg PIP_FIND_LINKS=/wheels "${@:3}" \
     --file "$2/Dockerfile" --tag "$1:$version" . >/dev/null
@@ -40,7 +40,7 @@ build() {
 }
 
 mkdir -p "$cache/wheels"
-# Each change to the source leaves 2 GB of layers behind.
+# Each change to the source leaves layers behind.
 if (($(du -sm "$cache" | cut -f1) > 8000)); then buildah rmi --prune >/dev/null; fi
 if ! buildah inspect finetune-base &>/dev/null; then
   echo "Building a Debian base image with Python"
@@ -59,3 +59,13 @@ download --no-deps "$torch" 2>/dev/null || download --no-deps --index-url https:
 download hatchling '.[operator,trainer,s3,gcs,azure,mlflow]'
 build finetune-operator operator
 build finetune-trainer-cpu trainer-image --build-arg TORCH_INDEX_URL=
+
+# For the upgrade test: the previous release's code, on top of this release's libraries.
+git cat-file -e "$previous_commit" 2>/dev/null || git fetch --quiet --unshallow
+rm -rf "$out/previous" && mkdir "$out/previous"
+git archive "$previous_commit" crds helm operator trainer-image | tar -x -C "$out/previous"
+container=$(buildah from --pull-never "finetune-operator:$version")
+buildah add --quiet "$container" "$out/previous" /previous >/dev/null
+buildah config --env PYTHONPATH=/previous/crds:/previous/operator "$container"
+buildah commit --quiet --rm "$container" "finetune-operator:$previous_version" >/dev/null
+save finetune-operator-previous "finetune-operator:$previous_version"

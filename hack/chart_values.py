@@ -7,7 +7,7 @@ from pydantic import Field
 from finetune_api.base import DnsLabel, DnsName, JsonObject, Model
 from finetune_api.pod_template import Image
 from finetune_api.runtime import RuntimeSpec
-from finetune_operator.planner.policy import Policy
+from finetune_operator.policy.allow import Policy
 
 Digest = Annotated[str, Field(pattern=r"^sha256:[0-9a-f]{64}$")]
 Port = Annotated[int, Field(ge=1, le=65535)]

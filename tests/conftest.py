@@ -10,3 +10,10 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def tiny():
     return tiny_model.folder()
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    from shrunk_models import small_bert
+
+    return small_bert(tmp_path_factory.mktemp("small"))

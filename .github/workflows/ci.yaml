@@ -26,6 +26,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0  # the upgrade test starts from the previous release
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
@@ -44,7 +45,7 @@ jobs:
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
         run: |
           export PATH=$PATH:$CONDA/condabin
-          make test
+          .ci/run
           make dist REGISTRY="ghcr.io/${GITHUB_REPOSITORY_OWNER,,}"
       - uses: actions/upload-artifact@v4
         with:

@@ -76,7 +76,7 @@ class JobSpec(Model):
     service_account_name: DnsName | None = None
     """The pods' service account. Unless it is `default`, the runtime or the chart must allow it."""
     volumes: Annotated[list[Volume], Field(max_length=32), KEYED_BY_NAME, NAMES_DIFFER] | None = None
-    """Claims to mount on every node."""
+    """PVCs to mount on every node."""
     output: Location | None = None
     """A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one."""
     if_output_exists: IfOutputExists | None = None
@@ -88,7 +88,7 @@ class JobSpec(Model):
     queue: Annotated[DnsName, Field(max_length=63)] | None = None
     """A Kueue LocalQueue in the job's namespace. Each attempt waits there until there is quota for all its nodes."""
     suspend: bool | None = None
-    """True saves a checkpoint and frees the pods, and false or unset goes on from there."""
+    """True saves a checkpoint and frees the pods, and false or unset resumes from there."""
     run_id: Annotated[str, Field(max_length=253)] | None = None
     """Any text. Changing it starts the job again, also a finished one."""
     backoff_limit: Annotated[int, Field(ge=0, le=1000)] = 3
@@ -133,6 +133,12 @@ class JobSpec(Model):
         _changes_with_run_id("output"),
         _changes_with_run_id("volumes"),
     )
+
+    @property
+    def lacks_output(self) -> bool:
+        """Whether the job would train a model and then throw it away, without having asked for that."""
+        trains = self.recipe is not None and not self.recipe.training.only_evaluates
+        return trains and not (self.output or self.discard_output)
 
 
 class FineTuneJob(Model):

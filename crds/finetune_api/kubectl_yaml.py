@@ -1,6 +1,5 @@
 """Reads YAML as kubectl does, within limits, and writes YAML that kubectl reads back unchanged."""
 
-import codecs
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -85,26 +84,21 @@ def _as_sent(value: Any) -> Any:
     return value
 
 
-def _decode(content: bytes) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InvalidYaml(f"line {line}: the text is not UTF-8; save the file as UTF-8") from None
-
-
 def parse_documents(content: bytes) -> list[Any]:
     if len(content) > MAX_BYTES:
         raise InvalidYaml(f"is larger than {MAX_BYTES // 2**20} MiB")
-    text = _decode(content)
     try:
-        return [_as_sent(document) for document in yaml.load_all(text, _Loader) if document is not None]
+        return [_as_sent(document) for document in yaml.load_all(content, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
         hint = "; indent with spaces, not tabs" if "'\\t'" in (error.problem or "") else ""
         raise InvalidYaml(f"{where}{error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        if error.encoding == "unicode":  # it decodes, but has a control character
+            raise InvalidYaml(f"is not YAML: {error.reason}, such as #x{error.character:02x}") from None
+        line = content.count(b"\n", 0, error.position) + 1
+        raise InvalidYaml(f"line {line}: the text is not UTF-8; save the file as UTF-8") from None
     except InvalidYaml:
         raise
     except (yaml.YAMLError, ValueError, KeyError) as error:

@@ -64,8 +64,6 @@ class Message(Record):
 class Assignment(Record):
     """From the operator to every node, in an environment variable."""
 
-    version: Literal[1, 2] = 1
-    """2 where the output is a bucket, which an image that knows only 1 would take for a folder in the pod."""
     recipe: JsonObject | None = None
     script_parts: int | None = None
     """In place of a recipe: the number of variables that the script is cut into."""

@@ -16,7 +16,7 @@ from hack.cluster import cgroups, control_plane, network, nodes, sandbox, storag
 
 def _outside(node_count: int) -> int:
     if sys.platform != "linux":
-        sys.exit("The test cluster needs Linux. `make lint test-unit` runs everything else.")
+        sys.exit("The test cluster needs Linux. `make test` runs without it.")
     if node_count and os.geteuid():
         sys.exit("A test cluster with nodes needs root.")
     for place in (Path.cwd(), Path(tempfile.gettempdir())) if node_count else ():

@@ -1,1 +1,1 @@
-"""The operator: a pure planner, and the kopf shell that carries out its plans. Nothing here is public."""
+"""The operator: a pure planner, and the kopf controller that carries out its plans. Nothing here is public."""

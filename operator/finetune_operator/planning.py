@@ -1,15 +1,16 @@
 """What the client takes from the operator: the planner, to render a job's pods and to run them as local processes."""
 
-from finetune_operator.planner import reasons, transitions
-from finetune_operator.planner.blueprint import resolve_pod_spec
-from finetune_operator.planner.naming import node_name
-from finetune_operator.planner.objects import build_pod, build_pod_group, build_service
+from finetune_operator.planner import reasons
+from finetune_operator.planner import status as transitions
 from finetune_operator.planner.observation import Exit, Observation, Pod, Report
 from finetune_operator.planner.plan import plan
-from finetune_operator.planner.policy import Policy
+from finetune_operator.planner.pod_spec import check_has_output, resolve_pod_spec
 from finetune_operator.planner.reasons import Blocked
-from finetune_operator.planner.template import job_template, trainer_of
-from finetune_operator.planner.volumes import mount_of
+from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
+from finetune_operator.pods.naming import node_name
+from finetune_operator.pods.template import job_template, trainer_of
+from finetune_operator.pods.volumes import mount_of
+from finetune_operator.policy.allow import Policy
 
 __all__ = [
     "Blocked",
@@ -21,6 +22,7 @@ __all__ = [
     "build_pod",
     "build_pod_group",
     "build_service",
+    "check_has_output",
     "job_template",
     "mount_of",
     "node_name",

@@ -16,7 +16,7 @@ from finetune_api.messages import VALUE_LINE_PREFIX, IfOutputExists
 from finetune_api.recipe import Recipe
 from finetune_api.status import Phase
 from finetune_api.tracking import Tracking
-from finetune_client import inference, job_arguments, model_download, watch
+from finetune_client import job_arguments, models, watch
 from finetune_client.backends.base import Backend
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
@@ -49,6 +49,8 @@ class _TrainOptions(TypedDict, total=False):
 
 
 class Client:
+    """Starts, follows and manages fine-tuning jobs, on a Kubernetes cluster or on this machine."""
+
     def __init__(
         self,
         backend: Literal["kubernetes", "local"] = "kubernetes",
@@ -62,7 +64,7 @@ class Client:
         """Runs jobs on a cluster, or with `backend="local"` as processes that end with this one.
 
         `namespace`, `context` and `kubeconfig` are kubectl's. `volumes` gives a folder for each volume's name, and
-        `runtimes` adds to the bundled ones. Each backend passes over the arguments that are for the other.
+        `runtimes` adds to the bundled ones. Each backend ignores the arguments that are for the other.
         """
         self._backend: Backend
         if backend == "kubernetes":
@@ -143,7 +145,7 @@ class Client:
         return self.submit(job)
 
     def submit(self, job: Fields | FineTuneJob) -> str:
-        """Starts a whole FineTuneJob, as a job file has it, and returns its name."""
+        """Starts a complete FineTuneJob, as a job file has it, and returns its name."""
         valid = job_arguments.checked(job)
         self._backend.create(valid)
         return valid.metadata.name
@@ -160,22 +162,22 @@ class Client:
         job = self.get_job(self.train(func, **options))
         logged_value = None
         node = None if job.num_nodes <= MAX_FOLLOWED_NODES else 0
-        with Display() as display, contextlib.closing(watch.story(self._backend, job, node, timeout)) as story:
+        with Display() as display, contextlib.closing(watch.follow(self._backend, job, node, timeout)) as updates:
             try:
-                for news in story:
-                    if isinstance(news, LogLine) and news.is_value:
-                        logged_value = news.text.removeprefix(VALUE_LINE_PREFIX)
+                for update in updates:
+                    if isinstance(update, LogLine) and update.is_value:
+                        logged_value = update.text.removeprefix(VALUE_LINE_PREFIX)
                         continue
-                    display.tell(news)
-                    if isinstance(news, Job):
-                        job = news
+                    display.show(update)
+                    if isinstance(update, Job):
+                        job = update
             except (KeyboardInterrupt, WaitTimedOut):
-                self._abandon(job.name, display)
+                self._suspend_after_interrupt(job.name, display)
                 raise
         watch.has_reached(job, {"Complete"})
         return _value_of(job, logged_value)
 
-    def _abandon(self, name: str, display: Display) -> None:
+    def _suspend_after_interrupt(self, name: str, display: Display) -> None:
         try:
             self._backend.set_suspended(name, True)
         except ClientError as error:
@@ -206,16 +208,16 @@ class Client:
         states = watch.states(self._backend, self.get_job(name), polling_interval, timeout)
         with Display() as display:
             while True:
-                news = next(states)
-                if isinstance(news, Job) and watch.has_reached(news, wanted):
-                    return news
-                if news:
-                    display.tell(news)
+                update = next(states)
+                if isinstance(update, Job) and watch.has_reached(update, wanted):
+                    return update
+                if update:
+                    display.show(update)
 
     def get_job_logs(self, name: str, step: str | int | None = None, follow: bool = False) -> Iterator[str]:
         """The lines of one node, such as `"node-0"` or 0, or of all. Each begins with its node: `[node-0] `.
 
-        With `follow` they go on, through restarts and suspensions, until the job has finished.
+        With `follow` they continue, through restarts and suspensions, until the job has finished.
         """
         job = self.get_job(name)
         node = _node_number(step, job)
@@ -226,12 +228,12 @@ class Client:
 
     def _followed(self, job: Job, node: int | None) -> Iterator[LogLine]:
         display = Display()
-        with contextlib.closing(watch.story(self._backend, job, node)) as story:
-            for news in story:
-                if isinstance(news, LogLine):
-                    yield news
-                elif not (isinstance(news, Job) and news.reason in (None, "Starting", "Training", "Succeeded")):
-                    display.tell(news)  # why the log has gone quiet
+        with contextlib.closing(watch.follow(self._backend, job, node)) as updates:
+            for update in updates:
+                if isinstance(update, LogLine):
+                    yield update
+                elif not (isinstance(update, Job) and update.reason in (None, "Starting", "Training", "Succeeded")):
+                    display.show(update)  # why the log has gone quiet
 
     def suspend(self, name: str) -> None:
         """Has the job save its work and free its nodes. Wait for the status `Suspended` to know that it has."""
@@ -255,13 +257,13 @@ class Client:
         Unless it is given, the folder is `./NAME-model`, or `./model` for a URL.
         """
         job = None if is_bucket_url(name) else self.get_job(name)
-        location = model_download.model_location(job) if job else name
+        location = models.model_location(job) if job else name
         folder = Path(destination or (f"{name}-model" if job else "model")).expanduser().absolute()
-        with model_download.drafted(folder) as draft:
+        with models.drafted(folder) as draft:
             if job and not is_bucket_url(location):
                 self._backend.copy_folder(job, location, draft)
             else:
-                model_download.from_bucket(location, draft)
+                models.from_bucket(location, draft)
         return folder
 
     @staticmethod
@@ -275,10 +277,10 @@ class Client:
         trust_remote_code: bool = False,
     ) -> JsonObject:
         """Asks the model in a folder or at a bucket URL, here. Returns what `finetune predict --json` prints."""
-        inputs = inference.inputs_by_role(question, context, text, text_pair)
+        inputs = models.inputs_by_role(question, context, text, text_pair)
         if not inputs:
             raise Unusable("Give text, or question and context.")
-        with inference.opened(os.fspath(model), trust_remote_code=trust_remote_code) as predictor:
+        with models.opened(os.fspath(model), trust_remote_code=trust_remote_code) as predictor:
             return predictor.for_inputs(inputs)
 
 

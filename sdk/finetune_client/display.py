@@ -11,24 +11,23 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from finetune_api.status import JobStatus
 from finetune_client.summaries import duration
-from finetune_client.types import Job, LogLine
-from finetune_client.watch import News
+from finetune_client.types import Job, JobUpdate, LogLine
 
 
 @dataclass(frozen=True)
-class Gauge:
+class BarState:
     label: str
     done: int = 0
     total: int | None = None
     detail: str = ""
 
 
-def gauge_of(status: JobStatus, *, is_script: bool) -> Gauge:
+def bar_state_of(status: JobStatus, *, is_script: bool) -> BarState:
     progress = status.progress
     if status.phase != "Running":
-        return Gauge(status.phase)
+        return BarState(status.phase)
     if progress is None:
-        return Gauge("Running" if is_script else "Preparing")  # a script need never report a step
+        return BarState("Running" if is_script else "Preparing")  # a script need never report a step
     total = progress.total_steps or None
     parts = [f"step {progress.step}/{total}" if total else f"step {progress.step}"]
     if progress.loss is not None:
@@ -36,7 +35,7 @@ def gauge_of(status: JobStatus, *, is_script: bool) -> Gauge:
     if progress.eta_seconds is not None:
         parts.append(f"{duration(progress.eta_seconds)} left")
     label = "Finishing" if total and progress.step >= total else "Training"
-    return Gauge(label, progress.step, total, "  ".join(parts))
+    return BarState(label, progress.step, total, "  ".join(parts))
 
 
 class Display:
@@ -61,18 +60,18 @@ class Display:
         self.line(str(line))
 
     def update(self, status: JobStatus) -> None:
-        self._screen.show(gauge_of(status, is_script=self._is_script))
+        self._screen.show(bar_state_of(status, is_script=self._is_script))
 
-    def tell(self, news: News) -> None:
-        match news:
+    def show(self, update: JobUpdate) -> None:
+        match update:
             case LogLine():
-                self.log(news)
+                self.log(update)
             case Job():
-                self._screen.show(gauge_of(news.stored_status, is_script="script" in news.resource["spec"]))
-                if news.is_current or not news.reason:
-                    self.say_once(f"{news.name}: {news.message}")
+                self._screen.show(bar_state_of(update.stored_status, is_script="script" in update.resource["spec"]))
+                if update.is_current or not update.reason:
+                    self.say_once(f"{update.name}: {update.message}")
             case _:
-                self.say_once(f"{news} Trying again.")
+                self.say_once(f"{update} Trying again.")
 
     def say_once(self, message: str) -> None:
         if message != self._last_message:
@@ -110,9 +109,9 @@ class _Terminal:
     def line(self, text: str) -> None:
         self._console.print(text)
 
-    def show(self, gauge: Gauge) -> None:
+    def show(self, state: BarState) -> None:
         self._bar.update(
-            self._task, description=gauge.label, completed=gauge.done, total=gauge.total, detail=gauge.detail
+            self._task, description=state.label, completed=state.done, total=state.total, detail=state.detail
         )
 
 
@@ -121,7 +120,7 @@ class _Notebook:
 
     def __init__(self) -> None:
         self._output: Any = None
-        self._shown: Gauge | None = None
+        self._shown: BarState | None = None
 
     def open(self) -> None:
         self._output = sys.modules["IPython"].display.display({"text/plain": ""}, raw=True, display_id=True)
@@ -133,9 +132,9 @@ class _Notebook:
     def line(self, text: str) -> None:
         print(text)  # a notebook paints stderr as an error
 
-    def show(self, gauge: Gauge) -> None:
-        if self._output and gauge != self._shown:
-            amount = f' value="{gauge.done}" max="{gauge.total}"' if gauge.total else ""
-            markup = f"{gauge.label} <progress{amount}></progress> {html.escape(gauge.detail)}"
-            self._output.update({"text/plain": f"{gauge.label} {gauge.detail}", "text/html": markup}, raw=True)
-        self._shown = gauge
+    def show(self, state: BarState) -> None:
+        if self._output and state != self._shown:
+            amount = f' value="{state.done}" max="{state.total}"' if state.total else ""
+            markup = f"{state.label} <progress{amount}></progress> {html.escape(state.detail)}"
+            self._output.update({"text/plain": f"{state.label} {state.detail}", "text/html": markup}, raw=True)
+        self._shown = state

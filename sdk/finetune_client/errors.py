@@ -1,5 +1,6 @@
 """What the client raises. The command prints each without a traceback, and exits with its code."""
 
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
@@ -15,7 +16,7 @@ class ClientError(click.ClickException):
 
 
 class JobFailed(ClientError, RuntimeError):
-    """The job ended otherwise than was waited for."""
+    """The job ended in a state other than the one that was waited for."""
 
     def __init__(self, message: str, job: "Job") -> None:
         super().__init__(message)
@@ -50,3 +51,9 @@ class JobNotFound(ClientError, RuntimeError):
 
 class WaitTimedOut(ClientError, TimeoutError):
     exit_code = 5
+
+
+def require_trainer(user: str) -> None:
+    """Names the missing extra, before an import would fail."""
+    if not all(map(find_spec, ("torch", "transformers", "pyarrow", "matplotlib", "sklearn", "xopen"))):
+        raise Unusable(f"{user} needs torch. Install this package with its [trainer] extra.")

@@ -9,6 +9,7 @@ from finetune_api.log_record import readable
 from finetune_api.messages import VALUE_LINE_PREFIX
 from finetune_api.runtime import Launcher
 from finetune_api.status import FINISHED_PHASES, JobStatus, NodePhase, Phase, Progress, Result
+from finetune_client.errors import ClusterError
 from finetune_operator.planning import node_name
 
 
@@ -113,3 +114,7 @@ class LogLine:
 
     def __str__(self) -> str:
         return f"[{node_name(self.node)}] {readable(self.text)}"
+
+
+JobUpdate = Job | LogLine | ClusterError
+"""What following a job yields. An error is one that is being retried."""

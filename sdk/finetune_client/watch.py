@@ -6,17 +6,17 @@ from collections.abc import Collection, Generator
 
 from finetune_client.backends.base import Backend
 from finetune_client.errors import JobFailed, JobNotFound, Unreachable, WaitTimedOut
-from finetune_client.types import Job, LogLine
+from finetune_client.types import Job, JobUpdate
 from finetune_operator.planning import reasons
 
 OUTAGE_SECONDS = 300
 _TICK_SECONDS = 0.1
 
-News = Job | LogLine | Unreachable
 
-
-def states(backend: Backend, job: Job, interval: float, timeout: float | None) -> Generator[News | None, None, None]:
-    """Yields the job at each interval, and None for each tick between. Outlasts an outage of the API server."""
+def states(
+    backend: Backend, job: Job, interval: float, timeout: float | None
+) -> Generator[JobUpdate | None, None, None]:
+    """Yields the job at each interval, and None for each tick between. Survives an outage of the API server."""
     began = asked = answered = time.monotonic()
     yield job
     while True:
@@ -40,18 +40,20 @@ def states(backend: Backend, job: Job, interval: float, timeout: float | None) -
             raise WaitTimedOut(f"{job.name} is still {job.status} after {timeout:g} s. {job.message}")
 
 
-def story(backend: Backend, job: Job, node: int | None, timeout: float | None = None) -> Generator[News, None, None]:
+def follow(
+    backend: Backend, job: Job, node: int | None, timeout: float | None = None
+) -> Generator[JobUpdate, None, None]:
     """Yields the states and the log together. The last item is the finished job."""
     with contextlib.closing(backend.follow_log(job, node)) as feed:
         try:
-            for news in states(backend, job, 1, timeout):
+            for update in states(backend, job, 1, timeout):
                 yield from feed.new_lines()
-                if isinstance(news, Job) and news.finished:
+                if isinstance(update, Job) and update.finished:
                     yield from feed.last_lines()
-                    yield news
+                    yield update
                     return
-                if news:
-                    yield news
+                if update:
+                    yield update
         except JobNotFound:
             yield from feed.new_lines()
             raise

@@ -33,7 +33,7 @@ def test_all_nodes_restart_up_to_the_limit(space, operator):
 
 def test_an_eviction_is_free(space):
     space.evict(start(space, backoffLimit=0)[0])
-    assert "node-0 was taken away: Eviction API" in space.await_reason("Disrupted")["attempts"][0]["message"]
+    assert "node-0 was evicted or preempted: Eviction API" in space.await_reason("Disrupted")["attempts"][0]["message"]
     release(space, attempt=1)
     space.await_pods(2, attempt=2)
     assert space.get("ftj", "job")["status"]["failures"] == 0

@@ -38,7 +38,9 @@ def group_of(pods):
 
 def test_a_queued_job_is_suspended_resized_admitted_preempted_and_deleted(space):
     client = Client(namespace=space.name, kubeconfig=kubeconfig())
-    client.train(recipe=document()["spec"]["recipe"], name="job", queue="team", spec={"backoffLimit": 0})
+    client.train(
+        recipe=document()["spec"]["recipe"], name="job", queue="team", discard_output=True, spec={"backoffLimit": 0}
+    )
     assert "cannot join the queue team" in cause(space.await_reason("QueueUnavailable"))
     (gated,) = take(space, 1, attempt=1)
     assert gated["status"]["conditions"][0]["reason"] == "SchedulingGated"
@@ -57,7 +59,7 @@ def test_a_queued_job_is_suspended_resized_admitted_preempted_and_deleted(space)
 
     target = {"type": "TerminationTarget", "status": "True", "message": "Preempted to accommodate a workload"}
     space.patch("pod", name_of(saves), {"status": {"conditions": [target]}}, "--subresource=status")
-    assert "node-0 was taken away: Preempted to accommodate" in cause(space.await_reason("Disrupted"))
+    assert "node-0 was evicted or preempted: Preempted to accommodate" in cause(space.await_reason("Disrupted"))
     space.set_trainer(saves, STOPPED)
     assert not space.pods(attempt=3), "a pod of the old attempt still runs"
     space.kubectl("delete", "pod", name_of(hangs), "--force", "--wait=false")

@@ -10,13 +10,13 @@ from kubernetes.aio.config import new_client_from_config
 
 from finetune_api import FineTuneJob, pod_template
 from finetune_api.validation import parse
-from finetune_operator.planner.blueprint import resolve_pod_spec
-from finetune_operator.planner.naming import pod_name, service_name
-from finetune_operator.planner.objects import build_pod, build_service
-from finetune_operator.planner.policy import Policy
-from finetune_operator.shell.api import Api, ApiError
-from finetune_operator.shell.cluster import Cluster
-from finetune_operator.shell.pods import read_pod
+from finetune_operator.controller.cluster import Cluster
+from finetune_operator.controller.readers import read_pod
+from finetune_operator.kube.client import Api, ApiError
+from finetune_operator.planner.pod_spec import resolve_pod_spec
+from finetune_operator.pods.manifests import build_pod, build_service
+from finetune_operator.pods.naming import pod_name, service_name
+from finetune_operator.policy.allow import Policy
 from jobs import ROOT, document, job, pod_spec, runtime, script
 from kube import RELEASE, SYSTEM, Namespace, kubeconfig, restricted_namespace
 from pod_cases import (
@@ -272,7 +272,7 @@ def test_what_takes_a_name_between_the_read_and_the_write_is_left_alone(space):
 
     async def act(api, pod, service_uid):
         cluster = Cluster(api)
-        for action in (cluster.stop_pod, cluster.delete_pod, cluster.abandon_pod):
+        for action in (cluster.stop_pod, cluster.delete_pod, cluster.force_delete_pod):
             await action(owner, read_pod(pod))
         await cluster.touch_service(owner, service_uid, "1")
         await cluster.delete_service(owner, service_uid)

@@ -14,6 +14,8 @@ from finetune_operator.planner.observation import Report
 from jobs import DATA_VOLUME, ODD_TEXT, ROOT, runtime
 from simulation import Simulation
 
+pytestmark = pytest.mark.integration
+
 
 def stored(simulation):
     job = simulation.job

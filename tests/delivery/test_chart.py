@@ -2,17 +2,18 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from finetune_api import names
 from finetune_api.kubectl_yaml import parse_documents
 from finetune_api.validation import parse
-from finetune_operator.planner.gangs import DIALECTS
-from finetune_operator.shell.config import Config
+from finetune_operator.controller.config import Config
+from finetune_operator.pods.scheduling import DIALECTS
 from jobs import trainer
 from kube import CHART, EVERY_OPTION, RELEASE
+
+pytestmark = pytest.mark.integration
 
 HELMS = ["helm3", "helm"]
 DIGEST = "sha256:" + "0123456789abcdef" * 4
@@ -100,11 +101,7 @@ def test_a_release_name_that_no_service_can_have_is_refused():
     assert "must start with a letter and have no dot" in done.stderr
 
 
-def test_the_values_of_the_first_chart_still_mean_the_defaults():
-    assert render(f"--values={Path(__file__).with_name('values-of-0.1.0.yaml')}") == render()
-
-
-def test_the_values_of_the_first_chart_still_take_effect():
+def test_values_reach_the_config_and_the_deployment():
     placement = {"nodeSelector": {"pool": "system"}, "tolerations": [{"key": "system", "operator": "Exists"}]}
     allow = dict.fromkeys(["hostPaths", "hostNamespaces", "privileges", "root"], True)
     allow |= {"capabilities": ["IPC_LOCK"], "serviceAccounts": ["*"]}

@@ -7,10 +7,11 @@ import pytest
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.kubectl_yaml import parse_documents
+from finetune_api.tasks import TASKS
 from finetune_api.validation import parse
 from finetune_operator.planner import reasons
 from finetune_trainer.data.columns import normalised
-from finetune_trainer.tasks import TASKS
+from finetune_trainer.tasks import task_type
 from jobs import ROOT
 from kube import CHART
 from manual import OBJECTS, PAGES, VALUES
@@ -24,6 +25,7 @@ def test_jobs_and_runtimes_are_valid(page, written):
 
 
 @pytest.mark.parametrize(("page", "values"), VALUES, ids=[page for page, _ in VALUES])
+@pytest.mark.integration
 def test_values_fit_the_chart(page, values):
     done = subprocess.run(["helm", "template", CHART, "--values=-"], input=values, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -48,7 +50,7 @@ def test_every_reason_is_explained():
 @pytest.mark.parametrize("task", TASKS)
 def test_the_usual_column_names_are_listed(task):
     page = normalised((ROOT / "docs/data.md").read_text())
-    for column in TASKS[task].reader.columns:
+    for column in task_type(task).reader.columns:
         assert normalised(f"| {','.join(column.usual_names)} |") in page
 
 

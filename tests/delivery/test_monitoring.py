@@ -5,14 +5,16 @@ import re
 from dataclasses import dataclass
 
 import pytest
-from finetune_trainer.launcher.metrics import Gauges
-from prometheus_client import REGISTRY
+from prometheus_client import REGISTRY, generate_latest
 
+import finetune_operator.__main__  # noqa: F401  # which fills the registry
 from finetune_api.status import Progress
-from finetune_operator.shell import metrics  # noqa: F401  # which fills the registry
-from finetune_trainer.runtime.channel import Mailbox
+from finetune_trainer.launcher.status_server import NodeCollector
+from finetune_trainer.runtime.channel import WorkerChannel
 from jobs import ROOT
 from prometheus import alerts_of, promtool, render
+
+pytestmark = pytest.mark.integration
 
 PAGE = (ROOT / "docs/monitoring.md").read_text()
 OPERATOR = 'namespace="finetune-system", job="finetune-operator"'
@@ -175,11 +177,10 @@ def test_an_unknown_alert_cannot_be_disabled():
 
 
 def test_the_page_has_every_metric_and_alert_and_no_others(objects, tmp_path):
-    mailbox = Mailbox(tmp_path)
+    channel = WorkerChannel(tmp_path)
     numbers = {name: 1 for name in Progress.model_fields if name != "summary"}
-    mailbox.send_progress(Progress.model_construct(**numbers))
-    mailbox.post_token_rate(1)
-    of_trainer = Gauges(mailbox, 1, has_output=True).exposition()
+    channel.send_progress(Progress(**numbers), tokens_per_second=1)
+    of_trainer = generate_latest(NodeCollector(channel, 1, has_output=True)).decode()
     ours = [family for family in REGISTRY.collect() if family.name.startswith("finetune_")]
     served = {family.name + "_total" * (family.type == "counter") for family in ours}
     served |= set(re.findall(r"^finetune_\w+", of_trainer, re.MULTILINE))

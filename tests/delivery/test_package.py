@@ -29,6 +29,7 @@ def dist(tmp_path_factory):
     return folder
 
 
+@pytest.mark.integration
 def test_the_base_install_is_light_and_with_the_trainer_it_trains(dist, tmp_path, tiny):
     venv.create(tmp_path / "venv")
     python, command = tmp_path / "venv/bin/python", tmp_path / "venv/bin/finetune"
@@ -62,6 +63,7 @@ def test_there_is_one_version():
     assert tags | {chart["version"], chart["appVersion"]} == {VERSION}
 
 
+@pytest.mark.integration
 def test_a_release_has_that_version_and_its_registry_throughout(dist):
     chart, manifest = (f"finetune-operator-{VERSION}.{ending}" for ending in ("tgz", "yaml"))
     files = [chart, manifest, WHEEL, f"finetune_operator-{VERSION}.tar.gz"]
@@ -86,5 +88,6 @@ def test_a_registry_that_is_none_is_refused(tmp_path):
     assert (done.returncode, "should look like registry.example.com/ml" in done.stderr) == (2, True)
 
 
+@pytest.mark.integration
 def test_actionlint_passes_the_workflow():
     subprocess.run(["actionlint", ROOT / ".github/workflows/ci.yaml"], check=True)

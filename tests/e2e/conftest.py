@@ -6,11 +6,6 @@ from kube import RELEASE, SYSTEM, check_operator_pods, helm, install_pods, restr
 from workbench import Workbench
 
 
-def pytest_collection_modifyitems(items):
-    # Chaos starts six sets of ranks in one test. On a slow machine that outlasts its time while other lanes run.
-    items.sort(key=lambda item: item.path.name == "test_chaos.py")
-
-
 @pytest.fixture(scope="session")
 def _chart():
     # Creating the namespace fails on a cluster that has the operator already, before anything is changed.

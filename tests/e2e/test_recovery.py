@@ -38,7 +38,7 @@ def test_an_eviction_a_suspend_and_a_resize_lose_no_finished_step(bench):
     assert (bench.status()["failures"], len(bench.pods(3))) == (0, 1)
     shown = r"Step \d+ of 1000000, about .+ left, after 2 restarts\."
     eventually(lambda: re.fullmatch(shown, health(bench).message))
-    bench.await_described("The pod of node-1 was taken away: Eviction API")
+    bench.await_described("The pod of node-1 was evicted or preempted: Eviction API")
 
     bench.patch("ftj", "job", {"spec": {"activeDeadlineSeconds": 1}})
     bench.await_described("DeadlineExceeded", "has run for its activeDeadlineSeconds of 1")

@@ -1,29 +1,33 @@
-"""A job that trains while its operator is upgraded, removed and installed again."""
+"""A job that trains with the previous release, while its operator is upgraded, removed and installed again."""
 
 import re
 
-from jobs import reviews
+import pytest
+
+from jobs import ROOT, reviews
 from kube import (
     CHART,
     RELEASE,
     SYSTEM,
     Namespace,
-    chart_with_short_name,
     check_operator_pods,
     helm,
     install_pods,
-    short_names,
 )
 from waiting import eventually
 from workbench import JOB_SECONDS
 
+pytestmark = pytest.mark.throwaway
+
+# hack/build-images.sh unpacks it from git, and builds its operator image.
+PREVIOUS = ROOT / ".work/images/previous"
 STEPS = 10
 GATE = "/data/test/allowed"
 # As sitecustomize.py, it lets step 7 begin once there is a file GATE-7. Quicker steps would not each be reported.
 WAIT_AT_THE_GATE = f"""\
 import itertools, os, time
 if os.environ.get("TORCHELASTIC_RUN_ID"):
-    from finetune_trainer.training import train_step as learner
+    from finetune_trainer.training import learner
     share_out, steps = learner.share_out, itertools.count(1)
     def when_allowed(*arguments):
         step = next(steps)
@@ -35,7 +39,7 @@ if os.environ.get("TORCHELASTIC_RUN_ID"):
 """
 
 
-def test_a_job_trains_through_an_upgrade_an_uninstall_and_a_new_install(bench, tmp_path):
+def test_a_job_trains_through_an_upgrade_an_uninstall_and_a_new_install(bench):
     system = Namespace(SYSTEM)
 
     def allow_steps(count):
@@ -47,23 +51,33 @@ def test_a_job_trains_through_an_upgrade_an_uninstall_and_a_new_install(bench, t
     def names(pods):
         return {pod["metadata"]["name"] for pod in pods}
 
+    def knows_if_output_exists():
+        return "ifOutputExists" in str(system.get("crd", "finetunejobs.finetune.dev")["spec"])
+
     def containers():
         return [(pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["containerID"]) for pod in bench.pods(1)]
 
     training = {"maxSteps": STEPS, "logEverySteps": 1}
-    env = [{"name": "PYTHONPATH", "value": "/data/test"}]
+    env = [{"name": "PYTHONPATH", "value": "/data/test:/data/test/crds:/data/test/trainer-image"}]
     job = bench.job(reviews(64), training=training, env=env, backoffLimit=0, terminationGracePeriodSeconds=1)
     bench.run("tee", "/data/test/sitecustomize.py", send=WAIT_AT_THE_GATE)
+    for folder in ("crds", "trainer-image"):
+        bench.kubectl("cp", PREVIOUS / folder, f"files:/data/test/{folder}")
+    current, image = names(system.pods()), system.get("ftr", "torch-cpu")["spec"]["image"]
+    install_pods("upgrade", PREVIOUS / CHART.relative_to(ROOT), f"runtimes.torch-cpu.image={image}")
+    eventually(lambda: not current & names(system.pods()))
+    assert not knows_if_output_exists()
     allow_steps(3)
     bench.apply(job)
     await_shown(3)
     created, first_containers, first_operators = bench.get("ftj", "job"), containers(), names(system.pods())
+    assert {pod["spec"]["containers"][0]["image"] for pod in system.pods()} == {"finetune-operator:0.3.0"}
     check_operator_pods()
 
     # The job's runtime changes too, so pods that were planned anew would differ.
-    install_pods("upgrade", chart_with_short_name(tmp_path, "next"), "runtimes.torch-cpu.image=next:1")
+    install_pods("upgrade", CHART, "runtimes.torch-cpu.image=next:1")
     eventually(lambda: not first_operators & names(system.pods()))
-    assert (short_names(), system.get("ftr", "torch-cpu")["spec"]["image"]) == (["ftj", "next"], "next:1")
+    assert (knows_if_output_exists(), system.get("ftr", "torch-cpu")["spec"]["image"]) == (True, "next:1")
     allow_steps(6)
     await_shown(6)
     check_operator_pods()

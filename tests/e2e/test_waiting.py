@@ -50,6 +50,6 @@ def test_a_job_that_fits_in_part_names_its_claim_and_lets_go_of_its_nodes(bench)
     )
 
     bench.await_described("The claim single is ReadWriteOnce")
-    bench.await_described("All nodes are released", "The next attempt waits 35 s")
+    bench.await_described("Deleting all pods", "The next attempt waits 35 s")
     eventually(lambda: not bench.pods(1))
     assert (bench.status()["phase"], bench.status()["failures"]) == ("Restarting", 0)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from finetune_api.messages import Fault, Outcome
-from finetune_operator.planner.gangs import kinds_in_use
 from finetune_operator.planner.observation import Exit, Observation, Problem
+from finetune_operator.planner.pending import pod_group_kinds
 from finetune_operator.planner.plan import plan
 from jobs import runtime
 from simulation import SUCCESS, Simulation
@@ -68,7 +68,7 @@ class AnyOrder(RuleBasedStateMachine):
     def reconcile(self, job_age=0, pods_age=0, calls=99):
         sim = self.sim
         job, pods = self.jobs[-1 - job_age :][0], self.pod_lists[-1 - pods_age :][0]
-        groups = [group for group in sim.groups.values() if group.kind in kinds_in_use(job.status)]
+        groups = [group for group in sim.groups.values() if group.kind in pod_group_kinds(job.status)]
         seen = Observation(job, sim.runtimes, [*pods.values()], sim.has_service, pod_groups=groups)
         decided = plan(seen, sim.policy, sim.now)
         self.placed |= {pod.attempt for pod in pods.values() if pod.scheduled}

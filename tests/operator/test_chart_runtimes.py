@@ -5,13 +5,12 @@ import json
 import pytest
 
 from finetune_api.validation import InvalidResource, parse
-from finetune_operator.shell.chart_runtimes import decide
-from finetune_operator.shell.config import Config, load_config
+from finetune_operator.controller.chart_runtimes import decide
+from finetune_operator.controller.config import Config, load_config
 from jobs import trainer
 
 OURS = {"annotations": {"finetune.dev/release": "default/finetune-operator"}}
-OF_THE_FIRST_OPERATOR = {"managedFields": [{"manager": "finetune-operator"}]}
-OF_ANOTHER_RELEASE = OF_THE_FIRST_OPERATOR | {"annotations": {"finetune.dev/release": "other/finetune-operator"}}
+OF_ANOTHER_RELEASE = {"annotations": {"finetune.dev/release": "other/finetune-operator"}}
 BY_HAND = {"managedFields": [{"manager": "kubectl"}]}
 WANTED, OFF = {"runtimeSpecs": {"own": {"image": "own:2"}}}, {"disabledRuntimes": ["own"]}
 
@@ -21,7 +20,6 @@ WANTED, OFF = {"runtimeSpecs": {"own": {"image": "own:2"}}}, {"disabledRuntimes"
     [
         (WANTED, None, 1, 0, None),
         (WANTED, OURS, 1, 0, None),
-        (WANTED, OF_THE_FIRST_OPERATOR, 1, 0, None),
         (WANTED, OF_ANOTHER_RELEASE, 0, 0, "this release did not write it"),
         (WANTED, BY_HAND, 0, 0, "this release did not write it"),
         (OFF, None, 0, 0, None),

@@ -1,6 +1,6 @@
+from finetune_operator.controller.events import MOST_WAITING, EventPoster
+from finetune_operator.kube.client import JobKey
 from finetune_operator.planner.actions import Event
-from finetune_operator.shell.cluster import JobKey
-from finetune_operator.shell.event_poster import MOST_WAITING, EventPoster
 
 
 def test_events_beyond_the_backlog_are_logged_and_hold_up_no_pass(caplog):

@@ -135,7 +135,7 @@ def test_waiting_in_vain_for_a_node_is_free_and_explained():
     sim.fail(0, "PeerLost")
     sim.step()
     assert (sim.state, sim.status.failures) == (("Restarting", "NodeNotStarted"), 0)
-    assert sim.status.attempts[0].message.endswith("node-1, which never started: Insufficient cpu.")
+    assert sim.status.attempts[0].message.endswith("node-1 was never scheduled: Insufficient cpu.")
 
 
 def disrupt_and_measure_the_wait(sim):

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from finetune_api.status import JobStatus, Progress
-from finetune_operator.planner.blueprint import spec_digest
 from finetune_operator.planner.observation import Claim, Problem, Report
-from jobs import pod_spec
+from finetune_operator.planner.pod_spec import spec_digest
+from jobs import pod_spec, script
 from simulation import RESULT, Simulation
 
 
@@ -64,10 +64,26 @@ def test_progress_comes_from_node_0_of_the_live_attempt():
 
 
 def test_no_output_is_warned_of_once():
-    sim = Simulation(changes={"spec.output": None}).run()
+    sim = Simulation(changes={"spec.output": None} | script(source="pass")).run()
     sim.pods.clear()
     sim.run()
     assert [event.type for event in sim.events if event.reason == "NoOutput"] == ["Warning"]
+
+
+def test_a_recipe_that_trains_waits_until_it_has_an_output_or_discards_it():
+    sim = Simulation(output=None)
+    sim.settle()
+    assert (sim.state, sim.pods) == (("Pending", "InvalidSpec"), {})
+    assert "spec.discardOutput: true" in sim.status.cause.message
+    sim.edit(discardOutput=True)
+    assert sim.run().state == ("Running", "Training")
+    assert Simulation(output=None, changes={"spec.recipe.training.epochs": 0}).run().state == ("Running", "Training")
+
+
+def test_setting_what_becomes_of_the_output_restarts_nothing():
+    sim = Simulation().run()
+    sim.edit(ifOutputExists="Overwrite", discardOutput=False)
+    assert (sim.run().state, sim.status.restarts) == (("Running", "Training"), 0)
 
 
 def test_a_finished_job_stays_finished_without_its_pods():

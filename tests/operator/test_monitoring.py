@@ -8,9 +8,10 @@ import pytest
 from prometheus_client import REGISTRY
 
 from finetune_api.status import JobStatus
-from finetune_operator.shell import logs, metrics
-from finetune_operator.shell.cluster import JobKey
-from finetune_operator.shell.work_queue import WorkQueue
+from finetune_operator.controller import metrics
+from finetune_operator.kube import client, logs
+from finetune_operator.kube.client import JobKey
+from finetune_operator.kube.work_queue import WorkQueue
 from simulation import Simulation
 
 
@@ -63,11 +64,11 @@ def test_a_job_waits_only_until_the_cause_is_mended(risen):
 
 def test_no_answer_of_the_server_adds_a_series(risen):
     for status in (None, 503, 418, 599):
-        metrics.count_api_error(status)
+        client.count_api_error(status)
     assert risen() == {("api_errors_total", code): count for code, count in {"none": 1, "503": 1, "other": 2}.items()}
 
 
-def test_a_pass_that_fails_is_counted_and_logged_with_its_job(risen, caplog):
+def test_a_reconcile_that_fails_is_counted_and_logged_with_its_job(risen, caplog):
     caplog.handler.setFormatter(logs.JsonFormatter())
 
     async def fail_once():
@@ -86,7 +87,8 @@ def test_a_pass_that_fails_is_counted_and_logged_with_its_job(risen, caplog):
     asyncio.run(fail_once())
     logging.getLogger("other").info("about\nno job")
     failure, other = map(json.loads, caplog.text.splitlines())
-    assert risen() == {("reconcile_errors_total",): 1}
+    counts = {key: rise for key, rise in risen().items() if not key[0].endswith(("_bucket", "_sum"))}
+    assert counts == {("reconcile_errors_total",): 1, ("reconcile_seconds_count",): 2}
     assert failure.items() >= {"level": "warning", "namespace": "team", "job": "squad"}.items()
     assert failure["exception"].endswith("KeyError: 'x'")
     assert other.keys() == {"time", "level", "logger", "message"}

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune_api.names import RESERVED_VARIABLES
-from finetune_operator.planner.naming import pod_name, service_name
+from finetune_operator.pods.naming import pod_name, service_name
 from jobs import DATA_VOLUME, job, pod_spec, trainer
 from simulation import Simulation
 

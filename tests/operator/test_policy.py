@@ -5,8 +5,8 @@ import pytest
 from finetune_api.kubectl_yaml import MAX_DEPTH
 from finetune_api.pod_template import InitContainer, PodMetadata, PodSpec
 from finetune_api.validation import InvalidResource
-from finetune_operator.planner.merge import merge
-from finetune_operator.planner.policy import Policy
+from finetune_operator.pods.merge import merge
+from finetune_operator.policy.allow import Policy
 from jobs import pod_spec, runtime, script, trainer
 from pod_cases import (
     APPARMOR,
@@ -201,7 +201,7 @@ WIDENED = {
         beside({"name": "side", "image": "mine"}),
         "unconfined in the container side",
     ),
-    "root by a new container": (ROOT_BUT_TRAINER, beside(MINE), "leave to run as root in the container mine"),
+    "root by a new container": (ROOT_BUT_TRAINER, beside(MINE), "permission to run as root in the container mine"),
     "root by a sidecar": (ROOT_BUT_TRAINER, beside(SIDECAR | {"image": "mine"}), "as root in the container side"),
     "seccomp by a new container": (
         merge(pod_spec(securityContext={"seccompProfile": UNCONFINED}), secured(seccompProfile=DEFAULT)),

@@ -10,11 +10,16 @@ import pytest
 
 from finetune_api.messages import ProgressReport
 from finetune_api.status import Progress
+from finetune_operator.controller import progress as progress_module
+from finetune_operator.controller.progress import (
+    POLLS_AT_ONCE,
+    POLLS_PER_NAMESPACE,
+    NoProgress,
+    ProgressPoller,
+    ask_for_progress,
+)
+from finetune_operator.kube.client import JobKey
 from finetune_operator.planner.observation import Pod
-from finetune_operator.shell import progress_request
-from finetune_operator.shell.cluster import JobKey
-from finetune_operator.shell.progress import POLLS_AT_ONCE, POLLS_PER_NAMESPACE, ProgressPoller
-from finetune_operator.shell.progress_request import NoProgress, ask_for_progress
 
 PROGRESS = Progress(step=1, total_steps=2, epoch=0.5)
 REPORT = ProgressReport(progress=PROGRESS).encode().encode()
@@ -27,7 +32,7 @@ JOB = JobKey("team", "job")
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     """So that a busy machine cannot turn one kind of answer into a slow one."""
-    monkeypatch.setattr(progress_request, "MAX_SECONDS", 60)
+    monkeypatch.setattr(progress_module, "MAX_SECONDS", 60)
 
 
 @contextlib.asynccontextmanager
@@ -94,7 +99,7 @@ def test_a_flood_is_cut_off(case):
 
 @pytest.mark.parametrize("parts", [(b"", b""), (OK, b"a"), (GOOD, b" ")], ids=["silence", "headers", "body"])
 def test_a_trickle_is_cut_off(parts, monkeypatch):
-    monkeypatch.setattr(progress_request, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr(progress_module, "MAX_SECONDS", 0.05)
     with pytest.raises(NoProgress, match=r"takes more than 0\.05 s"):
         ask(*parts, pause=0.01)
 

@@ -56,7 +56,7 @@ def test_a_group_that_a_quota_lets_in_only_in_part_gives_the_quota_back(runtimes
     sim.wait(1)
     assert len(sim.step().delete) == 2
     assert (sim.status.attempts[0].reason, sim.status.failures) == ("NodeNotStarted", 0)
-    assert "for want of node-2" in sim.status.attempts[0].message
+    assert "because node-2 was never scheduled" in sim.status.attempts[0].message
 
 
 def test_a_job_with_no_queue_and_no_gang_has_no_trace_of_either():
@@ -125,7 +125,7 @@ def test_an_edit_while_queued_makes_a_new_group_and_waits_for_no_finalizer(edit)
     sim.step()
     sim.pods = {name: replace(pod, is_removed=True) for name, pod in sim.pods.items()}
     decided = sim.step()
-    assert (len(decided.create), decided.abandon, len(groups_of_kueue(sim) - old)) == (sim.job.spec.nodes, [], 1)
+    assert (len(decided.create), decided.force_delete, len(groups_of_kueue(sim) - old)) == (sim.job.spec.nodes, [], 1)
 
 
 @pytest.mark.parametrize("edit", [{"backoffLimit": 9}, {"activeDeadlineSeconds": 9}, {"suspend": False}])

@@ -1,8 +1,8 @@
 import pytest
 
-from finetune_operator.planner.merge import merge
+from finetune_operator.controller.readers import read_pod
 from finetune_operator.planner.observation import Queued
-from finetune_operator.shell.pods import read_pod
+from finetune_operator.pods.merge import merge
 from simulation import Simulation
 
 RUNNING = {"running": {}}

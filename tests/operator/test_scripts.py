@@ -1,14 +1,12 @@
 """How the planner treats a user's own code."""
 
-import json
 from datetime import UTC, datetime
 
 import pytest
 
-from finetune_api.names import ASSIGNMENT_VARIABLE
 from finetune_api.status import Progress
 from finetune_operator.planner.observation import Report
-from finetune_operator.planner.template import trainer_of
+from finetune_operator.pods.template import trainer_of
 from jobs import runtime, script, trainer
 from simulation import Simulation
 
@@ -73,9 +71,3 @@ def test_a_bare_command_that_exits_with_0_when_its_pod_is_taken_away_is_not_comp
         simulation.end(node, 0)
     simulation.settle()
     assert (simulation.status.phase, simulation.status.attempts[0].reason) == ("Restarting", "Disrupted")
-
-
-@pytest.mark.parametrize(("output", "version"), [("s3://a/b", 2), (None, 1)])
-def test_only_an_output_in_a_bucket_needs_a_newer_image(output, version):
-    variables = {item["name"]: item["value"] for item in trainer_in(Simulation(output=output).run())["env"]}
-    assert json.loads(variables[ASSIGNMENT_VARIABLE])["version"] == version

@@ -14,10 +14,10 @@ from finetune_api import FineTuneJob
 from finetune_api.messages import Assignment, Outcome, ProgressReport
 from finetune_api.status import JobStatus
 from finetune_api.validation import parse
-from finetune_operator.planner.blueprint import spec_digest
-from finetune_operator.planner.naming import pod_name
 from finetune_operator.planner.observation import Pod
-from finetune_operator.planner.policy import Policy
+from finetune_operator.planner.pod_spec import spec_digest
+from finetune_operator.pods.naming import pod_name
+from finetune_operator.policy.allow import Policy
 from jobs import runtime
 from simulation import Simulation
 

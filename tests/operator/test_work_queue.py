@@ -1,6 +1,6 @@
 import asyncio
 
-from finetune_operator.shell.work_queue import WorkQueue
+from finetune_operator.kube.work_queue import WorkQueue
 
 
 def drive(keys, handle):

@@ -55,6 +55,10 @@ def test_run_refuses_what_cannot_start(write, documents, options, words):
     assert words in result.stderr
 
 
+def test_render_warns_of_a_recipe_whose_model_would_be_lost(write):
+    assert "would refuse this. spec.output is not set" in invoke("render", write(document(discardOutput=False))).stderr
+
+
 def test_render_prints_the_objects_and_keeps_text_as_text(write):
     texts = ["2e-5", "y", "no", "007", "", "a: b\n 語 #", "1_0", "null"]
     env = [{"name": f"V{number}", "value": text} for number, text in enumerate(texts)]
@@ -129,11 +133,11 @@ def test_a_tilde_is_the_home_folder_in_a_path_and_text_in_a_variable(write):
 @pytest.mark.parametrize(
     ("written", "has_default"),
     [
-        (document("tickets"), True),
+        (document("tickets", {"spec.discardOutput": None}), True),
         (document("tickets", discardOutput=False), True),
         (document(discardOutput=True), False),
-        (document(changes={"spec.recipe.training.epochs": 0, "spec.recipe.data.eval": "/data/eval.jsonl"}), False),
-        (document(changes=script(command=["true"])), False),
+        (document(changes={"spec.recipe.training.epochs": 0}, discardOutput=False), False),
+        (document(changes=script(command=["true"]), discardOutput=False), False),
     ],
     ids=["trains", "keeps", "discards", "only evaluates", "script"],
 )

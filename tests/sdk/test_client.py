@@ -165,6 +165,7 @@ def test_a_model_is_downloaded_whole_and_never_over_anything(client, tmp_path, m
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m-model", "o"]
 
 
+@pytest.mark.integration
 def test_a_model_in_a_bucket_is_downloaded_and_asked(client, tmp_path, tiny, monkeypatch):
     from bucket_files import upload_file
     from training import recipe_for, run_here
@@ -275,6 +276,7 @@ def test_waiting_shows_a_bar_on_a_terminal(tmp_path):
     assert run.returncode == 0
 
 
+@pytest.mark.integration
 def test_waiting_shows_a_bar_in_a_notebook(tmp_path):
     program = f"GATE = {str(tmp_path / 'gate')!r}{PRELUDE}client.wait_for_job_status(name, polling_interval=0.1)"
 

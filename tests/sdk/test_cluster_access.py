@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from finetune_client import Client, ClusterError
-from finetune_client.backends.kubernetes.claim_copy import unpack
-from finetune_client.backends.kubernetes.log_position import LogPosition
+from finetune_client.backends.kubernetes.logs import LogPosition
+from finetune_client.backends.kubernetes.pvc_copy import unpack
 from finetune_client.cli import main
 from jobs import document
 

@@ -16,6 +16,8 @@ from finetune_trainer.script import packages
 from jobs import ROOT, reviews, write_lines
 from waiting import eventually
 
+pytestmark = pytest.mark.integration
+
 EXAMPLE = ROOT / "examples/deepspeed"
 ROWS = reviews(100)
 

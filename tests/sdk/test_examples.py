@@ -1,13 +1,13 @@
 """The job files in examples/, on ten rows of data and with the large models shrunk."""
 
-import json
-
 import pytest
 import yaml
 
+from finetune_client.backends.local.adapt import adapt
+from finetune_client.job_file import read_job_file
 from jobs import ROOT, questions, reviews, write_lines
 from shrunk_models import FAMILIES, shrink
-from training import finetune, predictions
+from training import predictions, run_here
 
 UNANSWERABLE = {"id": "none", "question": "Who?", "context": "It rained.", "answers": []}
 EVALUATED = {"squad": 2, "squad2": 10, "imdb": 2, "imdb-tiny": 10, "cola": 10}
@@ -31,9 +31,7 @@ def test_an_example_runs(tmp_path, example):
     job.write_text(text)
     for file in filter(None, map(spec["recipe"]["data"].get, ("train", "eval"))):
         write_data(example.stem, tmp_path / file.removeprefix("/data/"))
-    run = finetune("run", job, "--json", *(f"--volume={volume['name']}={tmp_path}" for volume in spec["volumes"]))
-
-    assert run.returncode == 0, run.stderr
-    status = json.loads(run.stdout)["status"]
-    output = tmp_path / spec["output"].split("/", 2)[2]
-    assert (status["restarts"], len(predictions(output))) == (0, EVALUATED[example.stem])
+    with job.open("rb") as file:
+        local = adapt(read_job_file(file), {volume["name"]: tmp_path for volume in spec["volumes"]}).job.spec
+    run_here(tmp_path, local.recipe.as_written(), local.output)
+    assert len(predictions(tmp_path / spec["output"].split("/", 2)[2])) == EVALUATED[example.stem]

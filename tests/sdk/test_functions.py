@@ -11,7 +11,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from finetune_client.functions import Unportable, pack
-from finetune_trainer.runtime.channel import FOLDER_VARIABLE, WorkerChannel
+from finetune_trainer.runtime.channel import FOLDER_VARIABLE, ReturnValue, WorkerChannel
 
 AWKWARD = "'a' \"b\" ''' $(HOME) $$ `id` \\n {x} %s\nline\r\n\ttab \x00 \u2028 \ud800 日本語 Привет 🙂"
 # Python starts without site-packages, so the script must bring all that it needs. That leaves out the real
@@ -369,7 +369,7 @@ def test_the_value_reaches_the_job(tmp_path):
 
     (tmp_path / "main.py").write_text(pack(train, {"text": AWKWARD}).source, encoding="utf-8")
     subprocess.run([sys.executable, tmp_path / "main.py"], env={FOLDER_VARIABLE: tmp_path, "RANK": "0"}, check=True)
-    assert json.loads(WorkerChannel(tmp_path).value()) == {"text": AWKWARD}
+    assert json.loads(WorkerChannel(tmp_path).read(ReturnValue).as_json) == {"text": AWKWARD}
 
 
 def test_arguments_arrive_unchanged(run):

@@ -15,8 +15,8 @@ from click.testing import CliRunner
 
 from finetune_client.backends.local.adapt import adapt
 from finetune_client.cli.init import init
+from finetune_client.cli.render import render
 from finetune_client.job_file import read_job_file
-from finetune_client.render import render
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.suggest import sample
@@ -60,7 +60,8 @@ def job_for(*arguments):
     assert result.exit_code == 0, result.stderr
     with Path("job.yaml").open("rb") as file:
         job_file = read_job_file(file)
-    render(job_file, pytest.fail)
+    rendered = CliRunner().invoke(render, ["job.yaml"])
+    assert (rendered.exit_code, rendered.stderr) == (0, "")
     return adapt(job_file, {}).job, result.stderr
 
 

@@ -1,4 +1,4 @@
-"""`finetune run`, with real launchers, torchrun and ranks."""
+"""`finetune run`, with real launchers and ranks."""
 
 import contextlib
 import json
@@ -12,16 +12,17 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from injected_faults import slow_steps
 from jobs import DATA_VOLUME, ROOT, questions, reviews
 from local_runs import is_alive, job_file, started, workers
 from training import FINETUNE, finetune, predictions, recipe_for, run_here
 from waiting import eventually
 
 
-def test_two_nodes_of_two_processes_train_as_one_process_does(tmp_path, tiny):
+def test_two_nodes_of_two_processes_train_as_one_process_does(tmp_path, small):
     # 9 rows in batches of 7 leave two ranks without a row, and so do 3 evaluation examples.
     settings = {"epochs": 2, "globalBatchSize": 7, "dropout": 0, "learningRate": 1e-4, "precision": "fp32"}
-    recipe = recipe_for(tmp_path, tiny, questions(12), "question-answering", {"evalFraction": 0.25}, **settings)
+    recipe = recipe_for(tmp_path, small, questions(12), "question-answering", {"evalFraction": 0.25}, **settings)
     alone = run_here(tmp_path, recipe, "alone")
 
     recipe["data"]["train"] = "/data/train.jsonl"
@@ -45,8 +46,8 @@ def test_two_nodes_of_two_processes_train_as_one_process_does(tmp_path, tiny):
         assert f"WORLD_SIZE=4 RANK={rank} LOCAL_RANK={rank % 2}" in run.stderr
 
 
-def test_a_terminal_gets_a_bar_and_stdout_a_summary(tmp_path, tiny):
-    path = job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(64), maxSteps=60, logEverySteps=25))
+def test_a_terminal_gets_a_bar_and_stdout_a_summary(tmp_path, small):
+    path = job_file(tmp_path, recipe_for(tmp_path, small, reviews(64), maxSteps=60, logEverySteps=25), slow_steps(0.04))
     (tmp_path / "tokenize.py").write_text("raise SystemExit('the working folder is on the path')")
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200"}
@@ -67,8 +68,8 @@ def test_a_terminal_gets_a_bar_and_stdout_a_summary(tmp_path, tiny):
     assert summary.endswith("not kept, because spec.output is not set\n")
 
 
-def test_bad_input_fails_at_once_with_its_cause(tmp_path, tiny):
-    recipe = recipe_for(tmp_path, tiny, [{"body": "a", "label": 1}])
+def test_bad_input_fails_at_once_with_its_cause(tmp_path, small):
+    recipe = recipe_for(tmp_path, small, [{"body": "a", "label": 1}])
     run = finetune("run", job_file(tmp_path, recipe, nodes=2), "--json")
     status = json.loads(run.stdout)["status"]
     failed = status["conditions"][-1]
@@ -77,16 +78,16 @@ def test_bad_input_fails_at_once_with_its_cause(tmp_path, tiny):
     assert "Traceback" not in run.stderr
 
 
-def test_a_gpu_job_does_not_train_on_the_cpu(tmp_path, tiny):
-    path = job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(8)), resources={"limits": {"nvidia.com/gpu": 1}})
+def test_a_gpu_job_does_not_train_on_the_cpu(tmp_path, small):
+    path = job_file(tmp_path, recipe_for(tmp_path, small, reviews(8)), resources={"limits": {"nvidia.com/gpu": 1}})
     run = finetune("run", path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
     assert (run.returncode, run.stdout) == (1, "")
     assert "job failed (InvalidInput): The job needs 1 of nvidia.com/gpu" in run.stderr
 
 
-def test_a_killed_rank_is_named_and_all_nodes_start_again(tmp_path, tiny):
-    recipe = recipe_for(tmp_path, tiny, reviews(64), maxSteps=60)
-    with started(job_file(tmp_path, recipe, nodes=2)) as run:
+def test_a_killed_rank_is_named_and_all_nodes_start_again(tmp_path, small):
+    recipe = recipe_for(tmp_path, small, reviews(64), maxSteps=60)
+    with started(job_file(tmp_path, recipe, slow_steps(0.05), nodes=2)) as run:
         next(worker for worker in workers(run) if worker.environ()["RANK"] == "1").kill()
         status = json.loads(run.communicate()[0])["status"]
     assert (status["phase"], status["restarts"], status["failures"]) == ("Complete", 1, 1)
@@ -94,18 +95,18 @@ def test_a_killed_rank_is_named_and_all_nodes_start_again(tmp_path, tiny):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)], ids=["interrupt", "kill"])
-def test_ending_the_command_ends_its_nodes(tmp_path, tiny, number, code):
-    with started(job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(64), epochs=10_000))) as run:
+def test_ending_the_command_ends_its_nodes(tmp_path, small, number, code):
+    with started(job_file(tmp_path, recipe_for(tmp_path, small, reviews(64), epochs=10_000))) as run:
         run.send_signal(number)
         run.communicate()
         assert run.returncode == code
 
 
-def test_a_worker_that_is_still_starting_ends_with_its_launcher(tmp_path, tiny):
-    path = job_file(tmp_path, recipe_for(tmp_path, tiny, reviews(8)), backoffLimit=0)
+def test_a_worker_that_is_still_starting_ends_with_its_launcher(tmp_path, small):
+    path = job_file(tmp_path, recipe_for(tmp_path, small, reviews(8)), backoffLimit=0)
     with psutil.Popen([*FINETUNE, "run", path]) as run:
-        (starting,) = eventually(lambda: workers(run))
-        starting.parent().parent().kill()
+        (starting,) = eventually(lambda: [child for child in run.children(recursive=True) if child.ppid() != run.pid])
+        starting.parent().kill()
     assert run.returncode == 1
     eventually(lambda: not is_alive(starting))
 
@@ -119,3 +120,18 @@ def test_the_demo_learns(tmp_path):
     accuracy = next(float(line.split()[1]) for line in printed.splitlines() if "accuracy" in line)
     assert accuracy > 0.95
     assert printed.endswith("It goes to: delivery\n")
+
+
+def test_the_process_that_forks_the_ranks_never_touches_cuda():
+    """A forked process cannot use CUDA once its parent has initialised it."""
+    program = """\
+import sys, torch
+def forbidden(*_):
+    raise SystemExit("CUDA would be initialised before the fork")
+torch.cuda._lazy_init = torch.cuda.current_device = torch.cuda.get_device_capability = forbidden
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
+from finetune_trainer import worker
+worker.import_trainer()
+assert "transformers.modeling_utils" in sys.modules
+"""
+    subprocess.run([FINETUNE[0], "-c", program], check=True)

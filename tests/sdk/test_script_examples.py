@@ -22,6 +22,7 @@ def printed_by(example, *arguments, **variables):
     return [ast.literal_eval(line) for line in run.stdout.splitlines()]
 
 
+@pytest.mark.integration
 def test_the_notebook_runs_locally(tmp_path):
     shrink("distilbert/distilbert-base-uncased", tmp_path / "model")
     write_lines(tmp_path / "test/train.jsonl", questions(32))
@@ -48,6 +49,7 @@ def test_a_custom_model_keeps_its_best_epoch(tmp_path):
     assert (kept / "model.safetensors").read_bytes() == (saved / "model.safetensors").read_bytes()
 
 
+@pytest.mark.integration
 def test_a_keras_script_on_a_claim(tmp_path):
     folder = ROOT / "examples/keras"
     volumes = f"--volume=code={folder}", f"--volume=runs={tmp_path}"

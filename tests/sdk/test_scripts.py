@@ -163,6 +163,7 @@ def test_a_value_that_is_too_long_for_the_status_ends_the_log():
     assert json.loads(log.lines[-1].removeprefix(f"[node-0] {VALUE_LINE_PREFIX}")) == ["é"] * 9999
 
 
+@pytest.mark.integration
 def test_packages_come_from_a_private_index_and_leave_this_environment_alone(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
@@ -183,6 +184,7 @@ def test_packages_come_from_a_private_index_and_leave_this_environment_alone(tmp
     assert "-word" not in "".join(f"{status.to_json()}{log}" for status, log in runs)
 
 
+@pytest.mark.integration
 def test_the_stock_trainer_saves_to_a_bucket_when_told_to_stop_and_goes_on_from_there(tmp_path):
     source = """\
 import os, signal, time, torch, psutil, urllib.request

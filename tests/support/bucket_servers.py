@@ -70,7 +70,7 @@ def _free_ports(count):
 
 def _program(name):
     found = shutil.which(name, path=f"{_WORK}/tools/bin:{_WORK}/azurite/node_modules/.bin")
-    assert found, f"{name} is missing. `make test-unit` installs it."
+    assert found, f"{name} is missing. `make test-integration` installs it."
     return found
 
 

@@ -19,7 +19,8 @@ def _processes(*words):
 def _signal_rank(pod, number):
     for process in _processes("-u", "finetune_trainer.worker"):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process.environ().get("HOSTNAME") == pod["metadata"]["name"]:
+            is_rank = "finetune_trainer.worker" in process.parent().cmdline()  # it was forked
+            if is_rank and process.environ().get("HOSTNAME") == pod["metadata"]["name"]:
                 process.send_signal(number)
 
 

@@ -29,3 +29,8 @@ def while_importing(rank, statement):
 
 def slow_tokenising(seconds_for_each_chunk):
     return _on_event(0, "event == 'finetune_trainer.tokenise'", f"time.sleep({seconds_for_each_chunk})")
+
+
+def slow_steps(seconds):
+    """So that a test can interrupt a small model's run on any machine."""
+    return _on_event(0, "event == 'finetune_trainer.step'", f"time.sleep({seconds})")

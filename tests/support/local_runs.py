@@ -13,9 +13,12 @@ from training import FINETUNE
 from waiting import eventually
 
 
-def job_file(folder, recipe, **spec):
+def job_file(folder, recipe, fault=None, **spec):
+    """`fault` is from `injected_faults`."""
     path = folder / "job.yaml"
-    spec = spec if "output" in spec else spec | {"discardOutput": True}
+    if fault:
+        (folder / "sitecustomize.py").write_text(fault)
+        spec["env"] = [{"name": "PYTHONPATH", "value": str(folder)}]
     path.write_text(yaml.safe_dump(document(recipe=recipe, **spec)))
     return path
 

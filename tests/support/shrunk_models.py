@@ -1,9 +1,13 @@
 """Each family's real tokenizer and architecture, shrunk and with random weights, so that no gigabyte is fetched."""
 
+import json
+import re
+
 import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import tiny_model
+from jobs import questions, reviews
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 64}
 FAMILIES = {
@@ -27,4 +31,14 @@ def shrink(name, folder):
     torch.manual_seed(0)
     AutoModel.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def small_bert(folder):
+    """For tests of processes, where the pretrained model's 30,000 embeddings would take most of the time."""
+    words = sorted(set(re.findall(r"[a-z]+|[.?]", json.dumps([reviews(100), questions(100)]).lower())))
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    torch.manual_seed(0)
+    AutoModel.from_config(AutoConfig.for_model("bert", vocab_size=len(vocabulary), **SMALL)).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
     return str(folder)

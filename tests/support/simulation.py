@@ -8,10 +8,10 @@ from finetune_api import names
 from finetune_api.messages import Fault, Outcome
 from finetune_api.status import Progress, Result
 from finetune_client.job_file import bundled_runtimes
-from finetune_operator.planner import gangs, kueue
 from finetune_operator.planner.observation import Exit, Observation, Pod, PodGroup, Queued
 from finetune_operator.planner.plan import plan
-from finetune_operator.planner.policy import Policy
+from finetune_operator.pods import scheduling
+from finetune_operator.policy.allow import Policy
 from jobs import DATA_VOLUME, job
 
 RESULT = Result(model="/data/out/model", metrics={"f1": 0.5}, train_examples=8, eval_examples=2, train_seconds=1.5)
@@ -56,10 +56,10 @@ class Simulation:
         return decided
 
     def actions(self, decided):
-        """The calls that a shell makes after storing the status, in its order."""
+        """The calls that the controller makes after storing the status, in its order."""
         return [
             *(partial(self._delete, name) for name in decided.delete),
-            *(partial(self.pods.pop, name, None) for name in decided.abandon),
+            *(partial(self.pods.pop, name, None) for name in decided.force_delete),
             *[partial(setattr, self, "has_service", False)] * decided.delete_service,
             *(partial(self.groups.pop, group.name, None) for group in decided.delete_groups),
             *(partial(self._create, manifest) for manifest in decided.create if not self.refusal),
@@ -75,7 +75,7 @@ class Simulation:
         if manifest["kind"] == "Service":
             self.has_service = True
         elif manifest["kind"] == "PodGroup":
-            (kind,) = (kind for kind, its in gangs.DIALECTS.items() if its.api_version == manifest["apiVersion"])
+            (kind,) = (kind for kind, its in scheduling.DIALECTS.items() if its.api_version == manifest["apiVersion"])
             self.groups[name] = PodGroup(kind, name, int(labels[names.ATTEMPT_LABEL]))
         else:
             self.pods.setdefault(name, self._new_pod(name, labels, manifest["spec"]))
@@ -85,8 +85,8 @@ class Simulation:
         pod = Pod(name, int(labels[names.ATTEMPT_LABEL]), int(labels[names.NODE_LABEL]))
         if "schedulerName" in spec:
             pod = replace(pod, scheduled=False, scheduler=spec["schedulerName"])
-        if kueue.GROUP_LABEL in labels:
-            queued = Queued(labels[kueue.QUEUE_LABEL], labels[kueue.GROUP_LABEL], self.has_kueue)
+        if scheduling.KUEUE_GROUP_LABEL in labels:
+            queued = Queued(labels[scheduling.KUEUE_QUEUE_LABEL], labels[scheduling.KUEUE_GROUP_LABEL], self.has_kueue)
             pod = replace(pod, scheduled=False, queued=queued, has_queue_finalizer=self.has_kueue)
         return pod
 

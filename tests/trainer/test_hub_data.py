@@ -32,14 +32,14 @@ SCRIPT = """
 import datasets, json, pathlib, sys, time
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host
 time.sleep = lambda seconds: None
-from finetune_trainer.data.columns import Wanted
+from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.formats import read_table
 from finetune_trainer.data.hub_data import fetch_files
 from finetune_trainer.storage.cache import Cache
 for location, purpose in json.loads(sys.argv[1]):
     try:
         files = fetch_files(location, purpose, Cache(pathlib.Path(sys.argv[2])))
-        print(sum(len(list(read_table(file, Wanted([], {"text": "text"})).records)) for file in files))
+        print(sum(len(list(read_table(file, ColumnSpec([], {"text": "text"})).records)) for file in files))
     except Exception as error:
         print(type(error).__name__, error)
 """

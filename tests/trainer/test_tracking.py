@@ -40,6 +40,8 @@ from mlflow.utils.validation import _validate_metric_name
 
 from finetune_trainer.tracking.mlflow_run import MlflowRun
 
+pytestmark = pytest.mark.integration
+
 TOKEN = "a-token-that-no-log-may-show"
 STOPPED = Outcome(fault=Fault(reason="TrainerError", message="told to stop", time=0))
 

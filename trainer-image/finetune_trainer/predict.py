@@ -13,7 +13,7 @@ from finetune_api.names import SETTINGS_FILE
 from finetune_api.tasks import TASKS
 from finetune_trainer.data import bucket_data
 from finetune_trainer.data.arrow_dataset import chunks
-from finetune_trainer.data.columns import ID, Wanted
+from finetune_trainer.data.columns import ID, ColumnSpec
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.data.reader import BadValue, as_text, well_formed
 from finetune_trainer.data.values import ValueReader, Values
@@ -58,7 +58,7 @@ class Predictor:
         if unknown := sorted(chosen.keys() - {*roles, ID.role}):
             raise InvalidInput(f"--column {unknown[0]}: this model reads {', '.join(roles)} and {ID.role}.")
         columns = [replace(column, required=column.role in roles) for column in task.reader.columns]
-        reader = ValueReader(Wanted.by_options(columns, chosen, header))
+        reader = ValueReader(ColumnSpec.by_options(columns, chosen, header))
         with bucket_data.downloads() as scratch:
             is_remote = is_bucket_url(location)
             files = bucket_data.fetch_files(location, "eval", scratch) if is_remote else find_files(location, "eval")

@@ -12,7 +12,7 @@ import torch
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import MODEL_FOLDER
 from finetune_api.recipe import Recipe
-from finetune_api.status import Result
+from finetune_api.status import Progress, Result
 from finetune_trainer.checkpoints.fingerprint import fingerprint_of
 from finetune_trainer.checkpoints.manager import CheckpointManager
 from finetune_trainer.checkpoints.store import CheckpointStore
@@ -99,6 +99,11 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
     if stored:
+        # Early stopping can end a run sooner, and then only the last checkpoint says when.
+        step = (store and settings.early_stopping_patience and store.latest_step) or sampler.total_steps
+        channel.send_progress(
+            Progress(step=step, total_steps=sampler.total_steps, epoch=step / sampler.steps_per_epoch)
+        )
         channel.send(RunResult(result=stored, is_stored=True))
     if world.broadcast_object(lambda: stored is not None):
         return

@@ -34,13 +34,17 @@ _LONG_WAIT_SECONDS = 3
 _SAVE_SECONDS = 30
 
 
+def import_trainer() -> None:
+    with fast_imports(*_OPTIONAL_IMPORTS):
+        import finetune_trainer.run_recipe  # noqa: F401
+
+
 def main() -> int:
     channel, first_rank = WorkerChannel.from_environment(), int(os.environ["RANK"])
     heartbeat.start(channel.folder, first_rank)  # an import can hang too
     start_logging(f"rank {first_rank}")
     try:
-        with fast_imports(*_OPTIONAL_IMPORTS):
-            import finetune_trainer.run_recipe  # noqa: F401
+        import_trainer()
     except Exception as error:
         _report(error, first_rank, channel)
         return 1

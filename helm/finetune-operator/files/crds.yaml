@@ -627,7 +627,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - name
                 x-kubernetes-list-type: map
-                description: Claims to mount on every node.
+                description: PVCs to mount on every node.
               output:
                 maxLength: 1024
                 minLength: 1
@@ -675,7 +675,7 @@ spec:
                 description: A Kueue LocalQueue in the job's namespace. Each attempt waits there until there is quota for all its nodes.
               suspend:
                 type: boolean
-                description: True saves a checkpoint and frees the pods, and false or unset goes on from there.
+                description: True saves a checkpoint and frees the pods, and false or unset resumes from there.
               runId:
                 maxLength: 253
                 type: string

@@ -4,23 +4,24 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from finetune_api.status import JobStatus
-from finetune_operator.planner import deadlines, reasons, transitions
+from finetune_operator.planner import deadlines, reasons
+from finetune_operator.planner import status as transitions
 from finetune_operator.planner.actions import Plan
 from finetune_operator.planner.observation import Observation, Pod
 
 # A pod on a dead node stays Terminating for ever.
-_DELETION_PATIENCE = timedelta(seconds=30)
+_DELETION_TIMEOUT = timedelta(seconds=30)
 
 
 def release(status: JobStatus, pods: Sequence[Pod], now: datetime) -> Plan:
     """The plan has a wake-up for as long as one of the pods may still be running and is worth waiting for."""
     pods = [pod for pod in pods if not pod.is_removed or _holds_quota_for_ever(pod)]
-    patience = {pod.name: _given_up_at(pod, now) for pod in pods}
+    timeouts = {pod.name: _given_up_at(pod, now) for pod in pods}
     return Plan(
         status,
         delete=[pod.name for pod in pods if not pod.deletion_deadline],
-        abandon=[pod.name for pod in pods if patience[pod.name] <= now],
-        wake_at=min((patience[pod.name] for pod in pods if pod.active and patience[pod.name] > now), default=None),
+        force_delete=[pod.name for pod in pods if timeouts[pod.name] <= now],
+        wake_at=min((timeouts[pod.name] for pod in pods if pod.active and timeouts[pod.name] > now), default=None),
     )
 
 
@@ -30,7 +31,7 @@ def _given_up_at(pod: Pod, now: datetime) -> datetime:
         return now  # Kueue's finalizer can stay for as long as it likes
     if pod.deletion_deadline and pod.is_node_silent:
         return now  # if it does live on, the next attempt fences it from the output
-    return (pod.deletion_deadline or now) + _DELETION_PATIENCE
+    return (pod.deletion_deadline or now) + _DELETION_TIMEOUT
 
 
 def _holds_quota_for_ever(pod: Pod) -> bool:
@@ -68,7 +69,7 @@ def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:
         status,
         stop=[pod.name for pod in kept if pod.active],
         delete=released.delete,
-        abandon=released.abandon,
+        force_delete=released.force_delete,
         delete_service=is_over and seen.has_service,
         wake_at=earliest(released.wake_at, None if is_over else retention_ends),
     )

@@ -1,9 +1,12 @@
-"""When a job's deadlines fall. The stall time-out is the launcher's to judge."""
+"""When a job's deadlines and timers are due. The stall time-out is enforced by the launcher, in the pod."""
 
 from datetime import datetime, timedelta
 
 from finetune_api.job import JobSpec
 from finetune_api.status import Attempt, JobStatus
+from finetune_operator.planner.status import live_attempt
+
+DNS_REFRESH_SECONDS = 15
 
 
 def startup_ends(spec: JobSpec, attempt: Attempt, pod_count: int) -> datetime | None:
@@ -29,3 +32,13 @@ def retention_ends(spec: JobSpec, status: JobStatus) -> datetime | None:
 
 def _after(start: datetime | None, seconds: int) -> datetime | None:
     return start + timedelta(seconds=seconds) if start else None
+
+
+def dns_refreshes_due(spec: JobSpec, status: JobStatus, now: datetime) -> int | None:
+    """How often the Service should have been touched by now, or None if the nodes cannot be waiting for a name."""
+    attempt = live_attempt(status)
+    if not (attempt and attempt.scheduled_time) or status.phase != "Running" or status.progress:
+        return None
+    waited = (now - attempt.scheduled_time).total_seconds()
+    # The pods have one deadline to start, and the ranks another to join. After both, only the progress is hidden.
+    return None if waited > 2 * spec.startup_deadline_seconds else max(0, int(waited // DNS_REFRESH_SECONDS))

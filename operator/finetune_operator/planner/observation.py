@@ -1,4 +1,4 @@
-"""What the planner is told about the world."""
+"""What the planner is told about a job and its objects."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -55,7 +55,7 @@ class Pod:
     scheduler: str | None = None
     """Unset for Kubernetes' own."""
     failure: str | None = None
-    """Why the pod failed as a whole, apart from its trainer."""
+    """Why the pod itself failed, apart from its trainer."""
     disruption: str | None = None
     """Why the cluster is taking the pod away."""
     is_node_silent: bool = False
@@ -109,8 +109,8 @@ class Observation:
     report: Report | None = None
     pod_groups: Sequence[PodGroup] = ()
     unshared_claims: Sequence[Claim] = ()
-    """Those that cannot be mounted on several machines. A shell need look only while a pod is slow to start."""
+    """Those that cannot be mounted on several machines. The controller looks only while a pod is slow to start."""
     refusal: str | None = None
-    """What the API server said when it refused, in this pass, to create one of the job's objects."""
-    trial_refusal: str | None = None
-    """What it said when it refused the plan's `trial` pod."""
+    """What the API server said when it refused, in this reconcile, to create one of the job's objects."""
+    dry_run_refusal: str | None = None
+    """What it said when it refused the plan's dry run."""

@@ -7,17 +7,18 @@ from functools import partial
 
 from finetune_api.base import JsonObject
 from finetune_api.status import Attempt, JobStatus, Result
-from finetune_operator.planner import deadlines, gangs, kueue, reasons, retries, transitions
-from finetune_operator.planner.actions import Manifests, Plan
-from finetune_operator.planner.blueprint import ResolvedPodSpec, resolve_pod_spec, spec_digest
+from finetune_operator.planner import deadlines, pending, reasons, retry_policy
+from finetune_operator.planner import status as transitions
+from finetune_operator.planner.actions import Manifests, Plan, events_for
 from finetune_operator.planner.cleanup import earliest, old_pods, release, wind_down
-from finetune_operator.planner.diagnosis import Cause, late_node, root_cause
-from finetune_operator.planner.events import events_for
-from finetune_operator.planner.objects import build_pod, build_pod_group, build_service
 from finetune_operator.planner.observation import Observation, Pod, Problem
-from finetune_operator.planner.policy import Policy
+from finetune_operator.planner.pending import claim_note, explain_start, size_of, with_advice
+from finetune_operator.planner.pod_spec import check_has_output, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
-from finetune_operator.planner.starting import claim_note, explain_start, size_of, with_advice
+from finetune_operator.planner.root_cause import Cause, late_node, root_cause
+from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
+from finetune_operator.pods.template import ResolvedPodSpec
+from finetune_operator.policy.allow import Policy
 
 
 def plan(seen: Observation, policy: Policy | None, now: datetime) -> Plan:
@@ -29,22 +30,24 @@ def plan(seen: Observation, policy: Policy | None, now: datetime) -> Plan:
     status = transitions.with_generation(status, job.metadata.generation)
     if status.run_id != job.spec.run_id:
         status = transitions.new_run(status, job.spec.run_id, now)
-    decided = _Pass(seen, policy, now).decide(status)
+    decided = _Planner(seen, policy, now).decide(status)
     return replace(
-        decided, events=events_for(job, decided.status), delete_groups=gangs.spent_groups(decided.status, seen)
+        decided, events=events_for(job, decided.status), delete_groups=pending.unused_pod_groups(decided.status, seen)
     )
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Planner:
+    """One reconcile's decision. `decide` picks the method for the job's state, and each of those returns a Plan."""
+
     seen: Observation
     policy: Policy | None
     now: datetime
-    drawn: ResolvedPodSpec | None = None
-    """That of an attempt which begins in this pass."""
+    resolved: ResolvedPodSpec | None = None
+    """The pod spec of an attempt that begins in this reconcile."""
 
     def decide(self, status: JobStatus) -> Plan:
-        status = self._with_news(status)
+        status = self._with_progress(status)
         if status.finished:
             return wind_down(status, self.seen, self.now)
         if attempt := transitions.live_attempt(status):
@@ -55,8 +58,8 @@ class _Pass:
             return self._suspend(status)
         return self._begin(status)
 
-    def _with_news(self, status: JobStatus) -> JobStatus:
-        """An attempt that has ended still tells, as node 0 stops, which step it saved."""
+    def _with_progress(self, status: JobStatus) -> JobStatus:
+        """Also after an attempt has ended, since node 0 reports the step that it saved as it stops."""
         if status.start_time is None:
             return status
         first = next((p for p in self.seen.pods if (p.attempt, p.node) == (status.attempts[-1].number, 0)), None)
@@ -75,11 +78,11 @@ class _Pass:
             return released
         if status.retry_time and status.retry_time > self.now:
             return replace(released, wake_at=status.retry_time)
-        blueprint = self._blueprint(status)
-        if isinstance(blueprint, Blocked):
-            return replace(released, status=transitions.waiting(status, blueprint.reason, blueprint.message, self.now))
-        status = transitions.begin_attempt(status, self.seen.job, blueprint, self.now)
-        return replace(self, drawn=blueprint)._follow(status, status.attempts[-1])
+        pod_spec = self._resolve(status)
+        if isinstance(pod_spec, Blocked):
+            return replace(released, status=transitions.waiting(status, pod_spec.reason, pod_spec.message, self.now))
+        status = transitions.begin_attempt(status, self.seen.job, pod_spec, self.now)
+        return replace(self, resolved=pod_spec)._follow(status, status.attempts[-1])
 
     def _follow(self, status: JobStatus, attempt: Attempt) -> Plan:
         spec = self.seen.job.spec
@@ -113,36 +116,34 @@ class _Pass:
         job, attempt = self.seen.job, status.attempts[-1]
         edited = attempt.spec_digest != spec_digest(job.spec)
         if not edited and sum(bool(pod.started or pod.exit) for pod in pods.values()) == attempt.nodes:
-            return self._keep_going(status, pods)  # the usual pass, which needs no blueprint
-        blueprint = self.drawn or self._blueprint(status)
-        if isinstance(blueprint, Blocked):
+            return self._keep_running(status, pods)  # the common case, which needs no pod spec
+        pod_spec = self.resolved or self._resolve(status)
+        if isinstance(pod_spec, Blocked):
             if len(pods) < attempt.nodes:
-                return self._restart(status, blueprint.reason, blueprint.message)
+                return self._restart(status, pod_spec.reason, pod_spec.message)
             # A bad edit must not cost a job that is running well its work.
-            return self._keep_going(status, pods, unapplied=blueprint.message if edited else None)
-        if edited and self.seen.trial_refusal:
-            return self._keep_going(status, pods, unapplied=self.seen.trial_refusal)
+            return self._keep_running(status, pods, unapplied=pod_spec.message if edited else None)
+        if edited and self.seen.dry_run_refusal:
+            return self._keep_running(status, pods, unapplied=self.seen.dry_run_refusal)
         if edited:
             restart = self._restart(status, reasons.SPEC_CHANGED, "The spec changed, so the pods are replaced.")
             has_work = len(pods) == attempt.nodes and any(pod.started for pod in pods.values())
-            return replace(restart, trial=build_pod(job, blueprint, attempt.number + 1, 0) if has_work else None)
-        if blueprint.runtime != status.runtime:
+            return replace(restart, dry_run=build_pod(job, pod_spec, attempt.number + 1, 0) if has_work else None)
+        if pod_spec.runtime != status.runtime:
             return self._restart(status, reasons.RUNTIME_CHANGED, "The runtime changed before any node started.")
-        offer_at = kueue.offered_again_at(attempt, pods.values())
+        offer_at = pending.kueue_retry_time(attempt, pods.values())
         if offer_at and offer_at <= self.now:
             return self._restart(
                 status, reasons.QUEUE_UNAVAILABLE, "The pods are replaced, in case Kueue takes new ones."
             )
-        group = build_pod_group(job, blueprint, attempt.number) if gangs.lacks_group(attempt, self.seen) else None
+        group = build_pod_group(job, pod_spec, attempt.number) if pending.lacks_pod_group(attempt, self.seen) else None
         missing = [
-            partial(build_pod, job, blueprint, attempt.number, node)
-            for node in range(attempt.nodes)
-            if node not in pods
+            partial(build_pod, job, pod_spec, attempt.number, node) for node in range(attempt.nodes) if node not in pods
         ]
-        decided = self._keep_going(status, pods, missing=[group.copy, *missing] if group else missing)
+        decided = self._keep_running(status, pods, missing=[group.copy, *missing] if group else missing)
         return replace(decided, wake_at=earliest(decided.wake_at, offer_at))
 
-    def _keep_going(
+    def _keep_running(
         self,
         status: JobStatus,
         pods: dict[int, Pod],
@@ -169,21 +170,21 @@ class _Pass:
         return replace(released, create=create, poll=pods[0] if 0 in pods and pods[0].phase == "Running" else None)
 
     def _handle_failure(self, status: JobStatus, cause: Cause) -> Plan:
-        match retries.decide(cause, status, self.seen.job.spec.backoff_limit, self.now):
-            case retries.AwaitCause(until):
+        match retry_policy.decide(cause, status, self.seen.job.spec.backoff_limit, self.now):
+            case retry_policy.AwaitCause(until):
                 message = f"{cause.message} Waiting to learn why."
                 status = transitions.with_phase(status, "Restarting", cause.reason, message, self.now)
                 return Plan(status, wake_at=until)
-            case retries.Retry(failures, setbacks, not_before):
+            case retry_policy.Retry(failures, setbacks, not_before):
                 status = status.replace(failures=failures, setbacks=setbacks, retry_time=not_before)
                 return self._restart(transitions.with_traceback(status, cause.traceback), cause.reason, cause.message)
-            case retries.GiveUp(failures, reason, message):
+            case retry_policy.GiveUp(failures, reason, message):
                 status = transitions.with_traceback(status.replace(failures=failures), cause.traceback)
                 status = transitions.end_attempt(status, cause.reason, cause.message, self.now)
                 return self._fail(status, reason, message)
 
     def _restart(self, status: JobStatus, reason: str, message: str) -> Plan:
-        """The next attempt begins in a later pass, so that this cause reaches the status and the Events."""
+        """The next attempt begins in a later reconcile, so that this cause reaches the status and the Events."""
         status = transitions.end_attempt(status, reason, message, self.now)
         if status.retry_time and status.retry_time > self.now:
             message += f" The next attempt waits {(status.retry_time - self.now).seconds} s."
@@ -195,7 +196,7 @@ class _Pass:
         if released.wake_at:
             reason, message = reasons.SUSPENDING, "The nodes are saving their work and stopping."
         else:
-            reason, message = reasons.SUSPENDED, "The job holds no nodes. Remove spec.suspend to go on."
+            reason, message = reasons.SUSPENDED, "The job holds no nodes. Remove spec.suspend to resume it."
         return replace(released, status=transitions.with_phase(status, "Suspended", reason, message, self.now))
 
     def _exceed_deadline(self, status: JobStatus) -> Plan:
@@ -203,7 +204,7 @@ class _Pass:
         message = f"The job has run for its activeDeadlineSeconds of {limit}."
         if transitions.live_attempt(status):
             status = transitions.end_attempt(status, reasons.DEADLINE_EXCEEDED, message, self.now)
-        return self._fail(status, reasons.DEADLINE_EXCEEDED, f"{message} {retries.TO_GO_ON}")
+        return self._fail(status, reasons.DEADLINE_EXCEEDED, f"{message} {retry_policy.TO_GO_ON}")
 
     def _fail(self, status: JobStatus, reason: str, message: str) -> Plan:
         return wind_down(transitions.with_phase(status, "Failed", reason, message, self.now), self.seen, self.now)
@@ -219,8 +220,10 @@ class _Pass:
         status = transitions.with_phase(status, "Complete", reasons.SUCCEEDED, message, self.now)
         return wind_down(status, self.seen, self.now)
 
-    def _blueprint(self, status: JobStatus) -> ResolvedPodSpec | Blocked:
+    def _resolve(self, status: JobStatus) -> ResolvedPodSpec | Blocked:
         try:
+            if self.policy:
+                check_has_output(self.seen.job.spec, status)
             return resolve_pod_spec(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
         except Blocked as blocked:
             return blocked

@@ -20,7 +20,7 @@ __all__ = [
     "TRAINER_ERROR",
 ]
 
-# What another attempt cannot mend.
+# What another attempt cannot fix.
 FINAL = frozenset({INVALID_INPUT, DIVERGED})
 
 # All is well.
@@ -39,7 +39,7 @@ NORMAL = frozenset(
     | {SPEC_CHANGED, RUNTIME_CHANGED, RUN_ID_CHANGED, SUSPENDING, SUSPENDED, RESUMED}
 )
 
-# The job waits until someone mends the cause.
+# The job waits until someone fixes the cause.
 RUNTIME_UNUSABLE = "RuntimeUnusable"
 NOT_ALLOWED = "NotAllowed"
 INVALID_SPEC = "InvalidSpec"
@@ -55,7 +55,7 @@ POD_FAILED = "PodFailed"
 DEADLINE_EXCEEDED = "DeadlineExceeded"
 BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
 
-# Warnings about a job that goes on.
+# Warnings about a job that keeps running.
 CHANGE_NOT_APPLIED = "ChangeNotApplied"
 NO_OUTPUT = "NoOutput"
 QUEUE_LABEL_IGNORED = "QueueLabelIgnored"

@@ -2,13 +2,28 @@
 
 import click
 
-from finetune_client.cli.cluster_options import cluster_options
-from finetune_client.cli.completion import completion
 from finetune_client.cli.init import init
 from finetune_client.cli.jobs import COMMANDS
+from finetune_client.cli.options import cluster_options
 from finetune_client.cli.predict import predict
 from finetune_client.cli.render import render
 from finetune_client.cli.run import run
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print the script that completes commands, options and job names.
+
+    Add `eval "$(finetune completion bash)"` to ~/.bashrc, or the like for zsh. For fish, add
+    `finetune completion fish | source` to config.fish.
+    """
+    from click.shell_completion import get_completion_class
+
+    completer = get_completion_class(shell)
+    assert completer
+    click.echo(completer(context.find_root().command, {}, "finetune", "_FINETUNE_COMPLETE").source())
 
 
 @click.group(

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from finetune_client.cli.data_options import data_options
-from finetune_client.errors import Unusable
-from finetune_client.installation import require_trainer
+from finetune_client.cli.options import data_options
+from finetune_client.errors import Unusable, require_trainer
 
 if TYPE_CHECKING:
     from finetune_api.recipe import TaskName
@@ -39,7 +38,7 @@ def init(
     DATA_FILE can also be a folder or a glob. The options settle what the data does not.
     """
     require_trainer("`finetune init`")
-    from finetune_trainer.suggest import Given, InvalidInput, suggest
+    from finetune_trainer.client_api import Given, InvalidInput, suggest
 
     try:
         suggestion = suggest(data_file, Given(task, columns, header, model, name))
@@ -53,9 +52,7 @@ def init(
     else:
         click.echo(suggestion.text.encode(), nl=False)
         file, first = "job.yaml", "Save the job as job.yaml, or add -o job.yaml."
-    steps = (
-        f"{first} Then:\n  finetune run {file}     # here\n  finetune submit {file}  # on a cluster, with your claims"
-    )
+    steps = f"{first} Then:\n  finetune run {file}     # here\n  finetune submit {file}  # on a cluster, with your PVCs"
     click.echo("\n".join([*suggestion.findings, "", steps]), err=True)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from finetune_client.cli.cluster_options import cluster_options, connected, job_names, print_json, with_client
+from finetune_client.cli.options import cluster_options, connected, job_names, print_json, with_client
 from finetune_client.errors import JobFailed
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import json
 
 import click
 
-from finetune_client.cli.data_options import data_options
+from finetune_client.cli.options import data_options
 
 
 @click.command()
@@ -33,14 +33,14 @@ def predict(
 
     MODEL is its folder or its bucket URL.
     """
-    from finetune_client import inference
+    from finetune_client import models
 
-    inputs = inference.inputs_by_role(question, context, text, text_pair)
+    inputs = models.inputs_by_role(question, context, text, text_pair)
     if bool(inputs) == bool(file):
         raise click.UsageError("Give --text, or --question and --context, or else --file.")
     if not file and (columns or header is not None):
         raise click.UsageError("--column and --header describe a --file.")
-    with inference.opened(model, trust_remote_code=trust_remote_code) as predictor:
+    with models.opened(model, trust_remote_code=trust_remote_code) as predictor:
         for answer in predictor.for_file(file, columns, header) if file else [predictor.for_inputs(inputs)]:
             plain = " ".join(str(answer.get("label", answer["prediction"])).splitlines())
             click.echo(json.dumps(answer, ensure_ascii=False) if as_json else plain)

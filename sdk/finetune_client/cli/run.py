@@ -4,13 +4,34 @@ import dataclasses
 import json
 import signal
 import sys
+import time
 from pathlib import Path
 from typing import BinaryIO
 
 import click
 
-from finetune_client.cli.runtime_option import runtime_option
+from finetune_client.cli.options import runtime_option
 from finetune_client.errors import INTERRUPTED
+
+_REPEAT_SECONDS = 1
+
+
+def _interrupt_on_signals() -> None:
+    """The first signal stops the nodes, which then save. Only a person's second Ctrl-C cuts that short.
+
+    `timeout`, a closing terminal and wrapper programs deliver one request as several signals.
+    """
+    first: float | None = None
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal first
+        if first is None or (number == signal.SIGINT and time.monotonic() - first > _REPEAT_SECONDS):
+            first = time.monotonic()
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
 
 
 def _parse_volumes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Path]:
@@ -59,16 +80,14 @@ def run(
         job_file = dataclasses.replace(job_file, job=job_file.job.model_copy(update={"spec": spec}))
     local = adapt(job_file, folders)
     require_launcher(local.job, job_file.runtimes, "`finetune run`")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, signal.default_int_handler)
+    _interrupt_on_signals()
     try:
         with Display(is_script=local.job.spec.script is not None) as display:
             for note in local.notes:
                 display.line(f"Note: {note}")
             status = run_locally(lambda: local.job, job_file.runtimes, display)
     except KeyboardInterrupt:
-        resuming = " Run it again to go on from the last checkpoint." if local.job.spec.output else ""
+        resuming = " Run it again to resume from the last checkpoint." if local.job.spec.output else ""
         click.echo(f"Interrupted. The nodes have been stopped.{resuming}", err=True)
         sys.exit(INTERRUPTED)
     text = summary(job_file.job.metadata.name, status, job_file.job.spec.as_written())

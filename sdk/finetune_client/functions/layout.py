@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from finetune_client.functions.refusals import Unportable
+from finetune_client.functions.errors import Unportable
 
 
 @dataclass

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from finetune_api.script import MAX_CODE_CHARACTERS
-from finetune_client.functions.refusals import Use
+from finetune_client.functions.errors import Use
 
 Refer = Callable[[object, Use], str]
 """Returns the script's name for a function, class or module, and refuses anything else."""

@@ -11,7 +11,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from finetune_api.script import MAIN_FILE
-from finetune_client.functions.refusals import Unportable
+from finetune_client.functions.errors import Unportable
 from finetune_client.functions.sources import Source
 
 # The image has these, also where they are installed here from a checkout.

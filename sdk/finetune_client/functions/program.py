@@ -10,12 +10,12 @@ from types import FunctionType, ModuleType
 from finetune_client.functions import definitions, imports
 from finetune_client.functions.definitions import Definition
 from finetune_client.functions.drift import drifted
+from finetune_client.functions.errors import Unportable, Use, not_plain
 from finetune_client.functions.excerpts import cut, in_factory
 from finetune_client.functions.layout import Part, lay_out
 from finetune_client.functions.literals import is_plain, literal
 from finetune_client.functions.names import POSTPONED_ANNOTATIONS, Names, dotted_names, names_in
 from finetune_client.functions.own_files import is_own
-from finetune_client.functions.refusals import Unportable, Use, not_plain
 from finetune_client.functions.sources import Namespace, Sources
 
 _SHELL_ONLY = {

@@ -23,6 +23,8 @@ from jobs import reviews
 from local_runs import job_file, started, workers
 from training import checkpoints, history, new_channel, run_here, run_until_checkpoint, watching, weights_digest
 
+pytestmark = pytest.mark.integration
+
 FORMAT_1 = Path(__file__).parents[1] / "format-1"
 SETTINGS = {"maxSteps": 6, "globalBatchSize": 4, "saveEverySteps": 2, "learningRate": 1e-2, "keepCheckpoints": 2}
 

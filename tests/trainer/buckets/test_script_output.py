@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from script_runs import run_script
+
+pytestmark = pytest.mark.integration
 
 
 def test_half_a_checkpoint_does_not_follow_a_whole_one(server):

@@ -11,6 +11,8 @@ from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.storage.sync import BucketSync
 
+pytestmark = pytest.mark.integration
+
 OLD = {"runs/checkpoint-1/weights": b"1", "model/config.json": b"old", "model/weights": b"old"}
 NEW = {
     "runs/checkpoint-2/weights": b"2",

@@ -23,6 +23,8 @@ from finetune_trainer.storage.providers.gcs import find_credentials
 from finetune_trainer.storage.sync import BucketSync
 from waiting import eventually
 
+pytestmark = pytest.mark.integration
+
 CONFIG = {"config.json": b'{"model_type": "bert"}'}
 WRONG = "wrong-secret-0123456789"
 

@@ -1,10 +1,11 @@
-"""Finds which column of a file plays which part."""
+"""A data file as records with named columns, and which column plays which role in a task."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
+from finetune_api.base import JsonObject
 from finetune_trainer.runtime.errors import InvalidInput
 
 
@@ -20,7 +21,7 @@ ID = Column("id", ("id", "idx", "uid", "guid", "qid"), required=False)
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """The columns that a task needs, and what the user said about them."""
 
     columns: Sequence[Column]
@@ -82,3 +83,19 @@ def normalised(name: str) -> str:
 def _match(candidates: Sequence[str], present: Sequence[str]) -> str | None:
     matches = (name for wanted in candidates for name in present if normalised(name) == normalised(wanted))
     return next(matches, None)
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    """For messages, such as `line 7`."""
+    fields: JsonObject
+
+
+@dataclass(frozen=True)
+class Table:
+    records: Iterator[Record]
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """What the numbers in a column stand for, where the file says so. It is filled once a record has been read."""
+    is_ordered: bool = True
+    """Whether the file fixes the order of its columns."""

@@ -1,6 +1,7 @@
 """Reads a recipe's files into training and evaluation examples."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,16 +12,16 @@ import numpy as np
 from finetune_api.recipe import Data
 from finetune_trainer.data import sampling
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, T
-from finetune_trainer.data.columns import Wanted
+from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.locations import Purpose
-from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect
-from finetune_trainer.data.tally import Tally
+from finetune_trainer.data.reader import BadValue, Reader, SkipRow, SuspectRow
 from finetune_trainer.data.values import ValueReader, Values
 from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
 Files = Mapping[Purpose, Sequence[Path]]
+MAX_SUSPECT_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -36,18 +37,58 @@ class Examples(Generic[T]):
     unused_columns: Sequence[str]
 
 
+class RowCounts:
+    """Counts the rows that were skipped or repaired, and remembers where that first happened."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._first_places: dict[tuple[str, str], str] = {}
+        self._suspects = 0
+        self.place = ""
+
+    @property
+    def skips(self) -> frozenset[str]:
+        return frozenset(what for verb, what in self._counts if verb == "skipped")
+
+    def kept(self, what: str) -> None:
+        self._count("kept", what)
+
+    def repaired(self, what: str) -> None:
+        self._count("repaired", what)
+
+    def skipped(self, skip: SkipRow) -> None:
+        self._count("skipped", str(skip))
+        self._suspects += isinstance(skip, SuspectRow)
+
+    def _count(self, verb: str, what: str) -> None:
+        self._counts[verb, what] += 1
+        self._first_places.setdefault((verb, what), self.place)
+
+    def check(self, name: str, kept: int) -> None:
+        notes = "; ".join(
+            f"{verb} {count} {'row' if count == 1 else 'rows'} {what} (first at {self._first_places[verb, what]})"
+            for (verb, what), count in self._counts.most_common()
+        )
+        if not kept:
+            raise InvalidInput(f"{name} has no usable rows: {notes}.")
+        if self._suspects > max(1, MAX_SUSPECT_SHARE * (kept + self._suspects)):
+            raise InvalidInput(f"{name} has too many rows that cannot be used: {notes}.")
+        if notes:
+            log.warning("%s: %s", name, notes)
+
+
 def load_examples(data: Data, files: Files, reader: Reader[T], seed: int, scratch: Path) -> Examples[T]:
-    values = ValueReader(Wanted(reader.columns, data.columns.as_written(), data.header))
-    tallies = {purpose: Tally() for purpose in files}
+    values = ValueReader(ColumnSpec(reader.columns, data.columns.as_written(), data.header))
+    counts_of = {purpose: RowCounts() for purpose in files}
 
     def read(purpose: Purpose) -> ArrowDataset[T]:
-        name, tally = getattr(data, purpose), tallies[purpose]
+        name, counts = getattr(data, purpose), counts_of[purpose]
         rows = values.read(files[purpose], name)
-        parsed = parse_rows(rows, reader, tally, file_count=len(files[purpose]), for_training=purpose == "train")
+        parsed = parse_rows(rows, reader, counts, file_count=len(files[purpose]), for_training=purpose == "train")
         examples = ArrowDataset.write(reader.example, parsed, scratch / f"all-{purpose}.arrow", reader.example.schema)
         parts = f"{len(files[purpose])} files of " if len(files[purpose]) > 1 else ""
         log.info("Read %d examples from %s%s (%s)", len(examples), parts, name, values.describe_columns())
-        tally.judge(name, len(examples))
+        counts.check(name, len(examples))
         return examples
 
     def sample(examples: ArrowDataset[T], count: int | None) -> ArrowDataset[T]:
@@ -66,7 +107,7 @@ def load_examples(data: Data, files: Files, reader: Reader[T], seed: int, scratc
         train, held_out = known, read("eval") if data.eval else nothing
     train, held_out = sample(train, data.max_train_examples), sample(held_out, data.max_eval_examples)
     log.info("Using %d examples for training and %d for evaluation", len(train), len(held_out))
-    return Examples(train, held_out, known, tallies[first].skips, values.class_names, values.unused_columns)
+    return Examples(train, held_out, known, counts_of[first].skips, values.class_names, values.unused_columns)
 
 
 def _classes(examples: ArrowDataset[T], reader: Reader[T]) -> Indices:
@@ -77,17 +118,17 @@ def _classes(examples: ArrowDataset[T], reader: Reader[T]) -> Indices:
 
 
 def parse_rows(
-    rows: Iterable[Values], reader: Reader[T], tally: Tally, *, file_count: int, for_training: bool
+    rows: Iterable[Values], reader: Reader[T], counts: RowCounts, *, file_count: int, for_training: bool
 ) -> Iterator[T]:
     for row in rows:
-        tally.place = f"{row.file.name}, {row.place}" if file_count > 1 else row.place
+        counts.place = f"{row.file.name}, {row.place}" if file_count > 1 else row.place
         try:
-            yield reader.parse(row.id, row.by_role, tally.repaired)
-        except Skip as skip:
-            if isinstance(skip, Suspect) and skip.scorable and not for_training:
-                tally.kept(str(skip))
+            yield reader.parse(row.id, row.by_role, counts.repaired)
+        except SkipRow as skip:
+            if isinstance(skip, SuspectRow) and skip.scorable and not for_training:
+                counts.kept(str(skip))
                 yield skip.scorable
             else:
-                tally.skipped(skip)
+                counts.skipped(skip)
         except BadValue as error:
             raise InvalidInput(f"{row.file}, {row.place}: {error}.") from None

@@ -65,7 +65,7 @@ def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         files = [folder / name for name in _saved_list(folder / "state.json", "_data_files")]
         if missing := [file for file in files if not file.is_file()]:
-            raise InvalidInput(f"{folder} is not whole: {missing[0].name} is missing.")
+            raise InvalidInput(f"{folder} is incomplete: {missing[0].name} is missing.")
         return files
     names = [str(file.relative_to(folder)) for file in _data_files(folder, "**/*", written) if format_of(file)]
     if not names:

@@ -13,11 +13,11 @@ from finetune_trainer.data.columns import Column
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class Skip(Exception):
+class SkipRow(Exception):
     """The record is left out and counted. The message completes "skipped 3 rows ..."."""
 
 
-class Suspect(Skip):
+class SuspectRow(SkipRow):
     """A skip of which there may be only a few, since many mean that the file is misread."""
 
     def __init__(self, message: str, *, scorable: Any = None) -> None:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from finetune_api.base import JsonObject
-from finetune_trainer.data.columns import ID, Wanted, normalised
+from finetune_trainer.data.columns import ID, ColumnSpec, Record, normalised
 from finetune_trainer.data.formats import read_table
 from finetune_trainer.data.reader import well_formed
-from finetune_trainer.data.record import Record
 from finetune_trainer.runtime.errors import InvalidInput
 
 _RECORDS_FOR_COLUMNS = 1000
@@ -28,7 +27,7 @@ class Values:
 class ValueReader:
     """Once it has read a file, it knows the columns and holds later files to them."""
 
-    def __init__(self, wanted: Wanted) -> None:
+    def __init__(self, wanted: ColumnSpec) -> None:
         self._wanted = replace(wanted, columns=[*wanted.columns, ID])
         self._columns: dict[str, str] = {}
         self.unused_columns: list[str] = []

@@ -1,12 +1,13 @@
 """Logging for every process of a pod, as text or as JSON lines, with credentials redacted."""
 
+import contextlib
 import json
 import logging
 import os
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
 from finetune_trainer.runtime.errors import InvalidInput
@@ -99,3 +100,20 @@ def log_traceback() -> None:
         log.critical("An unexpected error", exc_info=True)
     else:
         sys.stderr.write(redacted(traceback.format_exc(), os.environ))
+
+
+@contextlib.contextmanager
+def collected_logs() -> Iterator[list[tuple[int, str]]]:
+    """Yields a list that collects each line's level and text, for a caller that has to repeat them."""
+    lines: list[tuple[int, str]] = []
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append((record.levelno, record.getMessage().encode(errors="replace").decode()))
+
+    logger, recorder = logging.getLogger("finetune_trainer"), Recorder()
+    logger.addHandler(recorder)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(recorder)

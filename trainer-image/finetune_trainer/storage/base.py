@@ -116,7 +116,7 @@ def in_write_order(names: Iterable[str]) -> list[str]:
 
 def in_removal_order(names: Iterable[str]) -> list[str]:
     """Files beside a folder go before those in it, so that they never stand beside another run's model."""
-    return sorted(in_write_order(names)[::-1], key=lambda name: "/" in name)
+    return sorted(names, key=lambda name: ("/" in name, not is_entry_file(name), name))
 
 
 @contextlib.contextmanager

@@ -2,6 +2,6 @@
 
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.job import Suggestion, suggest
-from finetune_trainer.suggest.study import Given
+from finetune_trainer.suggest.layout import Given
 
 __all__ = ["Given", "InvalidInput", "Suggestion", "suggest"]

@@ -1,4 +1,4 @@
-"""Writes the job, and says what it rests on."""
+"""Writes the job, and the findings that it is based on."""
 
 import logging
 import os
@@ -10,12 +10,12 @@ from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.kubectl_yaml import dump_documents
 from finetune_api.validation import InvalidResource, parse
-from finetune_trainer.data import remarks
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.runtime.logs import collected_logs
+from finetune_trainer.suggest.layout import Given, Layout, evaluation_data, infer_layout, name_for
+from finetune_trainer.suggest.roles import is_english, tokens_in
 from finetune_trainer.suggest.sample import Sample
-from finetune_trainer.suggest.study import Given, Layout, evaluation_data, name_for, study
-from finetune_trainer.suggest.texts import is_english, tokens_in
 from finetune_trainer.tasks.text_classification.labels import listed
 
 ENGLISH_MODEL = "distilbert/distilbert-base-uncased"
@@ -37,9 +37,9 @@ def suggest(location: str, given: Given) -> Suggestion:
     if "://" in location:
         raise InvalidInput(f"{location} is not on this machine. Run this on a copy, then put the URL in data.train.")
     runs = Path.cwd() / "runs"
-    with remarks.collected() as logged:
+    with collected_logs() as logged:
         files = find_files(location, "train", [runs])
-        layout, sample = study(location, files, given)
+        layout, sample = infer_layout(location, files, given)
         held_out = evaluation_data(location, files, layout, sample, runs)
     texts = _texts(layout, sample)
     english = is_english(texts)
@@ -75,7 +75,7 @@ def suggest(location: str, given: Given) -> Suggestion:
         "evalFraction": "held out from train",
         "columns": "by position, from 0" if layout.header is False else "",
         "maxLength": on_length,
-        "volumes": "for a cluster: claims of yours, mounted so that the paths hold there too",
+        "volumes": "for a cluster: PVCs of yours, mounted so that the paths hold there too",
     }
     findings = [
         *_about_data(location, layout, sample),

@@ -1,4 +1,4 @@
-"""Tells from their values which columns hold what, where their names do not say."""
+"""Guesses from their values what a file's columns hold: their roles, their language and their length in tokens."""
 
 import json
 import re
@@ -10,7 +10,6 @@ from typing import Any
 from finetune_api.recipe import TaskName
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
-from finetune_trainer.suggest.texts import is_prose
 from finetune_trainer.tasks.text_classification.examples import label_key
 from finetune_trainer.tasks.text_classification.labels import looks_like_score
 
@@ -19,23 +18,38 @@ _MOST_CLASSES = 1000
 _LONGEST_LABEL = 60
 _FEW_ROWS = 10
 _ANSWER_CELL = re.compile(r"""\s*\[?\s*\{.*["']text["']""", re.DOTALL)
+# These scripts have no spaces between words, and come to about a token for each character.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_PIECE = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+|\\S")
+_TWO_WORDS = re.compile(f"\\S\\s+\\S|[{_UNSPACED}]{{4}}")
+# Frequent in English, and rare in its neighbours, which also have `a`, `in`, `is` and `was`.
+_ENGLISH = frozenset(
+    re.findall(
+        r"\w+",
+        "the and of to that it you my with this for not are be have has had he she they his her from what how why "
+        "who which when where can would there but at by if your were been about does did very its their our",
+    )
+)
+_ENGLISH_SHARE = 0.15
+_LAST_LATIN = "\u024f"
+_TOKENS_A_PIECE = {True: 1.15, False: 1.5}
 
 
 @dataclass(frozen=True)
-class Guess:
+class RoleGuess:
     task: TaskName
     columns: dict[str, str]
     other_labels: Sequence[str] = ()
     """Columns that also look like classes."""
 
 
-def guess(survey: Survey, task: TaskName | None, known: Mapping[TaskName, Mapping[str, str]], file: str) -> Guess:
+def guess(survey: Survey, task: TaskName | None, known: Mapping[TaskName, Mapping[str, str]], file: str) -> RoleGuess:
     """`known` has, for each task, the columns that the user or their names have settled."""
     if task != "text-classification":
         columns = _for_questions(survey, known["question-answering"])
         missing = [role for role in ("question", "context", "answers") if role not in columns]
         if not missing:
-            return Guess("question-answering", columns)
+            return RoleGuess("question-answering", columns)
         if task:
             raise _cannot_tell(survey, file, f"the {missing[0]} column", _options(missing))
     return _for_classes(survey, dict(known["text-classification"]), file, is_task_open=task is None)
@@ -82,7 +96,7 @@ def _are_answers(values: Sequence[Any], contexts: Sequence[Any]) -> bool:
     return _share(found) and len(set(cells)) > len(cells) / 3
 
 
-def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_open: bool) -> Guess:
+def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_open: bool) -> RoleGuess:
     free = {name: values for name, values in survey.values.items() if name not in columns.values()}
     classes = {name: found for name in free if (found := _classes(free[name], is_whole=survey.is_whole))}
     texts = [name for name in free if is_prose(free[name])]
@@ -101,8 +115,10 @@ def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_
     if "text" not in columns:
         columns |= dict(zip(("text", "textPair"), texts, strict=False))
     if "label" in columns:
-        return Guess("text-classification", columns)
-    return Guess("text-classification", columns | {"label": choice[0]}, [name for name in labels if name != choice[0]])
+        return RoleGuess("text-classification", columns)
+    return RoleGuess(
+        "text-classification", columns | {"label": choice[0]}, [name for name in labels if name != choice[0]]
+    )
 
 
 def _classes(values: Sequence[Any], *, is_whole: bool) -> set[str]:
@@ -134,3 +150,23 @@ def _cannot_tell(survey: Survey, file: str, what: str, options: str) -> InvalidI
         )
     hint = "" if survey.has_names else " If its first row has the names of the columns, add --header."
     return InvalidInput("\n".join([*lines, f"Add {options}.{hint}"]))
+
+
+def is_prose(values: Sequence[Any]) -> bool:
+    """Whether most of the values have several words. A date and its time are not words."""
+    texts = [value[:200] for value in values[:1000] if isinstance(value, str)]
+    wordy = sum(bool(_TWO_WORDS.search(text)) and sum(map(str.isalpha, text)) > len(text) / 2 for text in texts)
+    return wordy > len(values[:1000]) / 2
+
+
+def is_english(texts: Sequence[str]) -> bool:
+    """Errs towards no, since a multilingual model also reads English."""
+    rows = [[piece for piece in _PIECE.findall(text[:1000].lower()) if piece.isalpha()] for text in texts]
+    latin = [row for row in rows if sum(max(word) > _LAST_LATIN for word in row) <= len(row) / 4]
+    words = [word for row in latin for word in row]
+    return len(latin) >= 0.98 * len(rows) and sum(word in _ENGLISH for word in words) >= _ENGLISH_SHARE * len(words)
+
+
+def tokens_in(text: str, *, english: bool) -> int:
+    """An estimate, with the special tokens."""
+    return round(len(_PIECE.findall(text)) * _TOKENS_A_PIECE[english]) + 3

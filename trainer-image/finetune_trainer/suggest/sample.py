@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from finetune_api.recipe import TaskName
-from finetune_trainer.data.columns import Wanted
-from finetune_trainer.data.examples import parse_rows
+from finetune_trainer.data.columns import ColumnSpec
+from finetune_trainer.data.examples import RowCounts, parse_rows
 from finetune_trainer.data.formats import format_of, read_table
 from finetune_trainer.data.formats.dialect import MAX_CELL_CHARACTERS
 from finetune_trainer.data.reader import Reader
-from finetune_trainer.data.tally import Tally
 from finetune_trainer.data.text_file import open_text
 from finetune_trainer.data.values import ValueReader
 from finetune_trainer.runtime.errors import InvalidInput
@@ -66,7 +65,7 @@ class Sample:
     skips: frozenset[str]
 
 
-class _Anything(Wanted):
+class _AllColumns(ColumnSpec):
     """Takes the columns as they come."""
 
     @property
@@ -95,15 +94,15 @@ def start_of(name: str, files: Sequence[Path]) -> Iterator[Start]:
             raise InvalidInput(str(error).replace(str(copy), str(files[0]))) from None
 
 
-def wanted_for(task: TaskName, chosen: Choices, header: bool | None) -> Wanted:
-    return Wanted.by_options(READERS[task].columns, chosen, header)
+def wanted_for(task: TaskName, chosen: Choices, header: bool | None) -> ColumnSpec:
+    return ColumnSpec.by_options(READERS[task].columns, chosen, header)
 
 
 def survey(start: Start, chosen: Choices, header: bool | None) -> Survey:
     """Reads every column, for when their names do not say what they are."""
     # Two are required, so that a separator is looked for.
     usual = [column for reader in READERS.values() for column in reader.columns]
-    wanted = _Anything([replace(column, required=i < 2) for i, column in enumerate(usual)], chosen, header)
+    wanted = _AllColumns([replace(column, required=i < 2) for i, column in enumerate(usual)], chosen, header)
     for file in start.files:
         rows, is_whole = _bounded(record.fields for record in read_table(file, wanted).records)
         if rows:
@@ -116,7 +115,7 @@ def survey(start: Start, chosen: Choices, header: bool | None) -> Survey:
     raise InvalidInput(f"{start.name} has no rows.")
 
 
-def first_values(start: Start, wanted: Wanted) -> dict[str, list[Any]]:
+def first_values(start: Start, wanted: ColumnSpec) -> dict[str, list[Any]]:
     """Finds the table as training does, by the names of its columns."""
     for file in start.files:
         if head := [record.fields for record in itertools.islice(read_table(file, wanted).records, 1000)]:
@@ -125,12 +124,12 @@ def first_values(start: Start, wanted: Wanted) -> dict[str, list[Any]]:
 
 
 def read_sample(start: Start, task: TaskName, chosen: Choices, header: bool | None) -> Sample:
-    values, tally = ValueReader(wanted_for(task, chosen, header)), Tally()
+    values, counts = ValueReader(wanted_for(task, chosen, header)), RowCounts()
     rows, is_whole = _bounded(values.read(start.files, start.name))
-    examples = list(parse_rows(rows, READERS[task], tally, file_count=len(start.files), for_training=True))
+    examples = list(parse_rows(rows, READERS[task], counts, file_count=len(start.files), for_training=True))
     is_whole = is_whole and not start.is_cut
-    tally.judge(start.name if is_whole else f"The start of {start.name}", len(examples))
-    return Sample(examples, len(rows), is_whole, values.unused_columns, values.class_names, tally.skips)
+    counts.check(start.name if is_whole else f"The start of {start.name}", len(examples))
+    return Sample(examples, len(rows), is_whole, values.unused_columns, values.class_names, counts.skips)
 
 
 def _by_column(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

@@ -17,11 +17,12 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
 from finetune_api.recipe import HUB_SCHEME, Recipe, Training
-from finetune_trainer.data import bucket_data, hub_data, locations, remarks
+from finetune_trainer.data import bucket_data, hub_data, locations
 from finetune_trainer.data.arrow_dataset import CHUNK, ArrowDataset, chunks
-from finetune_trainer.data.compression import blaming
+from finetune_trainer.data.compression import explaining_read_errors
 from finetune_trainer.data.examples import Files, load_examples
 from finetune_trainer.models.loading import ModelSource
+from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.manifest import file_digest, json_digest
@@ -106,7 +107,7 @@ def prepare(recipe: Recipe, files: Files, source: ModelSource, cache: Cache, fol
 
 def _tokenise(recipe: Recipe, files: Files, source: ModelSource, max_length: int, folder: Path) -> None:
     kind = task_type(recipe.task)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, remarks.collected() as report:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, collected_logs() as report:
         examples = load_examples(recipe.data, files, kind.reader, recipe.training.seed, Path(scratch))
         task = kind.for_recipe(recipe, examples, source.tokenizer, source.config, max_length)
         train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
@@ -151,7 +152,7 @@ def _digest(examples: ArrowDataset[Any], task: AnyTask) -> str:
 
 def _key(recipe: Recipe, files: Files, source: ModelSource, max_length: int) -> JsonObject:
     def content(path: Path) -> str:
-        with blaming(path):
+        with explaining_read_errors(path):
             return file_digest(path)
 
     training, tokenizer = recipe.training, source.tokenizer

@@ -12,7 +12,7 @@ from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.stream.ws_client import create_websocket, get_websocket_url
 
 from finetune_api.base import JsonObject
-from finetune_client.backends.kubernetes.refusals import explain
+from finetune_client.backends.kubernetes.api_errors import explain
 from finetune_client.errors import ClusterError, Unreachable
 
 _CONNECT_SECONDS = 5

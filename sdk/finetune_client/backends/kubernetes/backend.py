@@ -6,10 +6,10 @@ from pathlib import Path
 
 from finetune_api import FineTuneJob, names
 from finetune_client.backends.base import LogFeed
-from finetune_client.backends.kubernetes import claim_copy, logs
+from finetune_client.backends.kubernetes import logs, pvc_copy
 from finetune_client.backends.kubernetes.api import Api
+from finetune_client.backends.kubernetes.api_errors import no_job
 from finetune_client.backends.kubernetes.kubeconfig import find_access
-from finetune_client.backends.kubernetes.refusals import no_job
 from finetune_client.errors import Unusable
 from finetune_client.types import Job, LogLine, Runtime
 
@@ -62,7 +62,7 @@ class ClusterBackend:
         return logs.Follower(self._api, self._pods, job, node)
 
     def copy_folder(self, job: Job, folder: str, destination: Path) -> None:
-        claim_copy.copy_folder(self._api, self._pods, job, folder, destination)
+        pvc_copy.copy_folder(self._api, self._pods, job, folder, destination)
 
     def _path(self, name: str) -> str:
         """An empty name would stand for all jobs."""

@@ -3,17 +3,18 @@
 import contextlib
 import json
 import queue
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from datetime import UTC
+from datetime import UTC, datetime, timedelta
 from typing import Self
 
 from finetune_api import names
 from finetune_api.base import JsonObject
 from finetune_client.backends.kubernetes.api import READ_SECONDS, Api, Silent
-from finetune_client.backends.kubernetes.log_position import LogPosition
-from finetune_client.backends.kubernetes.refusals import Absent
+from finetune_client.backends.kubernetes.api_errors import Absent
 from finetune_client.errors import Unreachable
 from finetune_client.types import Job, LogLine
 
@@ -21,6 +22,43 @@ _PAUSE_SECONDS = 1
 _TRIES_AFTER_THE_END = 3
 # The log of a pod on a dead node never ends, and must not hold back that of the next attempt.
 _PREDECESSOR_SECONDS = 10
+_STAMPED = re.compile(rb"([-0-9]{10}T[:0-9]{8})(?:\.[0-9]+)?(Z|[-+][:0-9]{5}) ?(.*)", re.DOTALL)
+# A log can be asked for only from a whole second, and its two streams can be slightly out of order.
+_OVERLAP = timedelta(seconds=1)
+
+
+class LogPosition:
+    """How far a pod's log has been read, so that a new connection neither loses nor repeats a line."""
+
+    def __init__(self) -> None:
+        self._recent: dict[datetime, Counter[int]] = {}
+        self.complaint: str | None = None
+        """The kubelet's, such as that the container has gone. It comes as a line without a time."""
+
+    @property
+    def since(self) -> datetime | None:
+        return max(self._recent) - _OVERLAP if self._recent else None
+
+    def unseen(self, stamped_lines: Iterable[bytes]) -> Iterator[str]:
+        """Takes one connection's lines from `since` on, and yields the text of those that no earlier one gave."""
+        expected = sum(self._recent.values(), Counter[int]())
+        for stamped in stamped_lines:
+            match = _STAMPED.fullmatch(stamped)
+            if not match:
+                self.complaint = stamped.decode(errors="replace")
+                continue
+            if expected[key := hash(stamped)]:
+                expected[key] -= 1
+                continue
+            self._remember(datetime.fromisoformat((match[1] + match[2]).decode()), key)
+            # Of a progress bar, which redraws itself after a carriage return, only the last drawing counts.
+            yield match[3].decode(errors="replace").rstrip("\r").rpartition("\r")[2]
+
+    def _remember(self, second: datetime, key: int) -> None:
+        if second not in self._recent:
+            oldest = max([second, *self._recent]) - _OVERLAP
+            self._recent = {time: keys for time, keys in self._recent.items() if time >= oldest} | {second: Counter()}
+        self._recent[second][key] += 1
 
 
 @dataclass(frozen=True, order=True)

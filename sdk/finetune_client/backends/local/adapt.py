@@ -39,8 +39,7 @@ def adapt(
     # Each run is a job of its own, so that two runs of one file cannot share an output.
     document["metadata"]["uid"] = str(uuid.uuid4())
     written = document["spec"]
-    trains = spec.recipe is not None and not spec.recipe.training.only_evaluates
-    if needs_output := trains and not (spec.output or spec.discard_output):
+    if spec.lacks_output:
         written["output"] = f"runs/{file.job.metadata.name}"
     recipe, script = written.get("recipe", {}), written.get("script", {})
     places = [(written, "output"), (recipe, "model"), (script, "workingDir")]
@@ -62,13 +61,13 @@ def adapt(
     written.pop("suspend", None)  # nothing could ever resume it
     try:
         job = parse(FineTuneJob, document)
-        blueprint = resolve_pod_spec(job.spec, file.runtimes, None, None)
+        pod_spec = resolve_pod_spec(job.spec, file.runtimes, None, None)
     except (InvalidResource, Blocked) as error:
         raise Unusable(f"{file.name}: {error}") from None
-    if (count := spec.nodes * blueprint.processes) > MAX_PROCESSES:
+    if (count := spec.nodes * pod_spec.processes) > MAX_PROCESSES:
         raise Unusable(f"{file.name}: spec.nodes makes {count} processes, and one machine runs {MAX_PROCESSES} at most")
 
-    if blueprint.launcher == "none" and not Path(script.get("workingDir", ".")).is_dir():
+    if pod_spec.launcher == "none" and not Path(script.get("workingDir", ".")).is_dir():
         raise Unusable(f"{file.name}: spec.script.workingDir {script['workingDir']} is not a folder")
 
     notes = [
@@ -76,12 +75,12 @@ def adapt(
         for name, volume in volumes.items()
         if name not in folders
     ]
-    if needs_output:
+    if spec.lacks_output:
         notes.append(f"spec.output is not set, so the model and checkpoints go to {job.spec.output}.")
     if spec.runtime and not has_runtime:
-        stand_in = f"{blueprint.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
+        stand_in = f"{pod_spec.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
         notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
-    if ignored := list(_ignored_fields(spec, blueprint.accelerator)):
+    if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
         notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
     return LocalJob(job, notes)
 

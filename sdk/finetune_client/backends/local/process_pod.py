@@ -60,7 +60,7 @@ class ProcessPod:
             self._process.terminate()
 
     def kill(self) -> None:
-        """Ends torchrun too, as the end of a container would. Its workers then end themselves."""
+        """Ends the launcher's child too, as the end of a container would. The ranks then end themselves."""
         if self._exit is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)

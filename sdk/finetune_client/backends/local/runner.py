@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import shutil
 import socket
 import tempfile
 import time
@@ -16,7 +17,7 @@ from finetune_api.messages import ProgressReport
 from finetune_api.status import JobStatus
 from finetune_client.backends.local.environment import LOOPBACK, Placement
 from finetune_client.backends.local.process_pod import ProcessPod
-from finetune_client.installation import require_trainer
+from finetune_client.errors import require_trainer
 from finetune_client.types import LogLine
 from finetune_operator.planning import Observation, Pod, Report, plan, resolve_pod_spec
 
@@ -37,11 +38,8 @@ def require_launcher(job: FineTuneJob, runtimes: Sequence[FineTuneRuntime], user
 
 
 def run_locally(wanted: Callable[[], FineTuneJob], runtimes: Sequence[FineTuneRuntime], watcher: Watcher) -> JobStatus:
-    """`wanted` is asked before each pass, so that the job can be edited. If it raises, the nodes are stopped."""
-    with (
-        tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True) as scratch,
-        contextlib.closing(_Machine(Path(scratch), watcher)) as machine,
-    ):
+    """`wanted` is asked before each reconcile, so that the job can be edited. If it raises, the nodes are stopped."""
+    with contextlib.closing(_Machine(watcher)) as machine:
         status, report = None, None
         while True:
             job = wanted().model_copy(update={"status": status})
@@ -60,8 +58,11 @@ def run_locally(wanted: Callable[[], FineTuneJob], runtimes: Sequence[FineTuneRu
 
 
 class _Machine:
-    def __init__(self, scratch: Path, watcher: Watcher) -> None:
-        self._scratch = scratch
+    """Stands in for the kubelets: it starts, observes and stops the pods' processes."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        # Not a TemporaryDirectory, whose exit handler could remove the folder while the nodes are still saving.
+        self._scratch = Path(tempfile.mkdtemp(prefix="finetune-"))
         self._watcher = watcher
         self._pods: dict[str, ProcessPod] = {}
 
@@ -98,6 +99,7 @@ class _Machine:
         finally:
             for process in self._pods.values():
                 process.kill()
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def _free_ports(count: int) -> list[int]:

@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from finetune_trainer.data.columns import Wanted
+from finetune_trainer.data.columns import ColumnSpec, Table
 from finetune_trainer.data.compression import COMPRESSED_SUFFIXES, inner_name
 from finetune_trainer.data.formats.arrow_files import read_arrow, read_parquet
 from finetune_trainer.data.formats.delimited import read_delimited
 from finetune_trainer.data.formats.json_files import read_json
-from finetune_trainer.data.record import Table
 from finetune_trainer.runtime.errors import InvalidInput
 
-_READERS: dict[str, Callable[[Path, Wanted], Table]] = {
+_READERS: dict[str, Callable[[Path, ColumnSpec], Table]] = {
     ".json": read_json,
     ".jsonl": read_json,
     ".ndjson": read_json,
@@ -30,7 +29,7 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _READERS else None
 
 
-def read_table(path: Path, wanted: Wanted) -> Table:
+def read_table(path: Path, wanted: ColumnSpec) -> Table:
     suffix = format_of(path)
     if suffix is None:
         raise InvalidInput(

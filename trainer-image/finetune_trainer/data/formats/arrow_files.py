@@ -1,6 +1,7 @@
 """Parquet, and the Arrow files that `save_to_disk` writes."""
 
 import contextlib
+import io
 import json
 import shutil
 import tempfile
@@ -12,15 +13,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from finetune_trainer.data.arrow_dataset import CHUNK
-from finetune_trainer.data.columns import Wanted
+from finetune_trainer.data.columns import ColumnSpec, Record, Table
 from finetune_trainer.data.compression import open_bytes
-from finetune_trainer.data.record import Record, Table
 
 _Batches = tuple[pa.Schema, Iterable[pa.RecordBatch]]
 _BUFFER_BYTES = 2**20
 
 
-def read_parquet(path: Path, wanted: Wanted) -> Table:
+def read_parquet(path: Path, wanted: ColumnSpec) -> Table:
     def batches(file: IO[bytes]) -> _Batches:
         # Unbuffered, a whole row group is read at once, and that can be the whole file.
         reader = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
@@ -29,7 +29,7 @@ def read_parquet(path: Path, wanted: Wanted) -> Table:
     return _table(path, wanted, batches)
 
 
-def read_arrow(path: Path, wanted: Wanted) -> Table:
+def read_arrow(path: Path, wanted: ColumnSpec) -> Table:
     def batches(file: IO[bytes]) -> _Batches:
         has_index = file.read(6) == b"ARROW1"
         file.seek(0)
@@ -42,7 +42,7 @@ def read_arrow(path: Path, wanted: Wanted) -> Table:
     return _table(path, wanted, batches)
 
 
-def _table(path: Path, wanted: Wanted, open_batches: Callable[[IO[bytes]], _Batches]) -> Table:
+def _table(path: Path, wanted: ColumnSpec, open_batches: Callable[[IO[bytes]], _Batches]) -> Table:
     class_names: dict[str, list[str]] = {}
 
     def records() -> Iterator[Record]:
@@ -63,7 +63,7 @@ def _table(path: Path, wanted: Wanted, open_batches: Callable[[IO[bytes]], _Batc
 @contextlib.contextmanager
 def _seekable(path: Path) -> Iterator[IO[bytes]]:
     with open_bytes(path) as file:
-        if hasattr(file, "raw") and hasattr(file.raw, "name"):  # not compressed
+        if isinstance(getattr(file, "raw", None), io.FileIO):  # not compressed
             yield file
             return
         with tempfile.TemporaryFile() as copy:

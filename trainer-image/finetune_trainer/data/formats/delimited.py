@@ -7,17 +7,16 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from finetune_trainer.data.columns import Wanted
+from finetune_trainer.data.columns import ColumnSpec, Record, Table
 from finetune_trainer.data.compression import inner_name
 from finetune_trainer.data.formats.dialect import (
     MAX_CELL_CHARACTERS,
     Dialect,
     choose_delimiter,
+    find_start,
     is_blank,
     tabs_are_quoted,
 )
-from finetune_trainer.data.formats.header import find_start
-from finetune_trainer.data.record import Record, Table
 from finetune_trainer.data.text_file import open_text
 from finetune_trainer.runtime.errors import InvalidInput
 
@@ -27,11 +26,11 @@ _HEAD_ROWS = 200
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n')
 
 
-def read_delimited(path: Path, wanted: Wanted) -> Table:
+def read_delimited(path: Path, wanted: ColumnSpec) -> Table:
     return Table(_records(path, wanted))
 
 
-def _records(path: Path, wanted: Wanted) -> Iterator[Record]:
+def _records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     rows = _rows(path, _dialect(path, wanted))
     head = list(itertools.islice(rows, _HEAD_ROWS))
     if not head:
@@ -60,7 +59,7 @@ def _records(path: Path, wanted: Wanted) -> Iterator[Record]:
         yield Record(f"line {line}", dict(itertools.zip_longest(names, cells[: len(names)])))
 
 
-def _dialect(path: Path, wanted: Wanted) -> Dialect:
+def _dialect(path: Path, wanted: ColumnSpec) -> Dialect:
     head = list(itertools.islice(_lines(path), _HEAD_ROWS))
     if head and (hint := _EXCEL_HINT.fullmatch(head[0])):
         delimiter = hint[1]

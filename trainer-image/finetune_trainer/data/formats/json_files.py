@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from finetune_trainer.data.columns import Wanted
-from finetune_trainer.data.record import Record, Table
+from finetune_trainer.data.columns import ColumnSpec, Record, Table
 from finetune_trainer.data.text_file import TextFile, open_text
 from finetune_trainer.runtime.errors import InvalidInput
 
@@ -14,7 +13,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 MAX_VALUE_CHARACTERS = 256 * 2**20
 
 
-def read_json(path: Path, _: Wanted) -> Table:
+def read_json(path: Path, _: ColumnSpec) -> Table:
     def records() -> Iterator[Record]:
         with open_text(path) as file:
             yield from _read(file, path)

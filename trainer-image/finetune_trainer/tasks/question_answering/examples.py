@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column, normalised
-from finetune_trainer.data.reader import BadValue, Reader, Suspect, as_text
+from finetune_trainer.data.reader import BadValue, Reader, SuspectRow, as_text
 
 # An offset this close is taken for a slip in counting, also where the text occurs again elsewhere.
 _NEAR = 3
@@ -99,9 +99,9 @@ def _place(text: str, start: int | None, context: str) -> int | None:
 def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Question:
     question, context = as_text(values["question"], "question"), as_text(values["context"], "context")
     if question is None or not question.strip() or context is None:
-        raise Suspect("with no question or no context")
+        raise SuspectRow("with no question or no context")
     if values["answers"] is None:
-        raise Suspect("with no answers (a question that has none needs an empty list)")
+        raise SuspectRow("with no answers (a question that has none needs an empty list)")
     given_answers = _from_cell(values["answers"])
     if values.get("answerStart") is not None and isinstance(given_answers, str | int | float):
         given_answers = {"text": given_answers, "answer_start": values["answerStart"]}
@@ -116,10 +116,10 @@ def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Qu
                 repaired("whose answer_start is off or missing")
             return Question(name, question.strip(), context, texts, start, start + len(bare))
     if not context.strip():
-        raise Suspect("with an answer but no context")
+        raise SuspectRow("with an answer but no context")
     # Exact match and F1 need only the text.
     unplaced = Question(name, question.strip(), context, texts, 0, 0)
-    raise Suspect("whose answer has no plain place in the context", scorable=unplaced)
+    raise SuspectRow("whose answer has no plain place in the context", scorable=unplaced)
 
 
 READER = Reader(

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.reader import BadValue, Reader, Skip, Suspect, as_text
+from finetune_trainer.data.reader import BadValue, Reader, SkipRow, SuspectRow, as_text
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
 _SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")
@@ -48,9 +48,9 @@ def _parse(name: str, values: JsonObject, _repaired: Callable[[str], None]) -> L
     if isinstance(values["label"], float) and label and not values["label"].is_integer():
         raise BadValue(f"the label {label} is a score, and classification needs classes")
     if label in ("", "-1"):
-        raise Skip(MINUS_ONE if label else "with no label")
+        raise SkipRow(MINUS_ONE if label else "with no label")
     if text is None or not text.strip():
-        raise Suspect("with no text")
+        raise SuspectRow("with no text")
     pair = (as_text(values["textPair"], "second text") or "") if "textPair" in values else None
     is_text = not isinstance(values["label"], int | float)
     spelling = (as_text(values["label"], "label") or "").strip() if is_text else values["label"]

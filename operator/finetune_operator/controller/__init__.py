@@ -1,0 +1,1 @@
+"""Connects the planner to a cluster. Start at `reconciler.py`."""

@@ -1,0 +1,1 @@
+"""What any controller needs: an API client, watches, an informer cache, a work queue and leader election."""

@@ -1,0 +1,240 @@
+"""Chooses a job's runtime, merges the two, and checks that pods can be made from the result."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from finetune_api import FineTuneRuntime
+from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.job import JobSpec
+from finetune_api.kubectl_yaml import MAX_DEPTH
+from finetune_api.names import GROUP, TRAINER_CONTAINER
+from finetune_api.pod_template import PodTemplate
+from finetune_api.quantity import Quantity, parse_quantity
+from finetune_api.runtime import Launcher, RuntimeSpec
+from finetune_api.status import JobStatus, RecordedRuntime
+from finetune_operator.planner.reasons import INVALID_SPEC, NOT_ALLOWED, RUNTIME_UNUSABLE, Blocked
+from finetune_operator.pods.merge import has_key, key_of
+from finetune_operator.pods.template import ResolvedPodSpec, job_template, runtime_template, trainer_of
+from finetune_operator.pods.volumes import outlives_pod
+from finetune_operator.policy.allow import Policy, refused_demands
+from finetune_operator.policy.grants import HOW_TO_KEEP_A_GRANT
+
+# Every pod carries most of the spec, and the operator reads each of them whenever it changes.
+MAX_MEBIBYTES_ON_ALL_NODES = 32
+_LISTED_DEMANDS = 6
+_NEEDS_NO_NEW_PODS = {
+    "backoff_limit",
+    "run_id",
+    "suspend",
+    "active_deadline_seconds",
+    "startup_deadline_seconds",
+    "pod_retention_seconds",
+    "discard_output",
+    "if_output_exists",
+}
+# Known by name too, so that a GPU with no runtime is an error and not a job on the CPU.
+_ACCELERATOR = re.compile(r"^gpu\b|[/.-](v?gpu|tpu|mig-|neuron|gaudi)|^nvidia\.com/(?!.*(nic|rdma|hostdev))")
+
+
+def spec_digest(spec: JobSpec) -> str:
+    """Covers what the user wrote and not the pods made of it, so that an upgrade restarts nothing."""
+    written = spec.model_dump(mode="json", exclude_defaults=True, exclude=_NEEDS_NO_NEW_PODS)
+    return hashlib.sha256(json.dumps(written, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def resolve_pod_spec(
+    spec: JobSpec,
+    runtimes: Sequence[FineTuneRuntime],
+    recorded: RecordedRuntime | None,
+    policy: Policy | None,
+) -> ResolvedPodSpec:
+    """Raises Blocked if there can be no pods. There is no policy where nodes are the user's processes."""
+    _check_size(spec)
+    runtime = choose_runtime(spec, runtimes, recorded)
+    runtime_spec = RuntimeSpec.model_validate(runtime.spec)
+    _check_list_keys(runtime_spec.pod_template, RUNTIME_UNUSABLE, f"In the runtime {runtime.name}, podTemplate")
+    _check_list_keys(spec.pod_template, INVALID_SPEC, "podTemplate")
+    template = job_template(spec, runtime_spec)
+    _check_operator_fields(template)
+    _check_launcher(spec, runtime.name, runtime_spec.launcher)
+    if policy:
+        _check_nodes(spec.nodes, policy)
+        _check_policy(template, runtime_template(runtime_spec), policy)
+        _check_is_kept("spec.output", spec.output, "the model", template)
+        if spec.recipe:
+            _check_is_kept("spec.recipe.data.cacheDir", spec.recipe.data.cache_dir, "the cache", template)
+
+    limits = trainer_of(template).get("resources", {}).get("limits", {})
+    accelerator = runtime_spec.accelerator
+    devices = math.ceil(parse_quantity(limits.get(accelerator or "cpu", 0)))
+    automatic = devices if accelerator else 1
+    processes = automatic if spec.processes_per_node == "auto" else spec.processes_per_node
+    if accelerator and not devices:
+        raise Blocked(INVALID_SPEC, f"spec.resources.limits needs {accelerator} for the runtime {runtime.name}.")
+    if accelerator and processes > devices:
+        raise Blocked(INVALID_SPEC, f"spec.processesPerNode is {processes}, but a node has {devices} of {accelerator}.")
+    return ResolvedPodSpec(runtime, template, accelerator, devices or processes, processes, runtime_spec.launcher)
+
+
+def check_has_output(spec: JobSpec, status: JobStatus) -> None:
+    """A run that has already started with this spec is left alone, since the check would cost it its work."""
+    has_started = status.start_time is not None and status.attempts[-1].spec_digest == spec_digest(spec)
+    if spec.lacks_output and not has_started:
+        raise Blocked(
+            INVALID_SPEC,
+            "spec.output is not set, so the trained model would be lost with its pod. Set it to a folder on a volume "
+            "or to a bucket URL, and change runId with it. To train only for the scores, set spec.discardOutput: true.",
+        )
+
+
+def _check_size(spec: JobSpec) -> None:
+    written = spec.as_written()
+    if _depth(written) > MAX_DEPTH:
+        raise Blocked(INVALID_SPEC, f"The spec is nested more than {MAX_DEPTH} levels deep, which no pod is.")
+    size = len(json.dumps(written, ensure_ascii=False).encode(errors="replace"))
+    if size * spec.nodes > MAX_MEBIBYTES_ON_ALL_NODES * 2**20:
+        raise Blocked(
+            INVALID_SPEC,
+            f"The spec has {size:,} bytes, and its copies on {spec.nodes} nodes may have {MAX_MEBIBYTES_ON_ALL_NODES} "
+            "MiB together. Put code and long values in an image or on a volume.",
+        )
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def _check_list_keys(template: PodTemplate | None, reason: str, place: str) -> None:
+    """One item without its key would make merging drop the whole list, and all that lies below it."""
+    pod = template.as_written().get("spec", {}) if template else {}
+    lists = [("", "volumes", pod)] + [
+        (f"{kind}[{index}].", field, container)
+        for kind in ("containers", "initContainers")
+        for index, container in enumerate(pod.get(kind, []))
+        for field in ("volumeMounts", "ports")
+    ]
+    for path, field, parent in lists:
+        for index, item in enumerate(parent.get(field, [])):
+            if not has_key(item, key_of(field)):
+                raise Blocked(reason, f"{place}.spec.{path}{field}[{index}] needs a {key_of(field)}.")
+
+
+def _check_operator_fields(template: JsonObject) -> None:
+    for field in ("command", "args"):
+        if field in trainer_of(template):
+            raise Blocked(INVALID_SPEC, f"podTemplate cannot set the trainer's {field}: use spec.script.")
+    for label in template["metadata"].get("labels", {}):
+        if label.startswith(f"{GROUP}/"):
+            raise Blocked(INVALID_SPEC, f"podTemplate cannot set the label {label}: the operator does.")
+
+
+def _check_launcher(spec: JobSpec, runtime: str, launcher: Launcher) -> None:
+    if spec.script is None:
+        unmet = [] if launcher == "torchrun" else ["recipe"]
+    else:
+        asked = [f"script.{field}" for field in ("source", "files", "packages") if getattr(spec.script, field)]
+        unmet = [*asked, *(["tracking"] if spec.tracking else [])] if launcher == "none" else []
+    if unmet:
+        raise Blocked(
+            RUNTIME_UNUSABLE,
+            f"The runtime {runtime} has the launcher {launcher}, which does not support spec.{unmet[0]}. "
+            "Name another in spec.runtime.",
+        )
+
+
+def _check_nodes(nodes: int, policy: Policy) -> None:
+    if nodes > policy.max_nodes:
+        raise Blocked(
+            NOT_ALLOWED,
+            f"The job asks for {nodes} nodes, and may have {policy.max_nodes} (allow.maxNodes). "
+            "Lower spec.nodes, or ask the platform team to raise the limit.",
+        )
+
+
+def _check_policy(template: JsonObject, granted: JsonObject, policy: Policy) -> None:
+    if refused := refused_demands(template, granted, policy):
+        listed = "; ".join(map(str, refused[:_LISTED_DEMANDS]))
+        others = f"; and {len(refused) - _LISTED_DEMANDS} more" if refused[_LISTED_DEMANDS:] else ""
+        why = f" {HOW_TO_KEEP_A_GRANT}" if any(demand.is_forfeited for demand in refused) else ""
+        raise Blocked(
+            NOT_ALLOWED,
+            f"The job may not ask for {listed}{others}.{why} Remove that, or ask the platform "
+            "team to set it in a runtime or to allow it in the chart's values.",
+        )
+
+
+def _check_is_kept(field: str, path: str | None, content: str, template: JsonObject) -> None:
+    if path and not is_bucket_url(path) and not outlives_pod(path, template["spec"], trainer_of(template)):
+        raise Blocked(
+            INVALID_SPEC,
+            f"{field} {path} is not under the mountPath of a volume, so {content} would be lost with "
+            "its pod. Change the path or the volumes, and runId with them.",
+        )
+
+
+def choose_runtime(
+    spec: JobSpec, runtimes: Sequence[FineTuneRuntime], recorded: RecordedRuntime | None
+) -> RecordedRuntime:
+    offered = {runtime.spec.accelerator for runtime in runtimes}
+    if recorded:
+        offered.add(recorded.spec.get("accelerator"))
+    accelerator = _requested_accelerator(spec, offered)
+    request = f"{spec.runtime or 'the default runtime'} for {accelerator or 'cpu'}"
+    if recorded and recorded.pinned and recorded.request == request:
+        return recorded
+    runtime = _named(spec.runtime, runtimes) if spec.runtime else _default(accelerator, runtimes)
+    if accelerator and runtime.spec.accelerator != accelerator:
+        raise Blocked(
+            RUNTIME_UNUSABLE,
+            f"The job asks for {accelerator}, but the runtime {runtime.metadata.name} trains on "
+            f"{runtime.spec.accelerator or 'the CPU'}. Name another in spec.runtime, or leave it out.",
+        )
+    return RecordedRuntime(name=runtime.metadata.name, request=request, spec=runtime.spec.as_written())
+
+
+def _requested_accelerator(spec: JobSpec, offered: set[str | None]) -> str | None:
+    pod = spec.pod_template and spec.pod_template.spec
+    containers = (pod and pod.containers) or []
+    amounts: dict[str, Quantity] = {}
+    for resources in [*(c.resources for c in containers if c.name == TRAINER_CONTAINER), spec.resources]:
+        if resources:
+            amounts |= (resources.requests or {}) | (resources.limits or {})
+    wanted = sorted(
+        name
+        for name, amount in amounts.items()
+        if (name in offered or _ACCELERATOR.search(name)) and parse_quantity(amount) > 0
+    )
+    if len(wanted) > 1:
+        raise Blocked(RUNTIME_UNUSABLE, f"The job asks for {' and '.join(wanted)}, but it can use one kind.")
+    return wanted[0] if wanted else None
+
+
+def _named(name: str, runtimes: Sequence[FineTuneRuntime]) -> FineTuneRuntime:
+    by_name = {runtime.metadata.name: runtime for runtime in runtimes}
+    if name not in by_name:
+        known = ", ".join(sorted(by_name)) or "none"
+        raise Blocked(RUNTIME_UNUSABLE, f"spec.runtime: there is no FineTuneRuntime {name} (known: {known}).")
+    return by_name[name]
+
+
+def _default(accelerator: str | None, runtimes: Sequence[FineTuneRuntime]) -> FineTuneRuntime:
+    defaults = [r for r in runtimes if r.spec.default and r.spec.accelerator == accelerator]
+    device = accelerator or "the CPU"
+    if not defaults:
+        raise Blocked(
+            RUNTIME_UNUSABLE,
+            f"No FineTuneRuntime is the default for {device}. Add one, or name one in spec.runtime.",
+        )
+    if len(defaults) > 1:
+        rivals = " and ".join(sorted(runtime.metadata.name for runtime in defaults))
+        raise Blocked(
+            RUNTIME_UNUSABLE,
+            f"The runtimes {rivals} are each the default for {device}. Name one in spec.runtime.",
+        )
+    return defaults[0]

@@ -1,0 +1,157 @@
+"""The changes that a status can go through."""
+
+import re
+from collections.abc import Mapping
+from datetime import datetime
+
+from finetune_api import FineTuneJob
+from finetune_api.messages import printable
+from finetune_api.status import Attempt, Condition, JobStatus, NodeStatus, Phase, Progress
+from finetune_operator.planner import reasons
+from finetune_operator.planner.observation import Pod
+from finetune_operator.planner.pod_spec import spec_digest
+from finetune_operator.pods.naming import node_name, pod_name
+from finetune_operator.pods.scheduling import gang_scheduler_of
+from finetune_operator.pods.template import ResolvedPodSpec
+
+KEPT_ATTEMPTS = 5
+LISTED_NODES = 16
+MAX_MESSAGE_LENGTH = 1000  # an Event's message ends at 1,024
+_DIGITS = re.compile(r"[0-9]+")
+_TROUBLED_FIRST = {"Failed": 0, "Pending": 1, "Running": 2, "Succeeded": 3}
+
+
+def live_attempt(status: JobStatus) -> Attempt | None:
+    return next((attempt for attempt in status.attempts[-1:] if attempt.end_time is None), None)
+
+
+def with_generation(status: JobStatus, generation: int) -> JobStatus:
+    """`kubectl wait` ignores a condition that is about an older generation."""
+    conditions = [condition.replace(observed_generation=generation) for condition in status.conditions]
+    return status.replace(observed_generation=generation, conditions=conditions)
+
+
+def with_phase(status: JobStatus, phase: Phase, reason: str, message: str, now: datetime) -> JobStatus:
+    previous = {condition.type: condition for condition in status.conditions}
+
+    def condition(kind: str) -> Condition:
+        holds = kind == phase
+        before = previous.get(kind)
+        unchanged = before is not None and (before.status == "True") == holds
+        return Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=reason,
+            message=_clipped(message),
+            last_transition_time=before.last_transition_time if before and unchanged else now,
+            observed_generation=status.observed_generation,
+        )
+
+    kinds = ["Running", "Suspended"] if phase == "Suspended" or "Suspended" in previous else ["Running"]
+    status = status.replace(phase=phase, conditions=list(map(condition, kinds)))
+    if not status.finished:
+        return status
+    return status.replace(conditions=[*status.conditions, condition(phase)], completion_time=now)
+
+
+def waiting(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
+    is_first_attempt = status.start_time is None or (status.restarts == 0 and live_attempt(status))
+    return with_phase(status, "Pending" if is_first_attempt else "Restarting", reason, message, now)
+
+
+def standing_refusal(status: JobStatus, latest: str | None) -> str | None:
+    """A refusal stands until the pods exist. One that differs in its numbers alone is not worth a write."""
+    cause = status.cause
+    stored = cause.message if cause and cause.reason == reasons.POD_REFUSED else None
+    if latest is None or (stored and _DIGITS.sub("", stored) == _DIGITS.sub("", latest)):
+        return stored
+    return latest
+
+
+def new_run(status: JobStatus, run_id: str | None, now: datetime) -> JobStatus:
+    """Forgets all but the attempts, whose numbers keep the new pods' names apart from the old."""
+    message = "runId changed, so the job starts again."
+    if live_attempt(status):
+        status = end_attempt(status, reasons.RUN_ID_CHANGED, message, now)
+    fresh = JobStatus(observed_generation=status.observed_generation, run_id=run_id, attempts=status.attempts)
+    return waiting(fresh, reasons.RUN_ID_CHANGED, message, now) if status.conditions else fresh
+
+
+def begin_attempt(status: JobStatus, job: FineTuneJob, pod_spec: ResolvedPodSpec, now: datetime) -> JobStatus:
+    attempt = Attempt(
+        number=status.attempts[-1].number + 1 if status.attempts else 1,
+        nodes=job.spec.nodes,
+        device=pod_spec.accelerator or "cpu",
+        device_count=pod_spec.device_count,
+        spec_digest=spec_digest(job.spec),
+        gang_scheduling=gang_scheduler_of(pod_spec),
+        start_time=now,
+    )
+    return status.replace(
+        attempts=[*status.attempts, attempt][-KEPT_ATTEMPTS:],
+        runtime=pod_spec.runtime,
+        restarts=status.restarts + (status.start_time is not None),
+        start_time=status.start_time or now,
+        retry_time=None,
+        progress=None,
+    )
+
+
+def end_attempt(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
+    """The attempt's nodes that have not ended are about to be stopped, so they are no longer listed."""
+    ended = status.attempts[-1].replace(end_time=now, reason=reason, message=_clipped(message))
+    nodes = [node for node in status.nodes if node.phase in ("Succeeded", "Failed")]
+    held = max(0, int((now - (ended.scheduled_time or now)).total_seconds()))
+    return status.replace(
+        attempts=[*status.attempts[:-1], ended],
+        nodes=nodes,
+        ready_nodes=0,
+        active_seconds=(status.active_seconds or 0) + held,
+    )
+
+
+def with_traceback(status: JobStatus, traceback: str | None) -> JobStatus:
+    return status.replace(attempts=[*status.attempts[:-1], status.attempts[-1].replace(traceback=traceback)])
+
+
+def with_nodes(status: JobStatus, job: FineTuneJob, pods: Mapping[int, Pod], now: datetime) -> JobStatus:
+    attempt = status.attempts[-1]
+    phases = [
+        pods[node].phase if node in pods else "Failed" if attempt.launched else "Pending"
+        for node in range(attempt.nodes)
+    ]
+    listed = sorted(range(attempt.nodes), key=lambda node: _TROUBLED_FIRST[phases[node]])[:LISTED_NODES]
+    nodes = [
+        NodeStatus(
+            name=node_name(node),
+            pod=pod_name(job, attempt.number, node),
+            phase=phases[node],
+            device=attempt.device,
+            device_count=attempt.device_count,
+        )
+        for node in listed
+    ]
+    if status.runtime and any(pod.started or pod.exit for pod in pods.values()):
+        status = status.replace(runtime=status.runtime.replace(pinned=True))
+    attempt = attempt.replace(launched=attempt.launched or len(pods) == attempt.nodes)
+    if any(pod.scheduled or pod.started for pod in pods.values()):
+        attempt = attempt.replace(scheduled_time=attempt.scheduled_time or now)
+    return status.replace(nodes=nodes, ready_nodes=phases.count("Running"), attempts=[*status.attempts[:-1], attempt])
+
+
+def with_progress(status: JobStatus, progress: Progress | None) -> JobStatus:
+    if progress is None:
+        return status
+    attempt = status.attempts[-1].replace(resumed_from_step=progress.resumed_from_step)
+    if progress.step > (status.furthest_step or 0):
+        status = status.replace(furthest_step=progress.step, setbacks=None)
+    summary = f"{progress.step}/{progress.total_steps}" if progress.total_steps >= progress.step else str(progress.step)
+    return status.replace(progress=progress.replace(summary=summary), attempts=[*status.attempts[:-1], attempt])
+
+
+def _clipped(message: str) -> str:
+    """Keeps both ends, since the cause comes first and the advice last."""
+    message = printable(message)
+    if len(message) <= MAX_MESSAGE_LENGTH:
+        return message
+    return f"{message[: MAX_MESSAGE_LENGTH - 203]}...{message[-200:]}"

@@ -1,0 +1,123 @@
+"""Builds the Service, the PodGroups and the pods of a job."""
+
+from finetune_api import FineTuneJob, names
+from finetune_api.base import JsonObject
+from finetune_api.script import Script
+from finetune_operator.pods import scheduling
+from finetune_operator.pods.environment import as_literal, node_environment
+from finetune_operator.pods.merge import merge
+from finetune_operator.pods.naming import group_name, pod_name, service_name
+from finetune_operator.pods.template import ResolvedPodSpec
+
+_LAUNCHER = ["python", "-m", "finetune_trainer.launcher"]
+_DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_DEAD_NODE_SECONDS = 10
+
+
+def build_service(job: FineTuneJob) -> JsonObject:
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _metadata(job, service_name(job)),
+        "spec": {
+            "clusterIP": "None",
+            # Nodes must find each other before any of them is ready.
+            "publishNotReadyAddresses": True,
+            "selector": {names.JOB_UID_LABEL: job.metadata.uid},
+            "ports": [{"name": "rendezvous", "port": names.MASTER_PORT}],
+        },
+    }
+
+
+def build_pod_group(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int) -> JsonObject | None:
+    kind = scheduling.gang_scheduler_of(pod_spec)
+    if kind is None:
+        return None
+    return {
+        "apiVersion": scheduling.DIALECTS[kind].api_version,
+        "kind": "PodGroup",
+        "metadata": merge(_metadata(job, group_name(job, attempt)), {"labels": {names.ATTEMPT_LABEL: str(attempt)}}),
+        "spec": scheduling.group_spec(job, pod_spec),
+    }
+
+
+def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: int) -> JsonObject:
+    name = pod_name(job, attempt, node)
+    trainer = {
+        "name": names.TRAINER_CONTAINER,
+        **_start(job.spec.script, pod_spec),
+        "env": node_environment(
+            job,
+            attempt=attempt,
+            node=node,
+            processes=pod_spec.processes,
+            accelerator=pod_spec.accelerator,
+            launcher=pod_spec.launcher,
+        ),
+        "ports": [
+            {"name": "rendezvous", "containerPort": names.MASTER_PORT},
+            # A PodMonitor scrapes the port of this name, and without our launcher nothing listens there.
+            *([{"name": "progress", "containerPort": names.PROGRESS_PORT}] if pod_spec.launcher != "none" else []),
+        ],
+        # If the launcher cannot even start, the end of the log is the only explanation.
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    return merge(
+        # A layer is copied, while a base is shared by all the pods.
+        {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, name), "spec": pod_spec.template["spec"]},
+        {"metadata": pod_spec.template["metadata"]},
+        scheduling.kueue_layer(job, pod_spec.template, attempt),
+        scheduling.gang_layer(job, pod_spec, attempt),
+        {
+            "metadata": {
+                "labels": {names.ATTEMPT_LABEL: str(attempt), names.NODE_LABEL: str(node)},
+                "annotations": {"kubectl.kubernetes.io/default-container": names.TRAINER_CONTAINER},
+            },
+            "spec": {
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": job.spec.termination_grace_period_seconds,
+                "tolerations": _tolerations(pod_spec.template["spec"].get("tolerations", [])),
+                "hostname": name,
+                "subdomain": service_name(job),
+                "containers": [trainer],
+            },
+        },
+    )
+
+
+def _start(script: Script | None, pod_spec: ResolvedPodSpec) -> JsonObject:
+    if script is None or pod_spec.launcher != "none":
+        return {"command": _LAUNCHER}
+    argv = [*(script.command or []), *(script.args or [])]
+    return {"command": list(map(as_literal, argv)), "workingDir": script.working_dir}
+
+
+def _tolerations(given: list[JsonObject]) -> list[JsonObject]:
+    """Kubernetes would leave a pod on a dead node for five minutes, or with a toleration of everything for ever.
+
+    These come first, because the first toleration that matches a taint counts.
+    """
+    named = [toleration.get("key") for toleration in given if toleration.get("effect") != "NoSchedule"]
+    ours: list[JsonObject] = [
+        {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _DEAD_NODE_SECONDS}
+        for taint in _DEAD_NODE_TAINTS
+        if taint not in named
+    ]
+    return ours + given
+
+
+def _metadata(job: FineTuneJob, name: str) -> JsonObject:
+    owner = {
+        "apiVersion": job.api_version,
+        "kind": job.kind,
+        "name": job.metadata.name,
+        "uid": job.metadata.uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    return {
+        "name": name,
+        **job.metadata.model_dump(include={"namespace"}, exclude_unset=True),
+        "labels": {names.JOB_LABEL: job.metadata.name, names.JOB_UID_LABEL: job.metadata.uid},
+        "ownerReferences": [owner],
+    }

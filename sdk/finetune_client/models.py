@@ -1,0 +1,79 @@
+"""Downloads a job's model into a new folder, atomically, and opens a model for `predict`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from finetune_api.base import is_bucket_url
+from finetune_client.errors import ClientError, Unusable, require_trainer
+from finetune_client.types import Job
+
+if TYPE_CHECKING:
+    from finetune_trainer.client_api import Predictor
+
+
+def model_location(job: Job) -> str:
+    if job.result and job.result.model:
+        return job.result.model
+    if job.status != "Complete":
+        raise Unusable(f"{job.name} is {job.status}, and has a model only once it is Complete.")
+    cause = "it wrote no model/ in its output" if "output" in job.resource["spec"] else "it has no output"
+    raise Unusable(f"{job.name} kept no model: {cause}.")
+
+
+@contextlib.contextmanager
+def drafted(destination: Path) -> Iterator[Path]:
+    """Yields a path that does not exist yet, and afterwards moves what is there to the destination."""
+    try:
+        if os.path.lexists(destination) and not _is_replaceable(destination):
+            raise Unusable(f"{destination} exists already. Remove it, or choose a new folder.")
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".download-") as scratch:
+            draft = Path(scratch) / "model"
+            yield draft
+            draft.rename(destination)  # which fails if the destination has been filled meanwhile
+    except OSError as error:
+        raise ClientError(f"The model cannot be copied to {destination}: {error}") from None
+
+
+def _is_replaceable(folder: Path) -> bool:
+    is_empty = folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir())
+    return is_empty and not folder.samefile(Path.cwd())
+
+
+def from_bucket(url: str, destination: Path) -> None:
+    from finetune_trainer.client_api import ExplainedError, download_model
+
+    try:
+        download_model(url, destination)
+    except ExplainedError as error:
+        raise ClientError(str(error)) from None
+
+
+def inputs_by_role(question: str | None, context: str | None, text: str | None, pair: str | None) -> dict[str, str]:
+    given = {"question": question, "context": context, "text": text, "textPair": pair}
+    return {role: value for role, value in given.items() if value is not None}
+
+
+@contextlib.contextmanager
+def opened(model: str, *, trust_remote_code: bool) -> Iterator["Predictor"]:
+    """`model` is a folder or a bucket URL."""
+    if not is_bucket_url(model) and not Path(model).expanduser().is_dir():
+        raise Unusable(f"The model {model} does not exist, or is not a folder.")
+    require_trainer("`finetune predict`")
+    with contextlib.ExitStack() as stack:
+        folder = Path(model).expanduser()
+        if is_bucket_url(model):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))) / "model"
+            from_bucket(model, folder)
+        from finetune_trainer.client_api import ExplainedError, InvalidInput, Predictor
+
+        try:
+            yield Predictor(folder, trust_remote_code=trust_remote_code)
+        except InvalidInput as error:
+            raise Unusable(str(error)) from None
+        except ExplainedError as error:
+            raise ClientError(str(error)) from None

@@ -1,0 +1,25 @@
+"""What the client takes from the trainer. Each name is imported on first use, since the base install has no torch."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
+
+__all__ = ["ExplainedError", "Given", "InvalidInput", "Predictor", "download_model", "suggest"]
+
+if TYPE_CHECKING:
+    from finetune_trainer.predict import Predictor
+    from finetune_trainer.storage.model_download import download_model
+    from finetune_trainer.suggest import Given, suggest
+else:
+    _MODULES = {
+        "Predictor": "predict",
+        "download_model": "storage.model_download",
+        "Given": "suggest",
+        "suggest": "suggest",
+    }
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"finetune_trainer.{_MODULES[name]}"), name)

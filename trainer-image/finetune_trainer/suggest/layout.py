@@ -1,0 +1,176 @@
+"""Settles the task and the columns of the data, and finds the evaluation data beside it."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from finetune_api.recipe import Columns, TaskName
+from finetune_trainer.data.columns import ID
+from finetune_trainer.data.formats import format_of
+from finetune_trainer.data.locations import choose_split, find_files
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.suggest import roles
+from finetune_trainer.suggest.sample import (
+    READERS,
+    Choices,
+    Sample,
+    Start,
+    first_values,
+    read_sample,
+    start_of,
+    survey,
+    wanted_for,
+)
+from finetune_trainer.tasks.text_classification.examples import MINUS_ONE
+from finetune_trainer.tasks.text_classification.labels import listed, settle_labels
+
+log = logging.getLogger(__name__)
+
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_ROLES = [column.alias or name for name, column in Columns.model_fields.items()]
+_FEW_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user has settled."""
+
+    task: TaskName | None = None
+    columns: Choices = field(default_factory=dict)
+    header: bool | None = None
+    model: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    task: TaskName
+    columns: Choices
+    header: bool | None
+
+
+def infer_layout(location: str, files: Sequence[Path], given: Given) -> tuple[Layout, Sample]:
+    with start_of(location, files) as start:
+        task = _task_of(given)
+        layout = _by_names(start, task, given) or _by_values(start, task, given)
+        sample = read_sample(start, layout.task, layout.columns, layout.header)
+    if layout.task == "text-classification":
+        _check_labels(location, layout, sample)
+    return layout, sample
+
+
+def evaluation_data(location: str, files: Sequence[Path], layout: Layout, train: Sample, output: Path) -> str | None:
+    for candidate, parts in _neighbours(location, files, output):
+        try:
+            with start_of(candidate, parts) as start:
+                sample = read_sample(start, layout.task, layout.columns, layout.header)
+        except InvalidInput as error:
+            log.warning("%s is not used for evaluation. %s", candidate, error)
+            continue
+        has_labels = layout.task == "text-classification" and train.is_whole
+        if has_labels and (new := {row.label for row in sample.examples} - {row.label for row in train.examples}):
+            log.warning("%s is not used for evaluation: it has other labels (%s).", candidate, listed(sorted(new)))
+            continue
+        return candidate
+    return None
+
+
+def _task_of(given: Given) -> TaskName | None:
+    tasks = [given.task] if given.task else list(READERS)
+    for role in given.columns:
+        fitting = [task for task in tasks if role in _roles_of(task)]
+        if not fitting:
+            known = "; ".join(f"{task} has {', '.join(_roles_of(task))}" for task in tasks)
+            raise InvalidInput(f"--column {role}: there is no such role. The task {known}.")
+        tasks = fitting
+    return tasks[0] if len(tasks) == 1 else None
+
+
+def _roles_of(task: TaskName) -> list[str]:
+    return [column.role for column in (*READERS[task].columns, ID) if column.role in _ROLES]
+
+
+def _by_names(start: Start, only: TaskName | None, given: Given) -> Layout | None:
+    """Without names to go by, the first row may be data, which only its values can tell."""
+    for task in [only] if only else READERS:
+        wanted = wanted_for(task, given.columns, given.header)
+        with suppress(InvalidInput):  # if it is the file that is broken, the survey says so
+            head = first_values(start, wanted)
+            found = wanted.find(list(head), start.name)
+            if not wanted.needs_names or (not only and roles.are_yes_or_no(head.get(found.get("answers", ""), []))):
+                continue
+            if "question" in head and found.keys() == {"text", "label"} and not given.columns:
+                found = {"text": "question", "textPair": found["text"], "label": found["label"]}  # as in QNLI
+            return Layout(
+                task, {role: found[role] for role in found if role in _ROLES} | dict(given.columns), given.header
+            )
+    return None
+
+
+def _named(names: list[str], task: TaskName, given: Given, file: str) -> dict[str, str]:
+    wanted = wanted_for(task, {role: at for role, at in given.columns.items() if role in _roles_of(task)}, given.header)
+    return replace(wanted, columns=[replace(column, required=False) for column in wanted.columns]).find(names, file)
+
+
+def _by_values(start: Start, task: TaskName | None, given: Given) -> Layout:
+    found = survey(start, given.columns, given.header)
+    guess = roles.guess(found, task, {t: _named(list(found.values), t, given, start.name) for t in READERS}, start.name)
+    label = guess.columns.get("label")
+    if label and not found.has_names and given.header is None and roles.may_be_header(found, label):
+        first = ", ".join(str(values[0]) for values in found.values.values())
+        raise InvalidInput(
+            f"Cannot tell whether {start.name} begins with names ({first}). Add --header or --no-header."
+        )
+    if guess.other_labels:
+        others = " or ".join(guess.other_labels)
+        log.warning("Column %s could also be the label. --column label=COLUMN chooses.", others)
+    columns = {role: name if found.has_names else int(name) for role, name in guess.columns.items() if role in _ROLES}
+    return Layout(guess.task, columns | dict(given.columns), found.has_names if start.is_delimited else None)
+
+
+def _check_labels(location: str, layout: Layout, sample: Sample) -> None:
+    spellings = {row.label: row.spelling for row in sample.examples}
+    if len(sample.examples) > _FEW_ROWS and len(spellings) > 0.9 * len(sample.examples):
+        raise InvalidInput(
+            f"Nearly every row of {location} has a label of its own in the column {layout.columns['label']} "
+            f"({listed(list(spellings)[:3])}). Name a column of classes with --column label=COLUMN."
+        )
+    if sample.is_whole:
+        settle_labels(spellings, sample.class_names, has_minus_one=MINUS_ONE in sample.skips, by_position=True)
+
+
+def _neighbours(location: str, files: Sequence[Path], output: Path) -> Iterator[tuple[str, Sequence[Path]]]:
+    """Of `train-v1.json`, these are `dev-v1.json` and then `test-v1.json`."""
+    path = Path(location)
+    if path.is_dir():
+        with suppress(InvalidInput):
+            if set(parts := find_files(location, "eval", [output])).isdisjoint(files):
+                yield location, parts
+        return
+    stem = _without_suffixes(path.name)
+    if not path.is_file() or not (word := _TRAIN.search(stem)):
+        return
+    pattern = f"{re.escape(stem[: word.start()])}[a-z]+{re.escape(stem[word.end() :])}"
+    beside = sorted(path.parent.iterdir(), key=lambda other: (other.suffixes != path.suffixes, other.name))
+    names = [p.name for p in beside if re.fullmatch(pattern, _without_suffixes(p.name), re.IGNORECASE) and p.is_file()]
+    with suppress(InvalidInput):  # once no more are named for evaluation
+        while name := next((n for n in choose_split(names, "eval", location) if not _TRAIN.search(n)), None):
+            names.remove(name)
+            if format_of(path.with_name(name)):
+                yield str(path.with_name(name)), [path.with_name(name)]
+
+
+def _without_suffixes(name: str) -> str:
+    return re.sub(r"\.[a-z]+(\.(gz|xz|bz2|zst|zip))?$", "", name, flags=re.IGNORECASE)
+
+
+def name_for(location: Path) -> str:
+    """`reviews_train.csv` and `reviews/train.csv` both give `reviews`."""
+    for text in (_without_suffixes(location.name), location.parent.name):
+        words = re.findall("[a-z0-9]+", _TRAIN.sub("", text).lower())
+        if any(word.isalpha() and word not in ("data", "dev", "test", "of") for word in words):
+            return "-".join(words)[:63].rstrip("-")
+    return "job"
