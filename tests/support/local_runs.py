@@ -17,8 +17,9 @@ def job_file(folder, recipe, fault=None, **spec):
     """`fault` is from `injected_faults`."""
     path = folder / "job.yaml"
     if fault:
-        (folder / "sitecustomize.py").write_text(fault)
-        spec["env"] = [{"name": "PYTHONPATH", "value": str(folder)}]
+        (folder / "fault").mkdir(exist_ok=True)
+        (folder / "fault/sitecustomize.py").write_text(fault)
+        spec["env"] = [{"name": "PYTHONPATH", "value": str(folder / "fault")}]
     path.write_text(yaml.safe_dump(document(recipe=recipe, **spec)))
     return path
 

@@ -25,10 +25,10 @@ SETTINGS = {"maxSteps": 9, "globalBatchSize": 4, "saveEverySteps": 2, "learningR
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, tiny):
+def runs(tmp_path_factory, small):
     """A recipe, its unbroken run, and a run that stopped at step 5."""
     folder = tmp_path_factory.mktemp("runs")
-    recipe = recipe_for(folder, tiny, reviews(16), data={"evalFraction": 0.25}, **SETTINGS)
+    recipe = recipe_for(folder, small, reviews(16), data={"evalFraction": 0.25}, **SETTINGS)
     run_here(folder, recipe, "unbroken")
     run_until_checkpoint(folder, recipe, 4)
     return recipe, folder / "unbroken", folder / "out"
@@ -51,8 +51,8 @@ def test_a_stopped_run_loses_no_step_and_ends_as_an_unbroken_one(runs, stopped, 
     assert [path.name for path in stopped.glob(".*")] == [".finetune-run.json"]
 
 
-def test_fp16_resumes_with_its_loss_scale(tmp_path, tiny):
-    recipe = recipe_for(tmp_path, tiny, reviews(16), **SETTINGS, precision="fp16")
+def test_fp16_resumes_with_its_loss_scale(tmp_path, small):
+    recipe = recipe_for(tmp_path, small, reviews(16), **SETTINGS, precision="fp16")
     run_here(tmp_path, recipe, "unbroken")
     run_until_checkpoint(tmp_path, recipe, 4)
     run_here(tmp_path, recipe)
@@ -102,8 +102,9 @@ def test_the_last_complete_checkpoint_is_used(runs, stopped, caplog, file, damag
 
 
 def test_a_save_that_finds_no_room_removes_nothing(runs, stopped):
+    weights_bytes = (checkpoints(stopped)[5] / "model.safetensors").stat().st_size
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (20 * 2**20, before[1]))  # the weights fit, the optimizer does not
+    resource.setrlimit(resource.RLIMIT_FSIZE, (weights_bytes * 3 // 2, before[1]))  # the optimizer does not fit
     try:
         with pytest.raises(StorageFailed, match=r"cannot write the checkpoint of step 6 to .*: File too large"):
             run_here(stopped.parent, changed(runs[0], keepCheckpoints=1))
@@ -146,19 +147,19 @@ def test_a_checkpoint_of_a_later_release_is_not_taken_for_a_damaged_one(runs, st
 
 
 @pytest.mark.parametrize("steps", [1, 5])
-def test_weights_that_give_no_finite_loss_are_not_kept(tmp_path, tiny, steps):
+def test_weights_that_give_no_finite_loss_are_not_kept(tmp_path, small, steps):
     settings = {"learningRate": 1e30, "maxSteps": steps, "saveEverySteps": 1}
     with pytest.raises(Diverged, match="not finite"):
-        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data={"evalFraction": 0.5}, **settings))
+        run_here(tmp_path, recipe_for(tmp_path, small, reviews(8), data={"evalFraction": 0.5}, **settings))
     assert [path.name for path in (tmp_path / "out").rglob("*") if path.is_file()] == [".finetune-run.json"]
 
 
 @pytest.fixture
-def worsening(tmp_path, tiny):
+def worsening(tmp_path, small):
     """The evaluation labels are the opposite of the training labels, so the first evaluation is the best."""
     contrary = write_lines(tmp_path / "eval.jsonl", [row | {"label": 1 - row["label"]} for row in reviews(8)])
     settings = {"maxSteps": 40, "learningRate": 1e-3, "evalEverySteps": 5, "saveEverySteps": 5, "keepCheckpoints": 1}
-    return recipe_for(tmp_path, tiny, reviews(16), data={"eval": str(contrary)}, bestMetric="loss", **settings)
+    return recipe_for(tmp_path, small, reviews(16), data={"eval": str(contrary)}, bestMetric="loss", **settings)
 
 
 def test_the_best_model_is_kept_and_exported_across_a_restart(tmp_path, worsening):

@@ -196,15 +196,15 @@ def test_an_overflow_in_fp16_keeps_the_checkpoint_and_names_the_precision(tmp_pa
     assert "overflow in fp16: set training.precision" in str(raised.value)
 
 
-def test_trained_weights_do_not_depend_on_the_base_models_file(tmp_path, tiny):
+def test_trained_weights_do_not_depend_on_the_base_models_file(tmp_path, small):
     """Copying a file over itself truncates it first, which undoes every change to a private memory map of it."""
-    model = shutil.copytree(tiny, tmp_path / "base")
+    model = shutil.copytree(small, tmp_path / "base")
     train = write_lines(tmp_path / "train.jsonl", reviews(8))
     recipe = changed(RECIPE, maxSteps=4, saveEverySteps=2) | {"model": str(model), "data": {"train": str(train)}}
 
     def copy_over(_, progress):
         if progress.checkpoint_step == 2:
-            shutil.copyfile(Path(tiny, "model.safetensors"), model / "model.safetensors")
+            shutil.copyfile(Path(small, "model.safetensors"), model / "model.safetensors")
 
     run_here(tmp_path, recipe, "undisturbed")
     run_here(tmp_path, recipe, channel=watching(new_channel(tmp_path), copy_over))

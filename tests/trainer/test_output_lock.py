@@ -21,10 +21,10 @@ def held(folder, uid="a", attempt=1, is_stopping=lambda: False):
     return OutputLock(open_storage(folder), Writer(job=f"job-{uid}", uid=uid, attempt=attempt)).held(is_stopping)
 
 
-def test_a_live_job_keeps_its_output(tmp_path, tiny):
+def test_a_live_job_keeps_its_output(tmp_path, small):
     (tmp_path / "out").mkdir()
     with held(tmp_path / "out"), pytest.raises(InvalidInput, match="The job job-a is running and writes to"):
-        run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8)))
+        run_here(tmp_path, recipe_for(tmp_path, small, reviews(8)))
     assert list((tmp_path / "out").iterdir()) == []
 
 
@@ -69,7 +69,7 @@ def test_of_jobs_that_start_together_one_writes(tmp_path):
 
 
 @pytest.mark.parametrize("step", [2, 3], ids=["before pruning", "before the export"])
-def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, tiny, step):
+def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, small, step):
     output = tmp_path / "out"
 
     def overtake(_, progress):
@@ -78,7 +78,7 @@ def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, tiny, step):
             with held(output, Lease.model_validate_json(lease.read_bytes()).uid, attempt=2):
                 pass
 
-    recipe = recipe_for(tmp_path, tiny, reviews(8), maxSteps=3, saveEverySteps=1, keepCheckpoints=1)
+    recipe = recipe_for(tmp_path, small, reviews(8), maxSteps=3, saveEverySteps=1, keepCheckpoints=1)
     with pytest.raises(Fenced, match="has taken over the output"):
         run_here(tmp_path, recipe, channel=watching(new_channel(tmp_path), overtake))
     assert (list(checkpoints(output)), (output / "model").exists()) == ([1, 2] if step == 2 else [3], False)

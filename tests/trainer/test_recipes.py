@@ -177,9 +177,9 @@ def test_unanswerable_questions_are_learnt_without_a_flag(tmp_path, tiny):
     ],
     ids=str,
 )
-def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, tiny, setting):
+def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, small, setting):
     def weights(**training):
-        recipe = recipe_for(tmp_path, tiny, reviews(8), maxSteps=3, globalBatchSize=2, precision="fp32")
+        recipe = recipe_for(tmp_path, small, reviews(8), maxSteps=3, globalBatchSize=2, precision="fp32")
         recipe["training"] |= training
         return weights_digest(Path(run_here(tmp_path, recipe, uuid4().hex).model).parent)
 
@@ -187,16 +187,16 @@ def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, tiny, set
     assert first == second != changed
 
 
-def test_a_second_export_leaves_nothing_of_the_first(tmp_path, tiny):
-    run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data={"evalFraction": 0.5}, epochs=0))
+def test_a_second_export_leaves_nothing_of_the_first(tmp_path, small):
+    run_here(tmp_path, recipe_for(tmp_path, small, reviews(8), data={"evalFraction": 0.5}, epochs=0))
     (tmp_path / f"out/.export-{uuid4().hex}").mkdir()  # as a killed attempt leaves it
-    run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), epochs=0), overwrite=True)
+    run_here(tmp_path, recipe_for(tmp_path, small, reviews(8), epochs=0), overwrite=True)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".finetune-run.json", "model"]
 
 
-def test_the_output_and_the_cache_may_lie_among_the_data(tmp_path, tiny):
+def test_the_output_and_the_cache_may_lie_among_the_data(tmp_path, small):
     data = {"train": str(write_lines(tmp_path / "data/part-0.jsonl", reviews(8)).parent), "evalFraction": 0.5}
-    recipe = recipe_for(tmp_path, tiny, [], data=data | {"cacheDir": str(tmp_path / "data/cache")}, maxSteps=1)
+    recipe = recipe_for(tmp_path, small, [], data=data | {"cacheDir": str(tmp_path / "data/cache")}, maxSteps=1)
     assert [run_here(tmp_path, recipe, "data/out").train_examples for _ in range(2)] == [4, 4]
 
 
