@@ -616,7 +616,7 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                           description: The memory limit of the driver's sidecar. 0 lifts the limit.
                       type: object
-                      description: Marks the claim as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough.
+                      description: Marks the PVC as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough.
                   required:
                   - name
                   - claimName
@@ -1366,7 +1366,7 @@ spec:
                 items:
                   properties:
                     number:
-                      description: Counts from 1, and goes on counting when `runId` changes.
+                      description: Counts from 1, and keeps counting when `runId` changes.
                       type: integer
                     nodes:
                       description: The attempt's number of pods.
@@ -1388,7 +1388,7 @@ spec:
                       type: boolean
                     resumedFromStep:
                       type: integer
-                      description: The step of the checkpoint that the attempt went on from.
+                      description: The step of the checkpoint that the attempt resumed from.
                     startTime:
                       description: When the attempt began.
                       format: date-time
@@ -1409,7 +1409,7 @@ spec:
                       description: Why it ended, for people.
                     traceback:
                       type: string
-                      description: Of the script's exception that ended it. A long one is cut in the middle, and is whole in the node's log.
+                      description: Of the script's exception that ended it. A long one is cut in the middle, and is complete in the node's log.
                   required:
                   - number
                   - nodes
@@ -1489,7 +1489,7 @@ spec:
                     maximum: 9007199254740992
                     minimum: 0
                     type: integer
-                    description: The step of the checkpoint that this attempt went on from.
+                    description: The step of the checkpoint that this attempt resumed from.
                   summary:
                     maxLength: 64
                     type: string

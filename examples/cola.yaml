@@ -1,4 +1,4 @@
-# BERT judges whether a sentence is grammatical. Data, cache and output are on one Parallelstore claim.
+# BERT judges whether a sentence is grammatical. Data, cache and output are on one Parallelstore PVC.
 apiVersion: finetune.dev/v1
 kind: FineTuneJob
 metadata:

@@ -57,7 +57,7 @@ class Model(BaseModel):
 
 
 class Record(Model):
-    """Written by a program that may be of a later release, so unknown fields are passed over."""
+    """Written by a program that may be of a later release, so unknown fields are ignored."""
 
     model_config = ConfigDict(extra="ignore", strict=False)
 

@@ -37,7 +37,7 @@ class Volume(Model):
     read_only: bool | None = None
     """Mounts the volume read-only."""
     parallelstore: Parallelstore | None = None
-    """Marks the claim as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough."""
+    """Marks the PVC as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough."""
 
 
 def _unchanged(field: str) -> str:

@@ -27,7 +27,7 @@ PEER_LOST = "PeerLost"
 STALLED = "Stalled"
 STARTUP_DEADLINE_EXCEEDED = "StartupDeadlineExceeded"
 
-# These steer a terminal or turn text around, or make `kubectl get -o yaml` fail for the whole list.
+# These are terminal escapes or bidirectional overrides, or make `kubectl get -o yaml` fail for the whole list.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
 

@@ -31,7 +31,7 @@ class Condition(Record):
 
 class Attempt(Record):
     number: int
-    """Counts from 1, and goes on counting when `runId` changes."""
+    """Counts from 1, and keeps counting when `runId` changes."""
     nodes: int
     """The attempt's number of pods."""
     device: str
@@ -45,7 +45,7 @@ class Attempt(Record):
     launched: bool = False
     """Every pod has been seen, so one that is missing from now on was deleted."""
     resumed_from_step: int | None = None
-    """The step of the checkpoint that the attempt went on from."""
+    """The step of the checkpoint that the attempt resumed from."""
     start_time: datetime
     """When the attempt began."""
     scheduled_time: datetime | None = None
@@ -57,7 +57,7 @@ class Attempt(Record):
     message: str | None = None
     """Why it ended, for people."""
     traceback: str | None = None
-    """Of the script's exception that ended it. A long one is cut in the middle, and is whole in the node's log."""
+    """Of the script's exception that ended it. A long one is cut in the middle, and is complete in the node's log."""
 
 
 class NodeStatus(Record):
@@ -89,7 +89,7 @@ class Progress(Record):
     checkpoint_step: Tally | None = None
     """The step of the latest checkpoint."""
     resumed_from_step: Tally | None = None
-    """The step of the checkpoint that this attempt went on from."""
+    """The step of the checkpoint that this attempt resumed from."""
     summary: Annotated[str, Field(max_length=64)] | None = None
     """`step/totalSteps`, for `kubectl get`."""
 

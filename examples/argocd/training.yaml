@@ -1,4 +1,4 @@
-# A job and its claim, from the kustomization in training/production.
+# A job and its PVC, from the kustomization in training/production.
 apiVersion: argoproj.io/v1alpha1
 kind: Application
 metadata:

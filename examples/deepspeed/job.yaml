@@ -1,4 +1,4 @@
-# Fine-tunes BERT with ZeRO stage 3. The claim `code` holds this folder. Each line of the data has a text and a label.
+# Fine-tunes BERT with ZeRO stage 3. The PVC `code` holds this folder. Each line of the data has a text and a label.
 #   pip install '.[trainer,deepspeed]'
 #   finetune run examples/deepspeed/job.yaml --volume code=examples/deepspeed --volume data=./data
 apiVersion: finetune.dev/v1

@@ -1,4 +1,4 @@
-# A claim for data and output, and a pod through which `kubectl cp` and `kubectl exec` reach it.
+# A PVC for data and output, and a pod through which `kubectl cp` and `kubectl exec` reach it.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

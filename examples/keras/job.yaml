@@ -1,4 +1,4 @@
-# A Keras script that lies on a claim. It needs no torchrun, so its runtime has the plain launcher.
+# A Keras script that lies on a PVC. It needs no torchrun, so its runtime has the plain launcher.
 #   finetune run examples/keras/job.yaml --volume code=examples/keras --volume runs=/tmp
 apiVersion: finetune.dev/v1
 kind: FineTuneRuntime

@@ -1,4 +1,4 @@
-"""Learns which points lie inside a circle, and goes on from its last epoch after a restart."""
+"""Learns which points lie inside a circle, and resumes from its last epoch after a restart."""
 
 import argparse
 

@@ -1,5 +1,5 @@
 # The launcher `none`: an image that knows nothing of this project. The command is the container's own, and torchrun
-# finds the other node by the pod's variables. The claim `code` holds fit_line.py.
+# finds the other node by the pod's variables. The PVC `code` holds fit_line.py.
 #   finetune run examples/runtimes/none.yaml --volume code=examples/runtimes --volume runs=/tmp
 apiVersion: finetune.dev/v1
 kind: FineTuneRuntime

@@ -6,7 +6,7 @@ metadata:
 spec:
   accessModes: [ReadWriteMany]
   capacity: {storage: 1Ti}
-  mountOptions: [nfsvers=4.1, hard] # a soft mount can lose writes while the server is away
+  mountOptions: [nfsvers=4.1, hard] # a soft mount can lose writes while the server is unreachable
   nfs: {server: nfs.example.com, path: /exports/training}
 ---
 apiVersion: v1

@@ -1,4 +1,4 @@
-# Parallelstore on GKE. The driver creates the instance in the zone of the first pod, so the claim is Pending until then.
+# Parallelstore on GKE. The driver creates the instance in the zone of the first pod, so the PVC is Pending until then.
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
 metadata:

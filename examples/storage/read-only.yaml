@@ -1,4 +1,4 @@
-# The job sees one folder of a shared library of data sets, cannot change it, and writes to a claim of its own.
+# The job sees one folder of a shared library of data sets, cannot change it, and writes to a PVC of its own.
 apiVersion: v1
 kind: PersistentVolume
 metadata:

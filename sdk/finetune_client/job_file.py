@@ -25,7 +25,7 @@ class JobFile:
 
 
 def read_job_file(file: BinaryIO, runtime_files: Sequence[BinaryIO] = ()) -> JobFile:
-    """Other objects in the file, such as a claim, are passed over."""
+    """Other objects in the file, such as a claim, are ignored."""
     objects = _objects_in(file)
     jobs = [document for document in objects if document.get("kind") == "FineTuneJob"]
     if len(jobs) != 1:

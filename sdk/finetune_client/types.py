@@ -1,4 +1,4 @@
-"""Jobs and runtimes as the client returns them. A field of a later release is passed over."""
+"""Jobs and runtimes as the client returns them. A field of a later release is ignored."""
 
 from dataclasses import dataclass, field
 from datetime import datetime

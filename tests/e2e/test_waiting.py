@@ -49,7 +49,7 @@ def test_a_job_that_fits_in_part_names_its_claim_and_lets_go_of_its_nodes(bench)
         bench.job(reviews(8), nodes=nodes, volumes=volumes, podTemplate=pod_spec(affinity=ONE_FOR_EACH_MACHINE), **spec)
     )
 
-    bench.await_described("The claim single is ReadWriteOnce")
+    bench.await_described("The PVC single is ReadWriteOnce")
     bench.await_described("Deleting all pods", "The next attempt waits 35 s")
     eventually(lambda: not bench.pods(1))
     assert (bench.status()["phase"], bench.status()["failures"]) == ("Restarting", 0)

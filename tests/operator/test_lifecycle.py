@@ -185,7 +185,7 @@ def test_a_waiting_node_is_explained():
 
     sim.unshared_claims = [Claim("data", "ReadWriteOnce")]
     sim.settle()
-    assert "The claim data is ReadWriteOnce, so 2 nodes cannot share it" in sim.status.cause.message
+    assert "The PVC data is ReadWriteOnce, so 2 nodes cannot share it" in sim.status.cause.message
 
 
 @pytest.mark.parametrize("troubled", [0, 39])

@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No replica of the operator leads, or none can be scraped.
-          description: Training goes on, but no job starts, restarts or changes its status.
+          description: Training continues, but no job starts, restarts or changes its status.
       - alert: FineTuneOperatorApiErrors
         # The other codes answer a race, or a user's mistake.
         expr: sum by (namespace) (rate(finetune_operator_api_errors_total{OPERATOR, code=~"none|401|429|5.."}[5m])) > 0.05
@@ -31,13 +31,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The operator cannot keep up with its jobs.
-          description: '{{ $value }} jobs wait for a pass, so restarts and statuses are late.'
+          description: '{{ $value }} jobs wait for a reconcile, so restarts and statuses are late.'
       - alert: FineTuneJobsCannotStart
         expr: max by (namespace, reason) (finetune_operator_waiting_jobs{OPERATOR, reason!="Queued"}) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Jobs wait for someone to mend the cause.
+          summary: Jobs wait for someone to fix the cause.
           description: 'Jobs that wait with the reason {{ $labels.reason }}: {{ $value }}.'
       - alert: FineTuneJobsRestartOften
         # Users ask for the reasons that are left out.

@@ -9,7 +9,7 @@
 - apiGroups: [""]
   resources: [pods, services]
   verbs: [list, watch, create, patch, delete]
-# Only a pod's Events say why a volume is not mounted, and only a claim says whether nodes can share it.
+# Only a pod's Events say why a volume is not mounted, and only a PVC says whether nodes can share it.
 - apiGroups: [""]
   resources: [events]
   verbs: [create, list]

@@ -12,7 +12,7 @@ from finetune_operator.kube.client import JobKey
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Observation, Problem
 
-# No event reaches the operator when a mount fails or a claim appears, so it asks.
+# No event reaches the operator when a mount fails or a PVC appears, so it asks.
 _FIRST_CHECK = timedelta(seconds=5)
 _LONGEST_PAUSE_SECONDS = 60
 _LOOKS_A_SECOND = 10

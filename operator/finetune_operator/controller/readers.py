@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 Child = TypeVar("Child")
 _ORDINARY_WAITS = ("ContainerCreating", "PodInitializing")
-# How a kubelet turns a pod away, or ends it as the machine shuts down.
+# How a kubelet rejects a pod, or ends it as the machine shuts down.
 _MACHINES_REASONS = ("OutOf", "UnexpectedAdmissionError", "NodeAffinity", "NodeLost", "NodeShutdown", "Terminated")
 _LOST_CONTAINER = ("Unknown", "ContainerStatusUnknown")
 _TAKEN_AWAY = ("DisruptionTarget", "TerminationTarget")  # Kubernetes' condition, and Kueue's
@@ -155,7 +155,7 @@ def _exit(terminated: JsonObject, metadata: JsonObject) -> Exit:
 def _waiting(status: JsonObject, scheduled: JsonObject, gates: list[str]) -> Problem | None:
     if gates:
         return Problem(reasons.UNSCHEDULABLE, f"held by the scheduling gate {gates[0]}, until its owner lifts it.")
-    # The condition goes on blaming the gates after they are lifted, until a scheduler has its say.
+    # The condition keeps blaming the gates after they are lifted, until a scheduler updates it.
     if scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated":
         return Problem(reasons.UNSCHEDULABLE, _message_of(scheduled))
     for entry in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):

@@ -57,7 +57,7 @@ class Pod:
     failure: str | None = None
     """Why the pod itself failed, apart from its trainer."""
     disruption: str | None = None
-    """Why the cluster is taking the pod away."""
+    """Why the cluster is evicting or preempting the pod."""
     is_node_silent: bool = False
     """The pod's machine has stopped reporting, so what the pod last said may be untrue."""
     deletion_deadline: datetime | None = None

@@ -47,8 +47,8 @@ def claim_note(attempt: Attempt, unshared_claims: Sequence[Claim]) -> str:
         return ""
     claim = unshared_claims[0]
     return (
-        f" The claim {claim.name} is {claim.access_mode}, so {size_of(attempt)} cannot share it across machines."
-        " Use a ReadWriteMany claim, or one node."
+        f" The PVC {claim.name} is {claim.access_mode}, so {size_of(attempt)} cannot share it across machines."
+        " Use a ReadWriteMany PVC, or one node."
     )
 
 

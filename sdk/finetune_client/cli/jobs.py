@@ -144,7 +144,7 @@ def suspend(client: "Client", name: str, as_json: bool) -> None:
 @_name
 @with_client
 def resume(client: "Client", name: str, as_json: bool) -> None:
-    """Let a suspended job go on."""
+    """Resume a suspended job."""
     client.resume(name)
     if as_json:
         print_json(client.get_job(name).resource)

@@ -74,7 +74,7 @@ class ValueReader:
 
 
 def _value(record: Record, column: str) -> object:
-    """Each JSON row names its columns anew, and rows from two sources may spell them differently."""
+    """Each JSON row names its columns again, and rows from two sources may spell them differently."""
     if column in record.fields:
         return record.fields[column]
     return next((value for name, value in record.fields.items() if normalised(name) == normalised(column)), None)

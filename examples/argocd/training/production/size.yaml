@@ -1,4 +1,4 @@
-# A commit that changes these resizes the running job, which goes on from a checkpoint.
+# A commit that changes these resizes the running job, which resumes from a checkpoint.
 apiVersion: finetune.dev/v1
 kind: FineTuneJob
 metadata:

@@ -79,7 +79,7 @@ def _from_pod() -> Access:
 
 @contextlib.contextmanager
 def _logged_errors() -> Iterator[list[logging.LogRecord]]:
-    """The library only logs that a plugin failed, and goes on with no credentials."""
+    """The library only logs that a plugin failed, and continues with no credentials."""
     handler = BufferingHandler(capacity=100)
     handler.addFilter(lambda record: record.module == "kube_config" and record.levelno >= logging.ERROR)
     logging.root.addHandler(handler)

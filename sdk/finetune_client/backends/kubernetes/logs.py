@@ -192,7 +192,7 @@ class Follower:
             self._arrived.put(line)
 
     def _whole_log(self, pod: _Pod) -> Iterator[LogLine]:
-        """A stream can end early with no error, so the log is whole only once it has been read after the pod's end."""
+        """A stream can end early with no error, so the log is complete only once it has been read after the pod's end."""
         position, failures, is_whole = LogPosition(), 0, False
         while not self._closed.is_set():
             try:

@@ -72,7 +72,7 @@ def _hindrance(status: JsonObject) -> str | None:
 
 
 def _output(frames: Iterable[tuple[int, bytes]], folder: str) -> Iterator[bytes]:
-    """Always raises at its end, which a whole copy never reaches."""
+    """Always raises at its end, which a complete copy never reaches."""
     complaint = b""
     for channel, content in frames:
         if channel == _STDOUT:

@@ -1,4 +1,4 @@
-"""Groups the rows of a pass for attention, which takes many at once only if they have one width."""
+"""Groups the rows of a micro-batch for attention, which takes many at once only if they have one width."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
