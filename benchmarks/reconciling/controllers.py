@@ -12,7 +12,7 @@ from benchmarks.reconciling.server import CORE, Server, until
 from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject
 from finetune_api.validation import parse
-from finetune_client.job_file import bundled_runtimes
+from finetune_client.job_input import bundled_runtimes
 from finetune_operator.planner.pod_spec import resolve_pod_spec
 from finetune_operator.pods.manifests import build_pod, build_service
 from hack.cluster.programs import Daemon, await_ready, run

@@ -15,7 +15,7 @@ import torch
 from benchmarks.training import report
 from benchmarks.training.runs import Job, Run, limit_of, run
 from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Example, Workload, imdb, write_examples
-from finetune_trainer.launcher.environment import cpu_limit, threads_per_process, usable_cores
+from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, usable_cores
 from finetune_trainer.training.train_step import choose_precision, native_precisions
 
 Key = TypeVar("Key")

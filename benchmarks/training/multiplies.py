@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from finetune_trainer.models.packing import linear
+from finetune_trainer.models.packing import cpu_layers
 
 Kind = Literal["output", "input gradient", "weight gradient"]
 KINDS: tuple[Kind, ...] = ("output", "input gradient", "weight gradient")
@@ -55,9 +55,9 @@ def _ways(multiply: Multiply, dtype: torch.dtype) -> dict[str, Callable[[], obje
     ways: dict[str, Callable[[], object]] = {"torch": lambda: left @ right}
     if dtype == torch.float32:
         ways["numpy"] = lambda: left.numpy() @ right.numpy()
-    if multiply.heads == 1 and linear.has_onednn(dtype):
+    if multiply.heads == 1 and cpu_layers.has_onednn(dtype):
         ready = left.contiguous()  # which a real step has to pay for
-        ways["oneDNN"] = lambda: linear.times_transposed(ready, right.mT)
+        ways["oneDNN"] = lambda: cpu_layers.times_transposed(ready, right.mT)
     return ways
 
 

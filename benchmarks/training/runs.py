@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.training.limit import Limit
 from benchmarks.training.workloads import Workload
-from finetune_trainer.launcher.environment import RECIPE_DEFAULTS
+from finetune_trainer.launcher.launchers import RECIPE_DEFAULTS
 from finetune_trainer.training.sampler import BatchSampler
 
 _STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]

@@ -1,21 +1,98 @@
-"""The FineTuneJob resource."""
+"""The FineTuneJob resource. Its `recipe` and its `status` have modules of their own."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finetune_api.base import BUCKET_SCHEMES, DnsLabel, DnsName, Location, Model, Rule, no_url
+from finetune_api.base import BUCKET_SCHEMES, DnsLabel, DnsName, Location, Metadata, Model, Rule, ShortText, no_url
 from finetune_api.messages import IfOutputExists
-from finetune_api.metadata import Metadata
-from finetune_api.pod_template import KEYED_BY_NAME, NAMES_DIFFER, Env, Image, PodTemplate, Resources
-from finetune_api.quantity import Quantity
+from finetune_api.pod_template import KEYED_BY_NAME, NAMES_DIFFER, Env, Image, PodTemplate, Quantity, Resources
 from finetune_api.recipe import Recipe
-from finetune_api.script import Script
 from finetune_api.status import JobStatus
-from finetune_api.tracking import Tracking
 
+MAIN_FILE = "main.py"
+# Every pod carries a copy, and kubectl keeps one more in an annotation of at most 256 KiB.
+MAX_CODE_CHARACTERS = 100_000
+_MAX_FILES = 64
+_FILE_NAME = "^[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}(/[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}){0,7}$"
+
+Code = Annotated[str, Field(max_length=MAX_CODE_CHARACTERS)]
+Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+# One that begins with a dash would be an option of pip's.
+Requirement = Annotated[str, Field(max_length=512, pattern=r"^[^-\x00-\x20][^\x00-\x1f]*$")]
 _MOST_SECONDS = 2**31 - 1
 Seconds = Annotated[int, Field(ge=1, le=_MOST_SECONDS)]
+
+
+class Script(Model):
+    source: Annotated[Code, Field(min_length=1)] | None = None
+    """Python text, which every process runs as `main.py`."""
+    command: Annotated[list[Word], Field(min_length=1, max_length=32)] | None = None
+    """A program in the image and its arguments, in place of `source`. No shell reads it."""
+    args: Annotated[list[Word], Field(max_length=64)] | None = None
+    """Arguments for `source` or `command`. They are plain text: `$(NAME)` is not expanded."""
+    packages: Annotated[list[Requirement], Field(max_length=64)] | None = None
+    """pip requirements that each node installs at its start."""
+    files: Annotated[dict[str, Code], Field(max_length=_MAX_FILES)] | None = None
+    """Text files by relative name, written beside the source and importable from it."""
+    working_dir: Location | None = None
+    """The folder to run in. Unset, it is that of the source and the files, or without either the image's."""
+
+    rules = (
+        Rule(
+            "set source or command, not both",
+            "!(has(self.source) && has(self.command))",
+            lambda script: script.source is None or script.command is None,
+        ),
+        Rule(
+            "source or command is needed",
+            "has(self.source) || has(self.command)",
+            lambda script: script.source is not None or script.command is not None,
+        ),
+        Rule(
+            f"files cannot hold {MAIN_FILE} beside source, which is written under that name",
+            f"!has(self.source) || !has(self.files) || !('{MAIN_FILE}' in self.files)",
+            lambda script: script.source is None or MAIN_FILE not in (script.files or {}),
+        ),
+        Rule(
+            f"source and files together must have at most {MAX_CODE_CHARACTERS} characters: "
+            "put more in an image, in a package or on a volume",
+            "(has(self.source) ? self.source.size() : 0)"
+            " + (has(self.files) ? self.files.map(name, self.files[name].size()).sum() : 0)"
+            f" <= {MAX_CODE_CHARACTERS}",
+            lambda script: (
+                len(script.source or "") + sum(map(len, (script.files or {}).values())) <= MAX_CODE_CHARACTERS
+            ),
+        ),
+        Rule(
+            "files needs relative names such as lib/model.py, of letters, digits, _, - and dots",
+            f"!has(self.files) || self.files.all(name, name.matches('{_FILE_NAME}'))",
+            lambda script: all(re.fullmatch(_FILE_NAME, name) for name in script.files or {}),
+        ),
+    )
+
+
+class Mlflow(Model):
+    uri: Annotated[str, Field(max_length=1024, pattern=r"^https?://[!-~]+$")]
+    """The tracking server, such as `http://mlflow.mlflow:5000`."""
+    experiment: ShortText | None = None
+    """The experiment's name. It is made if it is missing. Unset, it is the job's name."""
+
+    rules = (
+        Rule(
+            "uri cannot hold a password: put MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD in a Secret",
+            "!self.uri.contains('@')",
+            lambda mlflow: "@" not in mlflow.uri,
+        ),
+    )
+
+
+class Tracking(Model):
+    tensorboard: bool | None = None
+    """Writes TensorBoard's event files to `tensorboard/` in the output."""
+    mlflow: Mlflow | None = None
+    """Logs the parameters, the metrics and the model to MLflow, as one run across restarts."""
 
 
 class Parallelstore(Model):

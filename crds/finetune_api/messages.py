@@ -1,12 +1,14 @@
-"""What the operator and a trainer tell each other.
+"""What the operator and a trainer tell each other, and the format of the trainer's JSON log.
 
-A running job keeps its image while the operator is upgraded, so the two may be of different releases.
-A new optional field keeps the version. A change of meaning needs a new one.
+A running job keeps its image while the operator is upgraded, so the two may be of different releases. Messages
+therefore only ever gain optional fields.
 """
 
 import re
+from datetime import datetime
 from typing import Any, Literal, Self
 
+from pydantic import ValidationError
 from pydantic_core import from_json
 
 from finetune_api.base import JsonObject, Record
@@ -100,3 +102,26 @@ class Outcome(Message):
     result: Result | None = None
     progress: Progress | None = None
     fault: Fault | None = None
+
+
+class LogRecord(Record):
+    time: datetime
+    level: str
+    logger: str
+    job: str
+    attempt: int
+    node: int
+    message: str
+    exception: str | None = None
+
+
+def readable(line: str) -> str:
+    """Returns a record as the text log would have had it. Any other line, a script's own JSON too, stays as it is."""
+    try:
+        record = LogRecord.model_validate_json(line) if line.startswith("{") else None
+    except ValidationError:
+        record = None
+    if record is None:
+        return line
+    text = f"{record.time:%H:%M:%S} {record.logger}: {record.message}"
+    return f"{text}\n{record.exception}" if record.exception else text

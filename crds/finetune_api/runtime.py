@@ -2,8 +2,7 @@
 
 from typing import Literal
 
-from finetune_api.base import Model, ShortText
-from finetune_api.metadata import Metadata
+from finetune_api.base import Metadata, Model, ShortText
 from finetune_api.pod_template import Image, PodTemplate
 
 Launcher = Literal["torchrun", "plain", "none"]

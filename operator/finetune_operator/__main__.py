@@ -12,17 +12,16 @@ from kubernetes.aio.config import ConfigException
 
 from finetune_api import names
 from finetune_operator.controller.cache import Cache
-from finetune_operator.controller.chart_runtimes import write_runtimes
 from finetune_operator.controller.cluster import Cluster
-from finetune_operator.controller.config import Config, load_config
-from finetune_operator.controller.events import EventPoster
+from finetune_operator.controller.config import Config, load_config, write_runtimes
+from finetune_operator.controller.deferred_writes import EventPoster
 from finetune_operator.controller.metrics import serve
 from finetune_operator.controller.progress import ProgressPoller
 from finetune_operator.controller.reconciler import Reconciler
 from finetune_operator.kube import logs
 from finetune_operator.kube.client import Api, ApiError, JobKey
+from finetune_operator.kube.informer import WatchHealth, watch
 from finetune_operator.kube.leader_election import LeaderElection
-from finetune_operator.kube.watches import WatchHealth, watch
 from finetune_operator.kube.work_queue import QUEUE_DEPTH, WorkQueue
 
 log = logging.getLogger("finetune_operator")

@@ -1,5 +1,8 @@
 """What the client takes from the operator: the planner, to render a job's pods and to run them as local processes."""
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from finetune_operator.planner import reasons
 from finetune_operator.planner import status as transitions
 from finetune_operator.planner.observation import Exit, Observation, Pod, Report
@@ -8,27 +11,5 @@ from finetune_operator.planner.pod_spec import check_has_output, resolve_pod_spe
 from finetune_operator.planner.reasons import Blocked
 from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
 from finetune_operator.pods.naming import node_name
-from finetune_operator.pods.template import job_template, trainer_of
-from finetune_operator.pods.volumes import mount_of
+from finetune_operator.pods.template import job_template, mount_of, trainer_of
 from finetune_operator.policy.allow import Policy
-
-__all__ = [
-    "Blocked",
-    "Exit",
-    "Observation",
-    "Pod",
-    "Policy",
-    "Report",
-    "build_pod",
-    "build_pod_group",
-    "build_service",
-    "check_has_output",
-    "job_template",
-    "mount_of",
-    "node_name",
-    "plan",
-    "reasons",
-    "resolve_pod_spec",
-    "trainer_of",
-    "transitions",
-]

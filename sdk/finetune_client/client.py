@@ -11,13 +11,12 @@ from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.base import JsonObject, is_bucket_url
-from finetune_api.job import Volume
+from finetune_api.job import Tracking, Volume
 from finetune_api.messages import VALUE_LINE_PREFIX, IfOutputExists
 from finetune_api.recipe import Recipe
 from finetune_api.status import Phase
-from finetune_api.tracking import Tracking
-from finetune_client import job_arguments, models, watch
-from finetune_client.backends.base import Backend
+from finetune_client import job_input, models
+from finetune_client.backends.base import Backend, follow_job, has_reached, poll_job
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
 from finetune_client.types import Job, LogLine, Runtime
@@ -122,13 +121,13 @@ class Client:
             "recipe": recipe,
             "script": func and {"source": "pass"},  # until the volumes are known to be valid
             "nodes": num_nodes,
-            "resources": job_arguments.as_resources(resources_per_node),
+            "resources": job_input.as_resources(resources_per_node),
             "processesPerNode": processes_per_node,
             "output": output,
             "ifOutputExists": if_output_exists,
             "discardOutput": discard_output,
             "volumes": volumes,
-            "env": job_arguments.as_env(env),
+            "env": job_input.as_env(env),
             "secrets": secrets,
             "runtime": runtime.name if isinstance(runtime, Runtime) else runtime,
             "image": image,
@@ -136,17 +135,17 @@ class Client:
             "queue": queue,
         }
         if name is None:
-            name = job_arguments.generated_name(getattr(func, "__name__", "job"))
-        job = job_arguments.build_job(name, fields, spec or {})
+            name = job_input.generated_name(getattr(func, "__name__", "job"))
+        job = job_input.build_job(name, fields, spec or {})
         if func:
-            arguments = job_arguments.with_paths(func_args or {}, functools.partial(self._backend.node_path, job))
+            arguments = job_input.with_paths(func_args or {}, functools.partial(self._backend.node_path, job))
             fields["script"] = _packed(func, arguments, packages_to_install or ())
-            job = job_arguments.build_job(name, fields, spec or {})
+            job = job_input.build_job(name, fields, spec or {})
         return self.submit(job)
 
     def submit(self, job: Fields | FineTuneJob) -> str:
         """Starts a complete FineTuneJob, as a job file has it, and returns its name."""
-        valid = job_arguments.checked(job)
+        valid = job_input.checked(job)
         self._backend.create(valid)
         return valid.metadata.name
 
@@ -162,7 +161,7 @@ class Client:
         job = self.get_job(self.train(func, **options))
         logged_value = None
         node = None if job.num_nodes <= MAX_FOLLOWED_NODES else 0
-        with Display() as display, contextlib.closing(watch.follow(self._backend, job, node, timeout)) as updates:
+        with Display() as display, contextlib.closing(follow_job(self._backend, job, node, timeout)) as updates:
             try:
                 for update in updates:
                     if isinstance(update, LogLine) and update.is_value:
@@ -174,7 +173,7 @@ class Client:
             except (KeyboardInterrupt, WaitTimedOut):
                 self._suspend_after_interrupt(job.name, display)
                 raise
-        watch.has_reached(job, {"Complete"})
+        has_reached(job, {"Complete"})
         return _value_of(job, logged_value)
 
     def _suspend_after_interrupt(self, name: str, display: Display) -> None:
@@ -205,11 +204,11 @@ class Client:
         wanted = {status} if isinstance(status, str) else set(status)
         if not wanted or wanted.difference(get_args(Phase)):
             raise Unusable(f"status is one or more of {', '.join(get_args(Phase))}, not {status!r}.")
-        states = watch.states(self._backend, self.get_job(name), polling_interval, timeout)
+        states = poll_job(self._backend, self.get_job(name), polling_interval, timeout)
         with Display() as display:
             while True:
                 update = next(states)
-                if isinstance(update, Job) and watch.has_reached(update, wanted):
+                if isinstance(update, Job) and has_reached(update, wanted):
                     return update
                 if update:
                     display.show(update)
@@ -228,7 +227,7 @@ class Client:
 
     def _followed(self, job: Job, node: int | None) -> Iterator[LogLine]:
         display = Display()
-        with contextlib.closing(watch.follow(self._backend, job, node)) as updates:
+        with contextlib.closing(follow_job(self._backend, job, node)) as updates:
             for update in updates:
                 if isinstance(update, LogLine):
                     yield update

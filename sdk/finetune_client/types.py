@@ -5,8 +5,7 @@ from datetime import datetime
 from typing import Self
 
 from finetune_api.base import JsonObject
-from finetune_api.log_record import readable
-from finetune_api.messages import VALUE_LINE_PREFIX
+from finetune_api.messages import VALUE_LINE_PREFIX, readable
 from finetune_api.runtime import Launcher
 from finetune_api.status import FINISHED_PHASES, JobStatus, NodePhase, Phase, Progress, Result
 from finetune_client.errors import ClusterError

@@ -1,7 +1,7 @@
 import pytest
 
 from finetune_api import FineTuneJob
-from finetune_api.quantity import parse_quantity
+from finetune_api.pod_template import parse_quantity
 from finetune_api.validation import InvalidResource, parse
 from job_cases import INVALID, VALID
 from jobs import document

@@ -9,7 +9,7 @@ import yaml
 
 import argocd
 from finetune_api.status import Progress
-from finetune_client.job_file import bundled_runtimes
+from finetune_client.job_input import bundled_runtimes
 from finetune_operator.planner.observation import Report
 from jobs import DATA_VOLUME, ODD_TEXT, ROOT, runtime
 from simulation import Simulation

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from finetune_api.validation import InvalidResource, parse
-from finetune_operator.controller.chart_runtimes import decide
-from finetune_operator.controller.config import Config, load_config
+from finetune_operator.controller.config import Config, decide, load_config
 from jobs import trainer
 
 OURS = {"annotations": {"finetune.dev/release": "default/finetune-operator"}}

@@ -1,4 +1,4 @@
-from finetune_operator.controller.events import MOST_WAITING, EventPoster
+from finetune_operator.controller.deferred_writes import MOST_WAITING, EventPoster
 from finetune_operator.kube.client import JobKey
 from finetune_operator.planner.actions import Event
 

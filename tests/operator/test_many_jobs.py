@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from finetune_operator.controller.dns_refresh import DnsRefresher
+from finetune_operator.controller.deferred_writes import DnsRefresher
 from finetune_operator.controller.pending_diagnostics import PendingPodDiagnostics
 from finetune_operator.kube.client import ApiError, JobKey
 from finetune_operator.planner.observation import Observation

@@ -5,7 +5,7 @@ import pytest
 from finetune_api.kubectl_yaml import MAX_DEPTH
 from finetune_api.pod_template import InitContainer, PodMetadata, PodSpec
 from finetune_api.validation import InvalidResource
-from finetune_operator.pods.merge import merge
+from finetune_operator.pods.template import merge
 from finetune_operator.policy.allow import Policy
 from jobs import pod_spec, runtime, script, trainer
 from pod_cases import (

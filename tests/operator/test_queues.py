@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from finetune_client.backends.local.adapt import adapt
+from finetune_client.backends.local.backend import adapt
 from finetune_client.cli import main
-from finetune_client.job_file import read_job_file
+from finetune_client.job_input import read_job_file
 from finetune_operator.planner.observation import Queued
 from jobs import document, pod_spec, runtime
 from simulation import Simulation

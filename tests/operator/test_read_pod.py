@@ -2,7 +2,7 @@ import pytest
 
 from finetune_operator.controller.readers import read_pod
 from finetune_operator.planner.observation import Queued
-from finetune_operator.pods.merge import merge
+from finetune_operator.pods.template import merge
 from simulation import Simulation
 
 RUNNING = {"running": {}}

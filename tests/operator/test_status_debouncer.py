@@ -3,7 +3,7 @@
 import pytest
 
 from finetune_api.status import Progress
-from finetune_operator.controller.status_debouncer import LONGEST_SECONDS, SHORTEST_SECONDS, StatusDebouncer
+from finetune_operator.controller.deferred_writes import LONGEST_SECONDS, SHORTEST_SECONDS, StatusDebouncer
 from finetune_operator.planner.observation import Report
 from simulation import Simulation
 

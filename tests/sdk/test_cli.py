@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from finetune_api.kubectl_yaml import parse_documents
-from finetune_client.backends.local.adapt import adapt
-from finetune_client.backends.local.environment import Placement, process_environment
+from finetune_client.backends.local.backend import adapt
+from finetune_client.backends.local.runner import Placement, process_environment
 from finetune_client.cli import main
-from finetune_client.job_file import read_job_file
+from finetune_client.job_input import read_job_file
 from jobs import DATA_VOLUME, document, pod_spec, runtime, script
 from simulation import Simulation
 

@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from finetune_client.backends.local.adapt import adapt
-from finetune_client.job_file import read_job_file
+from finetune_client.backends.local.backend import adapt
+from finetune_client.job_input import read_job_file
 from jobs import ROOT, questions, reviews, write_lines
 from shrunk_models import FAMILIES, shrink
 from training import predictions, run_here

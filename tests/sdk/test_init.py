@@ -13,10 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from finetune_client.backends.local.adapt import adapt
-from finetune_client.cli.init import init
-from finetune_client.cli.render import render
-from finetune_client.job_file import read_job_file
+from finetune_client.backends.local.backend import adapt
+from finetune_client.cli.local_commands import init, render
+from finetune_client.job_input import read_job_file
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.suggest import sample

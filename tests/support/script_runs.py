@@ -1,8 +1,8 @@
 """Scripts, run by the local backend in this process."""
 
-from finetune_client.backends.local.adapt import adapt
+from finetune_client.backends.local.backend import adapt
 from finetune_client.backends.local.runner import run_locally
-from finetune_client.job_file import JobFile, bundled_runtimes
+from finetune_client.job_input import JobFile, bundled_runtimes
 from jobs import job, runtime, script
 
 RUNTIMES = [*bundled_runtimes(), *(runtime(name, launcher=name, default=False) for name in ("plain", "none"))]

@@ -7,7 +7,7 @@ from functools import partial
 from finetune_api import names
 from finetune_api.messages import Fault, Outcome
 from finetune_api.status import Progress, Result
-from finetune_client.job_file import bundled_runtimes
+from finetune_client.job_input import bundled_runtimes
 from finetune_operator.planner.observation import Exit, Observation, Pod, PodGroup, Queued
 from finetune_operator.planner.plan import plan
 from finetune_operator.pods import scheduling

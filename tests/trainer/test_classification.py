@@ -3,8 +3,13 @@ import json
 import pytest
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.text_classification.examples import label_key
-from finetune_trainer.tasks.text_classification.labels import head_order, lookalikes, positive_class, settle_labels
+from finetune_trainer.tasks.text_classification.examples import (
+    head_order,
+    label_key,
+    lookalikes,
+    positive_class,
+    settle_labels,
+)
 from finetune_trainer.tasks.text_classification.task import classification_metrics
 
 

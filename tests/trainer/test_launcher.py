@@ -2,7 +2,7 @@ import pytest
 
 from finetune_api.messages import Outcome
 from finetune_api.status import Progress
-from finetune_trainer.launcher.environment import cpu_limit, threads_per_process, worker_environment
+from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, worker_environment
 from finetune_trainer.launcher.watchdog import Limits, Rank, Stall, find_stall
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.heartbeat import State

@@ -12,7 +12,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
-from finetune_api.log_record import LogRecord
+from finetune_api.messages import LogRecord
 from finetune_api.status import Progress
 from finetune_client.types import LogLine
 from finetune_trainer.launcher.status_server import NodeCollector

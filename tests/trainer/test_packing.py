@@ -16,10 +16,9 @@ from equivalence import (
     same_rows,
     small_model,
 )
-from finetune_trainer.models.packing import attention, linear
-from finetune_trainer.models.packing.dropout import dropout
-from finetune_trainer.models.packing.layout import Layout
-from finetune_trainer.models.packing.length_groups import group_by_length
+from finetune_trainer.models.packing import attention, cpu_layers
+from finetune_trainer.models.packing.cpu_layers import dropout
+from finetune_trainer.models.packing.layout import Layout, group_by_length
 from finetune_trainer.models.packing.model import PackedModel, PaddedModel, maybe_pack
 from finetune_trainer.tasks.batch import Row
 
@@ -51,7 +50,7 @@ def test_in_bf16_they_are_as_near_as_those_of_transformers(family, head):
 @pytest.mark.parametrize("head", ["answers", "classification"])
 @pytest.mark.parametrize("is_onednn", [False, True])
 def test_with_either_library_whatever_this_processor_prefers(is_onednn, head, monkeypatch):
-    monkeypatch.setattr(linear, "prefers_onednn", lambda dtype: is_onednn and linear.has_onednn(dtype))
+    monkeypatch.setattr(cpu_layers, "prefers_onednn", lambda dtype: is_onednn and cpu_layers.has_onednn(dtype))
     model = small_model("bert", head)
     rows = rows_for(model, head, lengths=(5, 40, 5))  # and rows in any order
     assert_equal(packed_results(model, PackedModel(model), head, rows), plain_results(model, head, rows))

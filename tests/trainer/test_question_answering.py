@@ -5,10 +5,16 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.question_answering.decoding import MAX_ANSWER_TOKENS, Span, best_span, choose, squad_metrics
 from finetune_trainer.tasks.question_answering.examples import Question
+from finetune_trainer.tasks.question_answering.spans import (
+    MAX_ANSWER_TOKENS,
+    Span,
+    best_span,
+    choose,
+    fit_stride,
+    squad_metrics,
+)
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
-from finetune_trainer.tasks.question_answering.windows import fit_stride
 
 WORDS = ["naïve", "cat", "unbelievably", "42", "Zürich", "🙂", "a"]
 

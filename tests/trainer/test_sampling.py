@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from finetune_trainer.data.sampling import sample, split
+from finetune_trainer.data.examples import sample, split
 
 SORTED = np.repeat([0, 1, 2], [900, 98, 2])
 

@@ -23,10 +23,9 @@ from finetune_api.status import Result
 from finetune_trainer.launcher import tracker as process
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.storage.model_download import download_model
-from finetune_trainer.tracking.delivery import PATIENCE_SECONDS, gives_up
+from finetune_trainer.tracking.delivery import PATIENCE_SECONDS, Ending, MetricsQueue, State, TrackerConfig, gives_up
 from finetune_trainer.tracking.event_file import EventFile
-from finetune_trainer.tracking.messages import Ending, MetricsQueue, State, TrackerConfig
-from finetune_trainer.tracking.mlflow_identity import Names
+from finetune_trainer.tracking.mlflow_run import Names
 from jobs import ODD_TEXT, reviews
 from mlflow_server import Gate, mlflow_server
 from script_runs import run_script

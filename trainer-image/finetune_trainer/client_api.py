@@ -10,13 +10,14 @@ __all__ = ["ExplainedError", "Given", "InvalidInput", "Predictor", "download_mod
 if TYPE_CHECKING:
     from finetune_trainer.predict import Predictor
     from finetune_trainer.storage.model_download import download_model
-    from finetune_trainer.suggest import Given, suggest
+    from finetune_trainer.suggest.job import suggest
+    from finetune_trainer.suggest.layout import Given
 else:
     _MODULES = {
         "Predictor": "predict",
         "download_model": "storage.model_download",
-        "Given": "suggest",
-        "suggest": "suggest",
+        "Given": "suggest.layout",
+        "suggest": "suggest.job",
     }
 
     def __getattr__(name):

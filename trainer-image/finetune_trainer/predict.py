@@ -11,12 +11,11 @@ import torch
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
 from finetune_api.tasks import TASKS
-from finetune_trainer.data import bucket_data
+from finetune_trainer.data import locations
 from finetune_trainer.data.arrow_dataset import chunks
 from finetune_trainer.data.columns import ID, ColumnSpec
 from finetune_trainer.data.locations import find_files
-from finetune_trainer.data.reader import BadValue, as_text, well_formed
-from finetune_trainer.data.values import ValueReader, Values
+from finetune_trainer.data.reader import BadValue, ValueReader, Values, as_text, well_formed
 from finetune_trainer.export.model import read_settings
 from finetune_trainer.models.loading import ModelLocation, open_source
 from finetune_trainer.models.packing.model import maybe_pack
@@ -59,9 +58,11 @@ class Predictor:
             raise InvalidInput(f"--column {unknown[0]}: this model reads {', '.join(roles)} and {ID.role}.")
         columns = [replace(column, required=column.role in roles) for column in task.reader.columns]
         reader = ValueReader(ColumnSpec.by_options(columns, chosen, header))
-        with bucket_data.downloads() as scratch:
+        with locations.downloads() as scratch:
             is_remote = is_bucket_url(location)
-            files = bucket_data.fetch_files(location, "eval", scratch) if is_remote else find_files(location, "eval")
+            files = (
+                locations.fetch_from_bucket(location, "eval", scratch) if is_remote else find_files(location, "eval")
+            )
             for rows in chunks(reader.read(files, location)):
                 task = self._task_for(rows[0].by_role)
                 answers = self._answers(task, [_example(task, row) for row in rows])

@@ -13,13 +13,11 @@ from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import MODEL_FOLDER
 from finetune_api.recipe import Recipe
 from finetune_api.status import Progress, Result
-from finetune_trainer.checkpoints.fingerprint import fingerprint_of
-from finetune_trainer.checkpoints.manager import CheckpointManager
+from finetune_trainer.checkpoints.manager import CheckpointManager, fingerprint_of
 from finetune_trainer.checkpoints.store import CheckpointStore
-from finetune_trainer.data import bucket_data
-from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, write_export
+from finetune_trainer.data import locations
+from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
-from finetune_trainer.export.report import Report
 from finetune_trainer.models.loading import LoadedModel, ModelLocation, ModelSource, open_source
 from finetune_trainer.models.packing.model import maybe_pack
 from finetune_trainer.runtime.channel import HandlesStop, RunResult, StopRequested, WorkerChannel
@@ -175,7 +173,7 @@ def _load(recipe: Recipe, output: Storage | None, world: World, folder: Path) ->
         copy: Path | None = world.broadcast_object(lambda: None) if downloads.root else None
         return load(open_source(replace(location, copy=copy) if copy and copy.exists() else location))
 
-    with bucket_data.downloads(folder.parent) as scratch:
+    with locations.downloads(folder.parent) as scratch:
         files = preparation.find_files(recipe, downloads, output, scratch)
         source = open_source(replace(location, copy=location.copy or location.find_copy(downloads)))
         mounted = output.local_path if output else None

@@ -18,11 +18,17 @@ from multiprocessing.process import BaseProcess
 from finetune_api.messages import PEER_LOST
 from finetune_api.names import PARENT_PID_VARIABLE
 from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
-from finetune_trainer.runtime.environment import read_assignment, read_recipe
 from finetune_trainer.runtime.errors import ExplainedError, explain
 from finetune_trainer.runtime.heartbeat import State, heartbeat
 from finetune_trainer.runtime.logs import log_traceback, start_logging
-from finetune_trainer.runtime.process import exit_at_once, exit_with_parent, fast_imports, wait_for_master_name
+from finetune_trainer.runtime.process import (
+    exit_at_once,
+    exit_with_parent,
+    fast_imports,
+    read_assignment,
+    read_recipe,
+    wait_for_master_name,
+)
 
 log = logging.getLogger("finetune_trainer.worker")
 

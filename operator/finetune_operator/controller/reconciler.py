@@ -14,12 +14,10 @@ from finetune_api.status import JobStatus
 from finetune_operator.controller import metrics
 from finetune_operator.controller.cache import Cache
 from finetune_operator.controller.cluster import Cluster, plural_of
-from finetune_operator.controller.dns_refresh import DnsRefresher
-from finetune_operator.controller.events import EventPoster
+from finetune_operator.controller.deferred_writes import DnsRefresher, EventPoster, StatusDebouncer
 from finetune_operator.controller.pending_diagnostics import PendingPodDiagnostics
 from finetune_operator.controller.progress import ProgressPoller
 from finetune_operator.controller.readers import Service, UnreadableJob
-from finetune_operator.controller.status_debouncer import StatusDebouncer
 from finetune_operator.kube.client import ApiError, JobKey
 from finetune_operator.planner import deadlines, reasons
 from finetune_operator.planner.actions import Event, Plan

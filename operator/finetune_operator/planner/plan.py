@@ -15,7 +15,7 @@ from finetune_operator.planner.observation import Observation, Pod, Problem
 from finetune_operator.planner.pending import claim_note, explain_start, size_of, with_advice
 from finetune_operator.planner.pod_spec import check_has_output, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
-from finetune_operator.planner.root_cause import Cause, late_node, root_cause
+from finetune_operator.planner.retry_policy import Cause, late_node, root_cause
 from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
 from finetune_operator.pods.template import ResolvedPodSpec
 from finetune_operator.policy.allow import Policy

@@ -12,16 +12,20 @@ from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.job import JobSpec
 from finetune_api.kubectl_yaml import MAX_DEPTH
 from finetune_api.names import GROUP, TRAINER_CONTAINER
-from finetune_api.pod_template import PodTemplate
-from finetune_api.quantity import Quantity, parse_quantity
+from finetune_api.pod_template import PodTemplate, Quantity, parse_quantity
 from finetune_api.runtime import Launcher, RuntimeSpec
 from finetune_api.status import JobStatus, RecordedRuntime
 from finetune_operator.planner.reasons import INVALID_SPEC, NOT_ALLOWED, RUNTIME_UNUSABLE, Blocked
-from finetune_operator.pods.merge import has_key, key_of
-from finetune_operator.pods.template import ResolvedPodSpec, job_template, runtime_template, trainer_of
-from finetune_operator.pods.volumes import outlives_pod
-from finetune_operator.policy.allow import Policy, refused_demands
-from finetune_operator.policy.grants import HOW_TO_KEEP_A_GRANT
+from finetune_operator.pods.template import (
+    ResolvedPodSpec,
+    has_key,
+    job_template,
+    key_of,
+    outlives_pod,
+    runtime_template,
+    trainer_of,
+)
+from finetune_operator.policy.allow import HOW_TO_KEEP_A_GRANT, Policy, refused_demands
 
 # Every pod carries most of the spec, and the operator reads each of them whenever it changes.
 MAX_MEBIBYTES_ON_ALL_NODES = 32

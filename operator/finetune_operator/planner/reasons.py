@@ -1,24 +1,15 @@
 """The reasons in conditions, attempts and Events. `docs/status.md` explains each."""
 
-from finetune_api.messages import (
-    DIVERGED,
-    INVALID_INPUT,
-    OUT_OF_MEMORY,
-    PEER_LOST,
-    STALLED,
-    STARTUP_DEADLINE_EXCEEDED,
-    TRAINER_ERROR,
-)
+from finetune_api import messages
 
-__all__ = [
-    "DIVERGED",
-    "INVALID_INPUT",
-    "OUT_OF_MEMORY",
-    "PEER_LOST",
-    "STALLED",
-    "STARTUP_DEADLINE_EXCEEDED",
-    "TRAINER_ERROR",
-]
+# The trainer reports these itself.
+DIVERGED = messages.DIVERGED
+INVALID_INPUT = messages.INVALID_INPUT
+OUT_OF_MEMORY = messages.OUT_OF_MEMORY
+PEER_LOST = messages.PEER_LOST
+STALLED = messages.STALLED
+STARTUP_DEADLINE_EXCEEDED = messages.STARTUP_DEADLINE_EXCEEDED
+TRAINER_ERROR = messages.TRAINER_ERROR
 
 # What another attempt cannot fix.
 FINAL = frozenset({INVALID_INPUT, DIVERGED})

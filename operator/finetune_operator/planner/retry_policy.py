@@ -1,12 +1,24 @@
-"""Decides whether a failed attempt is retried, whether it counts against backoffLimit, and the backoff."""
+"""Finds the root cause of a failed attempt, and decides whether it is retried, at what cost and after what backoff."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
-from finetune_api.status import JobStatus
+from finetune_api.messages import readable
+from finetune_api.status import Attempt, JobStatus
 from finetune_operator.planner import reasons
-from finetune_operator.planner.root_cause import Cause
+from finetune_operator.planner.observation import Exit, Pod
+from finetune_operator.pods.naming import node_name
 
+_REPORTED = reasons.FINAL | {
+    reasons.OUT_OF_MEMORY,
+    reasons.PEER_LOST,
+    reasons.STALLED,
+    reasons.STARTUP_DEADLINE_EXCEEDED,
+    reasons.TRAINER_ERROR,
+}
+_ENDED_BY_SIGTERM = 143
+_UNKNOWN_TIME = datetime.min.replace(tzinfo=UTC)
 # Peers notice a dead node at once, and Kubernetes after about 50 seconds.
 CAUSE_WAIT = timedelta(seconds=90)
 # A kubelet can report that a container has ended before it says that it evicted the pod.
@@ -14,6 +26,113 @@ _EVICTION_WAIT = timedelta(seconds=10)
 _LONGEST_DELAY_SECONDS = 300
 _PROMPT_DISRUPTIONS = 3
 TO_GO_ON = "A new spec.runId starts the job again."
+
+
+@dataclass(frozen=True)
+class Cause:
+    reason: str
+    message: str
+    time: datetime = _UNKNOWN_TIME
+    """When the container ended, by the kubelet."""
+    order: float = 0
+    """When the fault happened, by the trainer if it said so."""
+    is_secondary: bool = False
+    """The node only suffered from something on another."""
+    was_told_to_stop: bool = False
+    traceback: str | None = None
+
+    @property
+    def precedence(self) -> tuple[bool, bool, bool, bool, float]:
+        """One dead node makes all the others fail too. The least of these explains the rest."""
+        is_final, is_disruption = self.reason in reasons.FINAL, self.reason == reasons.DISRUPTED
+        return not is_final, not is_disruption, self.is_secondary, self.reason == reasons.PEER_LOST, self.order
+
+
+def root_cause(attempt: Attempt, pods: Mapping[int, Pod], *, is_recipe: bool) -> Cause | None:
+    """Returns None while no node has failed."""
+    causes = [_cause(pod, is_recipe) for pod in pods.values()]
+    if attempt.launched:
+        causes += [
+            Cause(reasons.DISRUPTED, f"The pod of {node_name(node)} was deleted.")
+            for node in range(attempt.nodes)
+            if node not in pods
+        ]
+    first = min(filter(None, causes), key=lambda cause: cause.precedence, default=None)
+    if first and first.is_secondary:
+        silent = next((pod for pod in pods.values() if pod.is_node_silent), None)
+        return _dead_machine(silent) if silent else late_node(attempt, pods) or first
+    return first
+
+
+def late_node(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:
+    """Explains why the time to start ran out. A lack of room in the cluster is not the job's fault."""
+    late = [node for node in range(attempt.nodes) if node not in pods or pods[node].phase == "Pending"]
+    unscheduled = [node for node in late if node not in pods] or [node for node in late if _is_unscheduled(pods[node])]
+    for node in unscheduled or late:
+        waiting = pods[node].waiting if node in pods else None
+        why = f": {waiting.message.rstrip('. ')}." if waiting else "."
+        if unscheduled:
+            return Cause(
+                reasons.NODE_NOT_STARTED,
+                f"Deleting all pods, because {node_name(node)} was never scheduled{why}",
+            )
+        advice = "" if waiting else " If its image or an init container needs longer, raise that."
+        message = f"{node_name(node)} did not start within startupDeadlineSeconds{why}{advice}"
+        return Cause(reasons.STARTUP_DEADLINE_EXCEEDED, message)
+    return None
+
+
+def _is_unscheduled(pod: Pod) -> bool:
+    return not pod.scheduled or bool(pod.waiting and pod.waiting.reason == reasons.UNSCHEDULABLE)
+
+
+def _dead_machine(pod: Pod) -> Cause:
+    return Cause(reasons.DISRUPTED, f"The machine of {node_name(pod.node)}, {pod.machine}, stopped answering.")
+
+
+def _cause(pod: Pod, is_recipe: bool) -> Cause | None:
+    node = node_name(pod.node)
+    outcome = pod.exit and pod.exit.outcome
+    # With no launcher to say otherwise, a command that exits with 0 when it is told to stop has only saved its work.
+    was_interrupted = not (is_recipe or outcome) and (pod.disruption or pod.deletion_deadline)
+    if pod.phase == "Succeeded" and not was_interrupted:
+        if is_recipe and pod.node == 0 and not (outcome and outcome.result):
+            return Cause(reasons.TRAINER_ERROR, f"{node} exited with code 0 but reported no result.")
+        return None
+    if pod.disruption and pod.is_node_silent:
+        return _dead_machine(pod)
+    if pod.disruption:
+        return Cause(reasons.DISRUPTED, f"The pod of {node} was evicted or preempted: {pod.disruption}")
+    if pod.deletion_deadline:
+        return Cause(reasons.DISRUPTED, f"The pod of {node} was deleted.")
+    if pod.failure:
+        return Cause(reasons.POD_FAILED, f"The pod of {node} failed: {pod.failure}")
+    return _exit_cause(node, pod.exit, pod.memory_limit, is_recipe) if pod.exit else None
+
+
+def _exit_cause(node: str, ended: Exit, memory_limit: str | None, is_recipe: bool) -> Cause:
+    fault = ended.outcome and ended.outcome.fault
+    order = fault.time if fault else ended.time.timestamp()
+    if ended.out_of_memory:
+        limit = f"its limit of {memory_limit}" if memory_limit else "no limit set"
+        advice = (
+            f"Raise resources.limits.memory, or lower {'training.microBatchSize' if is_recipe else 'the batch size'}."
+        )
+        return Cause(reasons.OUT_OF_MEMORY, f"{node} ran out of memory, with {limit}. {advice}", ended.time, order)
+    if fault:
+        reason = fault.reason if fault.reason in _REPORTED else reasons.TRAINER_ERROR
+        # Bad input is the same on every node, so naming one would mislead.
+        place = "" if reason in reasons.FINAL else f"On {node}, "
+        is_secondary = fault.is_secondary or reason == reasons.PEER_LOST
+        was_told_to_stop = ended.code == _ENDED_BY_SIGTERM
+        return Cause(reason, place + fault.message, ended.time, order, is_secondary, was_told_to_stop, fault.traceback)
+    last_line = _last_line(readable(_last_line(ended.message)))[-300:]
+    message = f"{node} exited with code {ended.code}" + (f": {last_line}" if last_line else ".")
+    return Cause(reasons.TRAINER_ERROR, message, ended.time, order)
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,17 @@
-"""Builds the pod template that all nodes of an attempt share."""
+"""Merges the pod template that all nodes of an attempt share: the defaults, the runtime, the job and its volumes."""
 
+import posixpath
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
 
 from finetune_api.base import JsonObject
-from finetune_api.job import JobSpec
+from finetune_api.job import JobSpec, Volume
 from finetune_api.names import TRAINER_CONTAINER
-from finetune_api.pod_template import PodTemplate
+from finetune_api.pod_template import PodTemplate, parse_quantity
 from finetune_api.runtime import Launcher, RuntimeSpec
 from finetune_api.status import RecordedRuntime
-from finetune_operator.pods.environment import as_literal
-from finetune_operator.pods.merge import merge
-from finetune_operator.pods.volumes import claims_layer
 
 _BASE: JsonObject = {
     "spec": {
@@ -32,6 +33,10 @@ _BASE: JsonObject = {
         ],
     }
 }
+# One volume can be mounted at several paths, and a port needs no name.
+_LIST_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
+# Merged field by field, a variable could end up with two values and a volume with two sources.
+_REPLACED_WHOLE = frozenset({"env", "volumes", "volumeMounts"})
 
 
 @dataclass(frozen=True)
@@ -111,3 +116,92 @@ def _container_security(container: JsonObject) -> JsonObject:
         "runAsNonRoot": False if given.get("runAsUser") == 0 else None,
     }
     return merge({}, floor, given)
+
+
+def claims_layer(volumes: Sequence[Volume]) -> JsonObject:
+    # The kubelet never starts a pod that lists one claim twice, so such mounts share a volume.
+    name_by_claim: dict[str, str] = {}
+    mounts = [
+        {
+            "name": name_by_claim.setdefault(volume.claim_name, volume.name),
+            **volume.model_dump(include={"mount_path", "sub_path", "read_only"}, exclude_none=True),
+        }
+        for volume in volumes
+    ]
+    claims = [{"name": name, "persistentVolumeClaim": {"claimName": claim}} for claim, name in name_by_claim.items()]
+    return {
+        "metadata": {"annotations": _parallelstore_annotations(volumes)},
+        "spec": {"volumes": claims, "containers": [{"name": TRAINER_CONTAINER, "volumeMounts": mounts}]},
+    }
+
+
+def _parallelstore_annotations(volumes: Sequence[Volume]) -> dict[str, str]:
+    stores = [volume.parallelstore for volume in volumes if volume.parallelstore]
+    if not stores:
+        return {}
+    annotations = {"gke-parallelstore/volumes": "true"}
+    for resource, limits in (
+        ("cpu", [store.cpu_limit for store in stores]),
+        ("memory", [store.memory_limit for store in stores]),
+    ):
+        if given := [limit for limit in limits if limit is not None]:
+            # One sidecar serves all volumes, so it gets the widest limit. 0 is the widest.
+            widest = max(given, key=lambda limit: parse_quantity(limit) or float("inf"))
+            annotations[f"gke-parallelstore/{resource}-limit"] = str(widest)
+    return annotations
+
+
+def mount_of(path: str, container: JsonObject) -> JsonObject | None:
+    """The innermost of the container's mounts that the path lies under."""
+    target = PurePosixPath(posixpath.normpath(path))
+    mounts = [mount for mount in container["volumeMounts"] if target.is_relative_to(str(mount.get("mountPath")))]
+    return max(mounts, key=lambda mount: len(str(mount.get("mountPath"))), default=None)
+
+
+def outlives_pod(path: str, pod_spec: JsonObject, container: JsonObject) -> bool:
+    """Tells whether what the container writes at the path is still there when the pod is gone."""
+    mount = mount_of(path, container)
+    return mount is not None and any(
+        volume.get("name") == mount.get("name") and not {"emptyDir", "ephemeral"} & volume.keys()
+        for volume in pod_spec["volumes"]
+    )
+
+
+def merge(base: JsonObject, *layers: JsonObject) -> JsonObject:
+    """Mappings merge by key and lists by `name`. Other lists are replaced, and null changes nothing."""
+    merged = dict(base)
+    for layer in layers:
+        for field, value in layer.items():
+            if value is not None:
+                merged[field] = _merge_value(field, merged.get(field), value)
+    return merged
+
+
+def key_of(field: str) -> str:
+    """What tells the items of this list apart."""
+    return _LIST_KEYS.get(field, "name")
+
+
+def has_key(item: Any, key: str) -> bool:
+    return isinstance(item, dict) and isinstance(item.get(key), str | int)
+
+
+def _merge_value(field: str, below: Any, above: Any) -> Any:
+    if isinstance(above, dict):
+        return merge(below if isinstance(below, dict) else {}, above)
+    key = key_of(field)
+    if not (_is_keyed(below, key) and _is_keyed(above, key)):
+        return above
+    items = {item[key]: item for item in below}
+    for item in above:
+        items[item[key]] = item if field in _REPLACED_WHOLE else merge(items.get(item[key], {}), item)
+    return list(items.values())
+
+
+def _is_keyed(value: Any, key: str) -> bool:
+    return isinstance(value, list) and all(has_key(item, key) for item in value)
+
+
+def as_literal(text: str) -> str:
+    """Keeps the kubelet from expanding `$(NAME)` and `$$` in a user's text."""
+    return text.replace("$", "$$")

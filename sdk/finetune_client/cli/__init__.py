@@ -2,12 +2,9 @@
 
 import click
 
-from finetune_client.cli.init import init
-from finetune_client.cli.jobs import COMMANDS
+from finetune_client.cli.cluster_commands import COMMANDS
+from finetune_client.cli.local_commands import init, predict, render, run
 from finetune_client.cli.options import cluster_options
-from finetune_client.cli.predict import predict
-from finetune_client.cli.render import render
-from finetune_client.cli.run import run
 
 
 @click.command()

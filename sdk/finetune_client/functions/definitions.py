@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
-from finetune_client.functions.excerpts import Function, Statement
-from finetune_client.functions.own_files import is_installed
-from finetune_client.functions.sources import Namespace, Source, Sources
+from finetune_client.functions.names import Function, Statement
+from finetune_client.functions.sources import Namespace, Source, Sources, is_installed
 
 SourcesOf = Callable[[Namespace], Sources]
 _MOST_WRAPPERS = 6

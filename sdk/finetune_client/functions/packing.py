@@ -5,14 +5,13 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 
-from finetune_api.script import MAX_CODE_CHARACTERS, Script
+from finetune_api.job import MAX_CODE_CHARACTERS, Script
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.functions.definitions import is_users, of_callable
 from finetune_client.functions.errors import Unportable, Use
-from finetune_client.functions.literals import call
-from finetune_client.functions.own_files import own_files
+from finetune_client.functions.expressions import call
 from finetune_client.functions.program import Program
-from finetune_client.functions.sources import Namespace, Sources
+from finetune_client.functions.sources import Namespace, Sources, own_files
 
 _ENDING = """\
 if __name__ == "__main__":

@@ -1,22 +1,28 @@
-"""Gathers all that a function uses into one namespace: that of the script."""
+"""Gathers all that a function uses into the namespace of one script, in an order in which it runs."""
 
 import ast
 import builtins
 import inspect
 import itertools
 import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 
-from finetune_client.functions import definitions, imports
-from finetune_client.functions.definitions import Definition
-from finetune_client.functions.drift import drifted
+from finetune_client.functions import definitions, expressions
+from finetune_client.functions.definitions import Definition, fields_of, methods_of, node_of
 from finetune_client.functions.errors import Unportable, Use, not_plain
-from finetune_client.functions.excerpts import cut, in_factory
-from finetune_client.functions.layout import Part, lay_out
-from finetune_client.functions.literals import is_plain, literal
-from finetune_client.functions.names import POSTPONED_ANNOTATIONS, Names, dotted_names, names_in
-from finetune_client.functions.own_files import is_own
-from finetune_client.functions.sources import Namespace, Sources
+from finetune_client.functions.expressions import is_plain, literal
+from finetune_client.functions.names import (
+    POSTPONED_ANNOTATIONS,
+    Names,
+    cut,
+    dotted_names,
+    in_factory,
+    names_in,
+    steps_of,
+)
+from finetune_client.functions.sources import Namespace, Sources, is_own
 
 _SHELL_ONLY = {
     "get_ipython": "is IPython's, which a job does not have. Replace %magics and !commands, as by subprocess.run.",
@@ -24,6 +30,60 @@ _SHELL_ONLY = {
 }
 _EMPTY: dict[type, str] = {dict: "{}", list: "[]", set: "set()"}
 _TYPING_MODULES = ("typing", "typing_extensions")
+_UNSET = object()
+
+
+@dataclass
+class Part:
+    """The statements that bind one name."""
+
+    text: str = ""
+    now: set[str] = field(default_factory=set)
+    """The names that must be bound before it."""
+    later: set[str] = field(default_factory=set)
+    """The names that must be bound before it is called."""
+    empty: str | None = None
+    """Stands in for a registry, while the decorators that fill it run."""
+
+
+def lay_out(imports: set[str], parts: Mapping[str, Part]) -> str:
+    # `import a.b` also imports a.
+    needed = [line for line in imports if not any(o.startswith(f"{line}.") and " as " not in o for o in imports)]
+    text = "\n".join(sorted(needed, key=lambda line: (line.startswith("from "), line)))
+    apart = True
+    for statement in _in_order(parts):
+        block = statement.startswith(("def ", "async def ", "class ", "@"))
+        text += ("\n\n\n" if block or apart else "\n") + statement
+        apart = block
+    return text.lstrip("\n")
+
+
+def _in_order(parts: Mapping[str, Part]) -> Iterator[str]:
+    # Constants read best at the top.
+    waiting = dict(sorted(parts.items(), key=lambda item: bool(item[1].now) or not item[1].text.startswith(item[0])))
+    # What a statement names, it may call: a decorator needs its own helpers at once.
+    reach = {name: _reach(part.now, parts) - {name} for name, part in parts.items()}
+    while waiting:
+        possible = [name for name, part in waiting.items() if not part.now & waiting.keys()]
+        if not possible:
+            raise Unportable(
+                f"{', '.join(waiting)} cannot be sent to the job: each needs another of them to be defined first. "
+                "Define them inside the function."
+            )
+        name = next((name for name in possible if not reach[name] & waiting.keys()), possible[0])
+        for early in sorted(reach[name] & waiting.keys()):
+            if empty := waiting[early].empty:
+                yield f"{early} = {empty}"
+                waiting[early] = Part(waiting[early].text, waiting[early].now)
+        yield waiting.pop(name).text
+
+
+def _reach(names: set[str], parts: Mapping[str, Part]) -> set[str]:
+    found: set[str] = set()
+    while names := (names & parts.keys()) - found:
+        found |= names
+        names = {inner for name in names for inner in parts[name].now | parts[name].later}
+    return found
 
 
 class Program:
@@ -108,13 +168,15 @@ class Program:
             part.text = f"{name} = {self.expression(value, use, part)}"
             self._parts[name] = part
 
-    def _find(self, name: str | None, value: object, sources: Sources, use: Use) -> Definition | imports.Import | None:
+    def _find(
+        self, name: str | None, value: object, sources: Sources, use: Use
+    ) -> Definition | expressions.Import | None:
         """Returns None for what is a plain value or nothing that can travel."""
-        written = imports.as_written(name, value, sources) if name else None
+        written = expressions.as_written(name, value, sources) if name else None
         if is_plain(value):
             # A cell may have changed a dict that it took from the user's own module.
             return written if written and not is_own(written.module) else None
-        for found in (written, imports.as_exported(value, sources.namespace)):
+        for found in (written, expressions.as_exported(value, sources.namespace)):
             if found and (found.attribute is None or found.module != self._home.get("__name__")):
                 return found
         if inspect.isclass(value):
@@ -135,11 +197,11 @@ class Program:
             raise use.refused("would lose what is registered with it. Move it to a .py file, and import it.")
         return made
 
-    def _add(self, name: str, value: object, found: Definition | imports.Import) -> None:
+    def _add(self, name: str, value: object, found: Definition | expressions.Import) -> None:
         self._values[name] = value
         if isinstance(found, Definition):
             self._parts[name] = self._define(name, found)
-        elif found != imports.Import("builtins", name):
+        elif found != expressions.Import("builtins", name):
             self._imports.add(found.statement(name))
 
     def _define(self, name: str, definition: Definition) -> Part:
@@ -184,7 +246,7 @@ class Program:
     def _import_submodules(self, statement: str, names: Names, scope: Namespace) -> None:
         for first, *rest in dotted_names(statement):
             module = scope.get(first) if first in names.now | names.later | names.annotations else None
-            if isinstance(module, ModuleType) and (inner := imports.submodule(module, rest)):
+            if isinstance(module, ModuleType) and (inner := expressions.submodule(module, rest)):
                 top = inner.partition(".")[0]
                 package = module if module.__name__ == top else sys.modules[top]  # transformers swaps its own
                 if self._is_free(top, package):
@@ -204,3 +266,45 @@ def _names_in(statement: str, user: str) -> Names:
             f"{user} cannot be sent to the job without the function around it ({error.msg}). "
             "Keep its state in a dict or a global."
         ) from None
+
+
+def drifted(definition: Definition) -> dict[ast.expr, object]:
+    """Returns the expressions that must be replaced by the values that they had."""
+    scope = vars(builtins) | definition.scope
+    found: dict[ast.expr, object] = {}
+    for expression, value in _evaluated(definition):
+        inside = list(ast.walk(expression))
+        names = [node.id for node in inside if isinstance(node, ast.Name)]
+        # A call is left to the pod: it may ask whether there is a GPU.
+        if not names or any(isinstance(node, ast.Call | ast.Lambda) for node in inside):
+            continue
+        if isinstance(expression, ast.Name):
+            if scope.get(expression.id, _UNSET) is not value:
+                found[expression] = value
+        elif is_plain(value) and not (steps_of(expression) and inspect.ismodule(scope.get(names[0]))):
+            found[expression] = value
+    return found
+
+
+def _evaluated(definition: Definition) -> Iterator[tuple[ast.expr, object]]:
+    subject, node = definition.subject, definition.node
+    if isinstance(subject, FunctionType):
+        yield from _defaults(subject, node)
+    elif isinstance(subject, type) and isinstance(node, ast.ClassDef):
+        bases = vars(subject).get("__orig_bases__", subject.__bases__)
+        if len(bases) == len(node.bases):
+            yield from zip(node.bases, bases, strict=True)
+        for name, expression in fields_of(node).items():
+            if name in vars(subject) and is_plain(vars(subject)[name]):
+                yield expression, vars(subject)[name]
+        for method in methods_of(subject):
+            yield from ((default, value) for default, value in _defaults(method, node) if is_plain(value))
+
+
+def _defaults(function: FunctionType, tree: ast.AST) -> Iterator[tuple[ast.expr, object]]:
+    if node := node_of(function.__code__, tree):
+        yield from zip(node.args.defaults, function.__defaults__ or (), strict=False)
+        values = function.__kwdefaults__ or {}
+        for parameter, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True):
+            if default and parameter.arg in values:
+                yield default, values[parameter.arg]

@@ -12,7 +12,7 @@ from uuid import uuid4
 import pytest
 
 from bucket_files import Killed, fetched, files_in, on, on_every_kind, put
-from finetune_trainer.data import bucket_data
+from finetune_trainer.data import locations
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import Fenced, InvalidInput
 from finetune_trainer.storage import lock
@@ -218,8 +218,8 @@ def test_only_the_files_that_are_meant_are_downloaded(bucket, location, purpose,
     put(bucket, dict.fromkeys([*names, "saved/test/1.arrow", "saved/test/2.arrow"], b"data"))
     put(bucket / "saved", {"dataset_dict.json": b'{"splits": ["test"]}', "test/dataset_info.json": b"{}"})
     bucket.write("saved/test/state.json", b'{"_data_files": [{"filename": "1.arrow"}]}')
-    with bucket_data.downloads() as scratch:
-        files = bucket_data.fetch_files(f"{bucket}/{location}", purpose, scratch)
+    with locations.downloads() as scratch:
+        files = locations.fetch_from_bucket(f"{bucket}/{location}", purpose, scratch)
         assert [file.name for file in files] == chosen
         assert list(files_in(scratch).values()).count(b"data") == len(chosen)
 

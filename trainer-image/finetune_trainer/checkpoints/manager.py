@@ -1,5 +1,6 @@
-"""Decides when to save a checkpoint, and restores all ranks from one."""
+"""Decides when to save a checkpoint and whether one may be resumed, and restores all ranks from it."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +15,24 @@ log = logging.getLogger(__name__)
 
 _MIN_SECONDS, _MAX_SECONDS = 120, 600
 _MAX_SHARE_FOR_SAVING = 0.05
+# The fingerprint is what must match for a checkpoint to be resumed. Its keys are stored, so none may change.
+_SETTINGS = {
+    "global_batch_size",
+    "learning_rate",
+    "weight_decay",
+    "warmup_ratio",
+    "schedule",
+    "max_grad_norm",
+    "dropout",
+    "seed",
+    "best_metric",
+}
+_DIGESTS = {
+    "model": "the model's weights differ",
+    "trainData": "the training examples differ",
+    "evalData": "the evaluation examples differ",
+    "evalExamples": "the evaluation examples differ",
+}
 
 
 def seconds_between_saves(seconds_to_save: float) -> float:
@@ -114,3 +133,23 @@ class CheckpointManager:
                 return found[1]
             log.warning("The model of step %d scored better, but its checkpoint is gone or damaged", step)
         return None
+
+
+def fingerprint_of(training: Training, data: JsonObject, model_digest: str, total_steps: int) -> JsonObject:
+    """`data` is the part that the prepared data and its task contribute."""
+    settings = {f"training.{name}": value for name, value in training.model_dump(include=_SETTINGS).items()}
+    return {"model": model_digest, "steps": total_steps, **data, **settings}
+
+
+def differences(stored: JsonObject, wanted: JsonObject) -> list[str]:
+    """A key that only one side has is of another task, or of a later release."""
+    found = [
+        _DIGESTS.get(key) or f"{key}: {_shown(stored[key])} there, {_shown(value)} here"
+        for key, value in wanted.items()
+        if key in stored and stored[key] != value and not (key == "evalData" and None in (stored[key], value))
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else json.dumps(value, ensure_ascii=False)[:80]

@@ -1,4 +1,4 @@
-"""Reads a recipe's files into training and evaluation examples."""
+"""Reads a recipe's files into training and evaluation examples, with seeded and stratified splits and samples."""
 
 import logging
 from collections import Counter
@@ -10,18 +10,18 @@ from typing import Generic
 import numpy as np
 
 from finetune_api.recipe import Data
-from finetune_trainer.data import sampling
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, T
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.locations import Purpose
-from finetune_trainer.data.reader import BadValue, Reader, SkipRow, SuspectRow
-from finetune_trainer.data.values import ValueReader, Values
+from finetune_trainer.data.reader import BadValue, Reader, SkipRow, SuspectRow, ValueReader, Values
 from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
 Files = Mapping[Purpose, Sequence[Path]]
 MAX_SUSPECT_SHARE = 0.1
+# A class too rare for its share to be one example still gets one, unless such take more of the draw than this.
+_MOST_FOR_RARE_CLASSES = 0.1
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ def load_examples(data: Data, files: Files, reader: Reader[T], seed: int, scratc
         counts.check(name, len(examples))
         return examples
 
-    def sample(examples: ArrowDataset[T], count: int | None) -> ArrowDataset[T]:
-        return examples.select(sampling.sample(_classes(examples, reader), count, seed)) if count else examples
+    def take_sample(examples: ArrowDataset[T], count: int | None) -> ArrowDataset[T]:
+        return examples.select(sample(_classes(examples, reader), count, seed)) if count else examples
 
     first: Purpose = "train" if data.train else "eval"
     known = read(first)
@@ -102,10 +102,10 @@ def load_examples(data: Data, files: Files, reader: Reader[T], seed: int, scratc
     elif data.eval_fraction:
         if len(known) < 2:
             raise InvalidInput(f"{data.train} has one example, which data.evalFraction cannot split.")
-        train, held_out = map(known.select, sampling.split(_classes(known, reader), data.eval_fraction, seed))
+        train, held_out = map(known.select, split(_classes(known, reader), data.eval_fraction, seed))
     else:
         train, held_out = known, read("eval") if data.eval else nothing
-    train, held_out = sample(train, data.max_train_examples), sample(held_out, data.max_eval_examples)
+    train, held_out = take_sample(train, data.max_train_examples), take_sample(held_out, data.max_eval_examples)
     log.info("Using %d examples for training and %d for evaluation", len(train), len(held_out))
     return Examples(train, held_out, known, counts_of[first].skips, values.class_names, values.unused_columns)
 
@@ -132,3 +132,34 @@ def parse_rows(
                 counts.skipped(skip)
         except BadValue as error:
             raise InvalidInput(f"{row.file}, {row.place}: {error}.") from None
+
+
+def split(classes: Indices, fraction: float, seed: int) -> tuple[Indices, Indices]:
+    """Returns positions for training and for evaluation. Each gets at least one example."""
+    count = min(max(1, round(len(classes) * fraction)), len(classes) - 1)
+    order = _fair_order(classes, count, np.random.default_rng([seed, 1]), hold_back_one=True)
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def sample(classes: Indices, count: int | None, seed: int) -> Indices:
+    if count is None or count >= len(classes):
+        return np.arange(len(classes))
+    return np.sort(_fair_order(classes, count, np.random.default_rng([seed, 2]), hold_back_one=False)[:count])
+
+
+def _fair_order(classes: Indices, count: int, random: np.random.Generator, *, hold_back_one: bool) -> Indices:
+    """Shuffles so that the first `count` hold the classes in proportion."""
+    shuffled = random.permutation(len(classes))
+    grouped = shuffled[np.argsort(classes[shuffled], kind="stable")]
+    _, starts, sizes = np.unique(classes[grouped], return_index=True, return_counts=True)
+    place = np.arange(len(classes)) - np.repeat(starts, sizes)
+    size = np.repeat(sizes, sizes)
+    rare = np.count_nonzero(sizes * count < len(classes))
+    if rare <= max(2, _MOST_FOR_RARE_CLASSES * count):
+        turn = np.where(place == 0, -1.0, (place + 0.5) / size)
+    else:
+        turn = (place + np.repeat(random.random(len(sizes)), sizes)) / size
+    if hold_back_one:
+        turn[place == size - 1] = 2.0
+    order: Indices = grouped[np.lexsort((random.random(len(classes)), turn))]
+    return order

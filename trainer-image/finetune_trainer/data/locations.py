@@ -1,16 +1,22 @@
-"""Finds the files that a file name, a folder or a glob stands for."""
+"""Finds the data files that a path, a glob, a bucket URL or `hf://owner/name` stands for, and downloads remote ones."""
 
+import contextlib
 import glob
 import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from finetune_trainer.data.formats import format_of
-from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
+from finetune_trainer.storage import hub
+from finetune_trainer.storage.base import Storage
+from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.cache import Cache
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +30,10 @@ _SPLITS: dict[Purpose, list[set[str]]] = {
 _NOT_DATA = re.compile(
     r"[._~].*|(readme|licen[cs]e)\.(txt|md)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
 )
+_READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
+_WILDCARD = re.compile(r"[*?\[]")
+_ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")
+_KIND = "datasets"
 
 
 def find_files(location: str, purpose: Purpose, written: Sequence[Path] = ()) -> list[Path]:
@@ -114,3 +124,91 @@ def _contents(folder: Path) -> str:
 
 def _listing(names: Sequence[str]) -> str:
     return ", ".join(names[:8]) + (", ..." if names[8:] else "")
+
+
+@contextlib.contextmanager
+def downloads(parent: Path | None = None) -> Iterator[Path]:
+    """A folder for `fetch_from_bucket`. Meanwhile errors and the log call the files in it by their URLs."""
+    with tempfile.TemporaryDirectory(prefix="data-", dir=parent) as scratch:
+        copies = re.compile(rf"{re.escape(scratch)}/\w+/(\w+)/")
+
+        def by_url(record: logging.LogRecord) -> bool:
+            record.msg, record.args = copies.sub(r"\1://", record.getMessage()), ()
+            return True
+
+        loggers = [logging.getLogger(name) for name in list(log.manager.loggerDict) if name.startswith(__package__)]
+        for logger in loggers:
+            logger.addFilter(by_url)
+        try:
+            yield Path(scratch)
+        except InvalidInput as error:
+            error.args = (copies.sub(r"\1://", str(error)),)
+            raise
+        finally:
+            for logger in loggers:
+                logger.removeFilter(by_url)
+
+
+def fetch_from_bucket(url: str, purpose: Purpose, scratch: Path, output: Storage | None = None) -> list[Path]:
+    """Empty files stand in for the objects, so that a folder or a glob selects just as it does on a volume."""
+    wanted = Bucket.at(url)
+    bucket, root = Bucket(wanted.scheme, wanted.name, ""), scratch / purpose / wanted.scheme / wanted.name
+    keys = _candidates(bucket, wanted.folder)
+    if output and not output.contains(url):
+        keys = [key for key in keys if not output.contains(str(bucket / key))]
+    if not keys:
+        raise InvalidInput(f"The data {url} does not exist: no object, folder or match of that name.")
+    for key in keys:
+        path = bucket.place(key, root)
+        _create_placeholder(path, bucket / key)
+        if path.name in _READ_TO_CHOOSE:
+            bucket.download(key, path)
+    files = find_files(str(root / wanted.folder), purpose)
+    log.info("Downloading %s", url if len(files) == 1 else f"{len(files)} files of {url}")
+    for file in files:
+        bucket.download(file.relative_to(root).as_posix(), file)
+    return files
+
+
+def _candidates(bucket: Bucket, key: str) -> list[str]:
+    """As on a volume, a name that exists is no glob, even with brackets in it."""
+    listed = bucket.list(key)
+    if key in listed:
+        return [key]
+    inside = [name for name in listed if not key or name.startswith(f"{key}/")]
+    if inside or not (wildcard := _WILDCARD.search(key)):
+        return inside
+    return list(bucket.list(key[: wildcard.start()]))
+
+
+def _create_placeholder(path: Path, source: Bucket) -> None:
+    try:
+        if path.parent.is_file():  # Hadoop marks a folder by an empty object of its name
+            path.parent.unlink()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise StorageFailed(f"could not make a file for {source}: {error.strerror}.") from None
+
+
+def fetch_from_hub(location: str, purpose: Purpose, cache: Cache) -> list[Path]:
+    address = _ADDRESS.fullmatch(location)
+    if not address:
+        raise InvalidInput(f"data.{purpose} is {location}, which is not of the form hf://owner/name[/config][:split].")
+    key = [location, purpose]
+    if entry := cache.get(_KIND, key):
+        return sorted(entry.glob("*.arrow"))
+    files = hub.fetch("data set", location, lambda: _download(purpose, **address.groupdict()))
+    cache.put(_KIND, key, {f"{number:05}.arrow": file for number, file in enumerate(files)})
+    return files
+
+
+def _download(purpose: Purpose, name: str, config: str | None, split: str | None) -> list[Path]:
+    import datasets  # which takes a second, and most jobs do not need
+
+    datasets.disable_progress_bars()
+    splits = datasets.load_dataset(name, config)
+    if split and split not in splits:
+        raise InvalidInput(f"The data set {name} has no split {split}. It has {', '.join(splits)}.")
+    chosen = [split] if split else choose_split(list(splits), purpose, f"the data set {name}")
+    return [Path(file["filename"]) for part in chosen for file in splits[part].cache_files]

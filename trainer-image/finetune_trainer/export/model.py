@@ -1,18 +1,131 @@
-"""Writes the files of an export, and reads `finetune.json`, which tells `finetune predict` how it was trained."""
+"""Writes the files of an export: the model with its card and `finetune.json`, the predictions and the history."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
+import yaml
 from transformers import PreTrainedModel
 
-from finetune_api.base import JsonObject
+from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
-from finetune_trainer.export.report import Report, model_card, plot_history
+from finetune_api.recipe import Recipe
 from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.training.evaluation import Scores
+from finetune_trainer.training.history import History
+from finetune_trainer.training.preparation import PreparedData
 
 FORMAT_VERSION = 1
 CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", "history.jsonl", "history.png"
+
+
+@dataclass(frozen=True)
+class Report:
+    """Everything about a finished run except the weights."""
+
+    recipe: Recipe
+    data: PreparedData
+    steps_per_epoch: int
+    history: History
+    model_step: int
+    scores: Scores | None
+
+    def prediction_lines(self) -> Iterator[JsonObject]:
+        predictions = self.scores.predictions if self.scores else []
+        for name, prediction in zip(self.data.eval_examples.values("id"), predictions, strict=True):
+            yield {"id": json.loads(name), "prediction": prediction}
+
+    def history_lines(self) -> list[JsonObject]:
+        lines = [point.to_json() for point in (*self.history.losses, *self.history.evaluations)]
+        return [
+            {"step": line["step"], "epoch": round(line["step"] / self.steps_per_epoch, 4)} | line
+            for line in sorted(lines, key=lambda line: line["step"])
+        ]
+
+
+def plot_history(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure  # which takes a second, and only rank 0 needs
+    from matplotlib.ticker import MaxNLocator
+
+    losses, evaluations = report.history.losses, report.history.evaluations
+    figure = Figure(figsize=(10 if evaluations else 6, 3.8), layout="constrained")
+    loss_panel, *metric_panel = panels = figure.subplots(1, 2 if evaluations else 1, squeeze=False, sharex=True)[0]
+    loss_panel.set_title("Loss")
+    marker = "." if len(losses) < 30 else None
+    loss_panel.plot([p.step for p in losses], [p.loss for p in losses], linewidth=1, marker=marker, label="training")
+    steps = [evaluation.step for evaluation in evaluations]
+    for name in evaluations[-1].metrics if evaluations else ():
+        panel, label = (loss_panel, "evaluation") if name == "loss" else (metric_panel[0], name)
+        panel.plot(steps, [evaluation.metrics[name] for evaluation in evaluations], marker="o", label=label)
+        metric_panel[0].set_title("Evaluation")
+    for panel in panels:
+        if report.recipe.training.best_metric:
+            panel.axvline(report.model_step, color="grey", linestyle=":", label="exported")
+        panel.set_xlabel("step")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        panel.grid(alpha=0.3)
+        panel.legend()
+    figure.savefig(path, dpi=110)
+
+
+def model_card(report: Report) -> str:
+    """The model's README.md, with the front matter that the Hugging Face hub reads."""
+    recipe, task, scores = report.recipe, report.data.task, report.scores
+    facts: dict[str, object] = {"library_name": "transformers", "pipeline_tag": task.name}
+    if not (is_bucket_url(recipe.model) or Path(recipe.model).exists()):
+        facts["base_model"] = recipe.model
+    chosen = f", the best by `{recipe.training.best_metric}`" if recipe.training.best_metric else ""
+    trust = ", trust_remote_code=True" * recipe.trust_remote_code
+    loader = task.auto_model.__name__
+    training = recipe.training.with_defaults() | {"maxLength": task.max_length}
+    # The job may have been edited since the steps were taken.
+    del training["precision"]
+    if list(report.history.precisions) == [1]:
+        training["precision"] = report.history.precisions[1]
+    sections = [
+        f"---\n{_as_yaml(facts)}---",
+        f"# A model for {task.name.replace('-', ' ')}",
+        f"Trained for {report.history.step} steps on {report.data.summary.train_examples} examples"
+        f"{_precisions(report.history)}. These are the weights of step {report.model_step}{chosen}. "
+        "The licences of the base model and of the data apply.",
+        "## Scores",
+        _scores(scores.metrics, len(report.data.eval_examples)) if scores else "The model was not evaluated.",
+        "## Use",
+        _fenced(
+            "python",
+            f"from transformers import {loader}, AutoTokenizer\n\n"
+            f"model = {loader}.from_pretrained(folder{trust})\n"
+            f"tokenizer = AutoTokenizer.from_pretrained(folder{trust})\n",
+        ),
+        f"It was trained on at most {task.max_length} tokens at a time. `finetune predict` cuts texts in the same way.",
+        "## Recipe",
+        _fenced("yaml", _as_yaml(recipe.as_written() | {"training": training})),
+        "Made with " + ", ".join(f"{n} {version(n)}" for n in ("finetune-operator", "transformers", "torch")) + ".",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _precisions(history: History) -> str:
+    """Says how the steps were computed, which need not be what the recipe asks for now."""
+    parts = [name if step == 1 else f"{name} from step {step}" for step, name in history.precisions.items()]
+    return f", in {' and in '.join(parts)}" if parts else ""
+
+
+def _scores(metrics: dict[str, float], examples: int) -> str:
+    rows = "".join(f"\n| {name} | {value:.4f} |" for name, value in metrics.items())
+    return f"On {examples} evaluation examples:\n\n| metric | value |\n| --- | --- |{rows}"
+
+
+def _as_yaml(value: object) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+
+
+def _fenced(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}{fence}"
 
 
 def write_export(draft: Path, model: PreTrainedModel, report: Report) -> None:

@@ -15,7 +15,7 @@ from finetune_api.base import JsonObject
 from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.status import Result
 from finetune_trainer.checkpoints import store
-from finetune_trainer.checkpoints.fingerprint import differences
+from finetune_trainer.checkpoints.manager import differences
 from finetune_trainer.export.model import CARD, HISTORY, PLOT, PREDICTIONS
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import UNFINISHED, Storage

@@ -1,4 +1,4 @@
-"""One class for each way to start a node's ranks. The supervisor drives them all through `Launcher`."""
+"""One class for each way to start a node's ranks, and the environment that they get."""
 
 import contextlib
 import logging
@@ -10,15 +10,16 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from pathlib import Path
 
 import psutil
 
+from finetune_api.job import Script
 from finetune_api.messages import Assignment
-from finetune_api.names import PARENT_PID_VARIABLE
-from finetune_api.script import Script
+from finetune_api.names import PARENT_PID_VARIABLE, SCRIPT_VARIABLE_PREFIX
 from finetune_api.status import Result
-from finetune_trainer.launcher.environment import RECIPE_DEFAULTS
 from finetune_trainer.runtime.channel import (
+    FOLDER_VARIABLE,
     HandlesStop,
     ProcessGroup,
     RunResult,
@@ -34,6 +35,16 @@ from finetune_trainer.script.workspace import ScriptOutput, prepare_workspace, s
 log = logging.getLogger(__name__)
 
 Process = subprocess.Popen[bytes]
+_RENDEZVOUS_SECONDS = 30 * 24 * 3600  # the watchdog enforces the real deadline, since it can name the cause
+# A step frees the memory that the next one needs. By default malloc returns it, and the kernel must zero it again.
+# Its lists of small free blocks are off, since those keep large free neighbours from being merged.
+_MALLOC = {"mmap_max": 0, "trim_threshold": 2**40, "tcache_count": 0, "mxfast": 0}
+RECIPE_DEFAULTS = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
+    # The ranks are forked. With this, `torch.cuda.is_available` in an import does not initialise CUDA before that.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",  # or macOS aborts a forked process that looks up its proxy
+}
 
 
 class Launcher(ABC):
@@ -172,3 +183,40 @@ def _signal(groups: Iterable[int], number: int) -> None:
     for group in groups:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, number)
+
+
+def worker_environment(given: Mapping[str, str], scratch: Path, processes: int) -> dict[str, str]:
+    threads = given.get("OMP_NUM_THREADS", str(threads_per_process(cpu_limit(), usable_cores(), processes)))
+    defaults = {
+        "OMP_NUM_THREADS": threads,
+        "RAYON_NUM_THREADS": threads,  # the tokenizer's
+        "PET_RDZV_CONF": f"timeout={_RENDEZVOUS_SECONDS}",
+        "PET_LOG_DIR": str(scratch / "torchrun"),
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        # Otherwise torch looks up the user's name, and the UID may have none.
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+    }
+    if not os.access(given.get("HOME", "/nonexistent"), os.W_OK):
+        defaults |= {"HF_HOME": str(scratch / "huggingface"), "MPLCONFIGDIR": str(scratch / "matplotlib")}
+    given = {name: value for name, value in given.items() if not name.startswith(SCRIPT_VARIABLE_PREFIX)}
+    return {**defaults, **given, FOLDER_VARIABLE: str(scratch)}
+
+
+def cpu_limit(cgroups: Path = Path("/sys/fs/cgroup")) -> float | None:
+    """Reads the container's limit from cgroup v2 or v1. torch ignores it, and counts the cores of the host."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join((cgroups / file).read_text() for file in files).split()
+        except OSError:
+            continue
+        return None if quota in ("max", "-1") else int(quota) / int(period)
+    return None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads_per_process(limit: float | None, cores: int, processes: int) -> int:
+    """Rounds down, because a thread that is throttled holds up all the others."""
+    return max(1, int(min(limit or cores, cores)) // processes)

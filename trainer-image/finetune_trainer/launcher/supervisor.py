@@ -1,4 +1,7 @@
-"""The one supervision loop for recipes and scripts. What differs between them is in `launchers.py`."""
+"""The one supervision loop for recipes and scripts, up to the outcome in the pod's termination message.
+
+What differs between them is in `launchers.py`.
+"""
 
 import logging
 import os
@@ -9,21 +12,29 @@ from concurrent.futures import wait
 from pathlib import Path
 
 from finetune_api import names
-from finetune_api.messages import STARTUP_DEADLINE_EXCEEDED, TRAINER_ERROR, VALUE_LINE_PREFIX
-from finetune_trainer.launcher.environment import worker_environment
-from finetune_trainer.launcher.launchers import Launcher, in_background, launcher_for
-from finetune_trainer.launcher.outcome import write_outcome
+from finetune_api.messages import (
+    MAX_MESSAGE_BYTES,
+    STARTUP_DEADLINE_EXCEEDED,
+    TRAINER_ERROR,
+    VALUE_LINE_PREFIX,
+    Outcome,
+)
+from finetune_api.names import OUTCOME_FILE_VARIABLE
+from finetune_trainer.launcher.launchers import Launcher, in_background, launcher_for, worker_environment
 from finetune_trainer.launcher.status_server import NodeCollector, serving_status
 from finetune_trainer.launcher.tracker import tracking
 from finetune_trainer.launcher.watchdog import Limits, Watchdog
-from finetune_trainer.runtime.channel import ReturnValue, StopRequested, WorkerChannel
-from finetune_trainer.runtime.environment import read_assignment, read_script
+from finetune_trainer.runtime.channel import ProgressUpdate, ReturnValue, RunResult, StopRequested, WorkerChannel
 from finetune_trainer.runtime.errors import InvalidInput, explain
 from finetune_trainer.runtime.logs import check_log_format, start_logging
+from finetune_trainer.runtime.process import read_assignment, read_script
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
+_CUT = "  [more is in the log]"
+# The first frames are the user's own.
+_FIRST_LINES = 5
 
 
 class StopSignal:
@@ -105,3 +116,42 @@ def _supervise(launcher: Launcher, channel: WorkerChannel, limits: Limits, stop:
         launcher.poll()
         time.sleep(_POLL_SECONDS)
     return launcher.finish(process.returncode if process.returncode >= 0 else 128 - process.returncode)
+
+
+def write_outcome(channel: WorkerChannel, *, has_failed: bool) -> Outcome:
+    update, finished, value = channel.read(ProgressUpdate), channel.read(RunResult), channel.read(ReturnValue)
+    outcome = Outcome(
+        progress=update.progress if update else None,
+        fault=channel.first_fault() if has_failed else None,
+        result=finished.result if finished and not has_failed else None,
+    )
+    outcome = fitted(outcome, value.as_json if value else None)
+    Path(os.environ.get(OUTCOME_FILE_VARIABLE, "/dev/termination-log")).write_text(outcome.encode(), encoding="utf-8")
+    return outcome
+
+
+def fitted(outcome: Outcome, value: str | None) -> Outcome:
+    """Shortens an outcome to the size at which Kubernetes would cut it."""
+    if outcome.result and value is not None:
+        full = outcome.replace(result=outcome.result.replace(value=value))
+        outcome = full if _fits(full) else outcome.replace(result=outcome.result.replace(value_in_log=True))
+    while not _fits(outcome):
+        fault, result = outcome.fault, outcome.result
+        if fault and fault.traceback:
+            outcome = outcome.replace(fault=fault.replace(traceback=_shorter(fault.traceback)))
+        elif result and result.metrics:
+            outcome = outcome.replace(result=result.replace(metrics=dict([*result.metrics.items()][:-1])))
+        else:
+            break
+    return outcome
+
+
+def _fits(outcome: Outcome) -> bool:
+    return len(outcome.encode().encode()) <= MAX_MESSAGE_BYTES
+
+
+def _shorter(traceback: str) -> str | None:
+    """Each call takes a tenth of the lines out of the middle."""
+    lines = [line for line in traceback.split("\n") if line != _CUT]
+    tail = lines[_FIRST_LINES + 1 + len(lines) // 10 :]
+    return "\n".join([*lines[:_FIRST_LINES], _CUT, *tail]) if tail else None

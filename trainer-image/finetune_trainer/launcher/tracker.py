@@ -9,12 +9,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from finetune_api.job import Script
 from finetune_api.messages import Assignment, Outcome
-from finetune_api.script import Script
 from finetune_api.status import Result
 from finetune_trainer.launcher.watchdog import bytes_moved
 from finetune_trainer.runtime.channel import WorkerChannel
-from finetune_trainer.tracking.messages import Ending, State, TrackerConfig
+from finetune_trainer.tracking.delivery import Ending, State, TrackerConfig
 
 log = logging.getLogger(__name__)
 

@@ -1,8 +1,9 @@
-"""The start and the end of a pod's processes, which every restart waits for."""
+"""The start and the end of a pod's processes: their assignment from the operator, their imports, and their exit."""
 
 import contextlib
 import gc
 import ipaddress
+import json
 import logging
 import os
 import signal
@@ -10,15 +11,44 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
-from finetune_api.names import PARENT_PID_VARIABLE
+from finetune_api.job import Script
+from finetune_api.messages import Assignment
+from finetune_api.names import ASSIGNMENT_VARIABLE, PARENT_PID_VARIABLE, SCRIPT_VARIABLE_PREFIX
+from finetune_api.recipe import Recipe
+from finetune_api.validation import parse
+from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
 # A pod's name appears a second or two after the pod starts, and cluster DNS caches "no such name" for 30 s.
 _FIRST_LOOKUP_SECONDS = 3
+
+
+def read_assignment(environment: Mapping[str, str]) -> Assignment:
+    with _understood():
+        return Assignment.model_validate_json(environment[ASSIGNMENT_VARIABLE])
+
+
+def read_recipe(assignment: Assignment) -> Recipe:
+    with _understood():
+        return parse(Recipe, assignment.recipe)
+
+
+def read_script(assignment: Assignment, environment: Mapping[str, str]) -> Script | None:
+    parts = [environment[f"{SCRIPT_VARIABLE_PREFIX}{index}"] for index in range(assignment.script_parts or 0)]
+    with _understood():
+        return parse(Script, json.loads("".join(parts))) if parts else None
+
+
+@contextlib.contextmanager
+def _understood() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidInput(f"The trainer image is too old for this job. Use a newer one. ({error})") from None
 
 
 @contextlib.contextmanager

@@ -142,7 +142,7 @@ def note_resumed(step: int) -> None:
 
 
 def _update(**changes: Any) -> None:
-    _reported.progress = Progress.model_validate(_reported.progress.to_json() | _by_alias(changes))
+    _reported.progress = Progress.model_validate(_reported.progress.model_dump(by_alias=False) | changes)
     if FOLDER_VARIABLE in os.environ and not heartbeat.has_started:
         # Rank 0 alone is judged. The others have a heartbeat so that their stacks can be logged.
         rank = int(os.environ["RANK"])
@@ -150,10 +150,6 @@ def _update(**changes: Any) -> None:
     heartbeat.beat()
     if channel := _channel_of_rank_0():
         channel.send_progress(_reported.progress, _reported.token_rate.per_second)
-
-
-def _by_alias(changes: Mapping[str, Any]) -> dict[str, Any]:
-    return {Progress.model_fields[name].alias or name: value for name, value in changes.items()}
 
 
 def _channel_of_rank_0() -> WorkerChannel | None:

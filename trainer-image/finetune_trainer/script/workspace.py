@@ -1,19 +1,84 @@
 """Sets a script up on its node: its files, its packages, its output folder, and the command that runs it."""
 
+import logging
 import os
+import re
+import site
+import subprocess
 import sys
-from collections.abc import Callable, Mapping
+import sysconfig
+import venv
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path, PurePath
 
 from finetune_api.base import Record, is_bucket_url
+from finetune_api.job import MAIN_FILE, Script
 from finetune_api.names import MODEL_FOLDER
-from finetune_api.script import MAIN_FILE, Script
-from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.script import packages
+from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 from finetune_trainer.storage.sync import BucketSync
 from finetune_trainer.storage.volume import Volume
 
+log = logging.getLogger(__name__)
+
+_PIP = ["-m", "pip", "install", "--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
+_UNREACHABLE = re.compile(r"Retrying \(Retry|connection broken|timed out|too many 5\d\d|HTTP error (429|5\d\d)", re.I)
+_WRONG_REQUEST = re.compile(r"No matching distribution|ResolutionImpossible|Invalid requirement|User for |\b40[13]\b")
 _LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch"}
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """A virtual environment that also sees the packages of this one."""
+
+    folder: Path
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin/python"
+
+    @property
+    def packages(self) -> Path:
+        return Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
+
+
+def install(requirements: Sequence[str], folder: Path, code: Path) -> Overlay:
+    overlay = Overlay(folder)
+    venv.create(folder, symlinks=True, with_pip=find_spec("pip") is None)
+    below = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
+    (overlay.packages / "below.pth").write_text("".join(f"import site; site.addsitedir({path!a})\n" for path in below))
+    log.info("Installing %s", ", ".join(requirements))
+    with subprocess.Popen(
+        [overlay.python, *_PIP, "--", *requirements],
+        cwd=code,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as pip:
+        assert pip.stdout
+        lines = []
+        for line in pip.stdout:
+            if not line.startswith("Requirement already satisfied"):
+                lines.append(line.rstrip())
+                log.info("pip: %s", lines[-1])
+    if pip.returncode:
+        raise failure(lines)
+    return overlay
+
+
+def failure(lines: Sequence[str]) -> ExplainedError:
+    """pip says that a package does not exist also when it cannot reach the index, which is worth another attempt."""
+    output = "\n".join(lines)
+    errors = [line.split(":", 1)[1].strip() for line in lines if line.lower().startswith("error:")]
+    cause = (errors or lines or ["it printed nothing"])[-1].rstrip(".")
+    if _UNREACHABLE.search(output):
+        return ExplainedError(f"pip could not reach its index: {cause}. Check the pod's network and PIP_INDEX_URL")
+    if _WRONG_REQUEST.search(output):
+        return InvalidInput(f"script.packages: {cause}. Check the name, and for a private index PIP_INDEX_URL.")
+    return ExplainedError(f"pip could not install script.packages: {cause}")
 
 
 class ScriptOutput:
@@ -68,7 +133,7 @@ def starts_own_processes(script: Script) -> bool:
 def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool) -> Invocation:
     code = scratch / "code"
     _write_code(script, code)
-    overlay = packages.install(script.packages, scratch / "packages", code) if script.packages else None
+    overlay = install(script.packages, scratch / "packages", code) if script.packages else None
     python = overlay.python if overlay else Path(sys.executable)
     return Invocation(
         argv=[*(script.command or [str(python), str(code / MAIN_FILE)]), *(script.args or [])],

@@ -1,6 +1,7 @@
 """A folder in a bucket. Each object is written atomically, and every request is retried."""
 
 import contextlib
+import io
 import itertools
 import os
 import re
@@ -131,26 +132,34 @@ class Bucket(Storage):
         def request(provider: Provider) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as partial:
-                provider.download(self.name, self._key(name), Path(partial, "file"))
+                with Path(partial, "file").open("wb") as file:
+                    provider.download(self.name, self._key(name), file)
                 Path(partial, "file").replace(path)
 
         self._request(f"download {self / name}", request)
 
     def read(self, name: str) -> bytes | None:
+        def request(provider: Provider) -> bytes:
+            provider.download(self.name, self._key(name), content := io.BytesIO())
+            return content.getvalue()
+
         with contextlib.suppress(NotFound):
-            return self._request(f"read {self / name}", lambda provider: provider.read(self.name, self._key(name)))
+            return self._request(f"read {self / name}", request)
         return None
 
     def upload(self, path: Path, name: str) -> None:
         def request(provider: Provider) -> None:
             if next(provider.list(self.name, f"{self._key(name)}/"), None):  # no disk could hold both
                 raise InvalidInput(f"{self / name} is a folder, and a file cannot take its place.")
-            provider.upload(self.name, self._key(name), path)
+            with path.open("rb") as file:
+                provider.upload(self.name, self._key(name), file)
 
         self._change(f"upload {self / name}", request)
 
     def write(self, name: str, content: bytes) -> None:
-        self._change(f"write {self / name}", lambda provider: provider.write(self.name, self._key(name), content))
+        self._change(
+            f"write {self / name}", lambda cloud: cloud.upload(self.name, self._key(name), io.BytesIO(content))
+        )
 
     def copy(self, source: str, name: str) -> None:
         """Copies on the server."""

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 BEAT_SECONDS = 2.0
 _BEATS_UNTIL_DEAD = 5
 _LAST_BEAT_SECONDS = 5
-_START, _END = ".writer-", ".json"
+_START, _END, _HELD = ".writer-", ".json", ".held"
 _LEASE_BYTES = 1024
 Verdict = Literal["replace", "wait", "yield", "refuse"]
 
@@ -65,7 +65,7 @@ class OutputLock:
     def __init__(self, folder: Storage, writer: Writer) -> None:
         self.folder = folder.fenced(self.check)
         self._lease = Lease(**writer.model_dump(), token=uuid.uuid4().hex)
-        self._leases = _BucketLeases(folder) if isinstance(folder, Bucket) else _VolumeLeases(Path(str(folder)))
+        self._leases = _BucketLeases(folder) if isinstance(folder, Bucket) else _Leases(folder)
         self._beat_seconds = BEAT_SECONDS * self._leases.slowness
 
     def check(self) -> None:
@@ -77,7 +77,7 @@ class OutputLock:
         released, token = threading.Event(), self._lease.token
         renewer = threading.Thread(target=self._renew, args=(released, is_stopping), daemon=True)
         try:
-            self._leases.create(token, self._lease.model_dump_json().encode())
+            self._leases.write(token, self._lease.model_dump_json().encode(), is_new=True)
             renewer.start()
             for rival in self._leases.tokens() - {token}:
                 self._wait_for(rival)
@@ -88,7 +88,7 @@ class OutputLock:
             if renewer.is_alive():  # a beat that is under way would leave its lease behind
                 renewer.join(_LAST_BEAT_SECONDS)
             with contextlib.suppress(OSError, ExplainedError):
-                self._leases.release(token)
+                self._leases.remove(token, retries=False)  # a lease that stays behind expires
 
     def _renew(self, released: threading.Event, is_stopping: Callable[[], bool]) -> None:
         for beat in itertools.count(1):
@@ -96,7 +96,7 @@ class OutputLock:
                 return
             with contextlib.suppress(OSError, ExplainedError):
                 lease = self._lease.replace(beat=beat, state="stopping" if is_stopping() else self._lease.state)
-                self._leases.rewrite(lease.token, lease.model_dump_json().encode())
+                self._leases.write(lease.token, lease.model_dump_json().encode(), is_new=False)
 
     def _wait_for(self, token: str) -> None:
         first = latest = self._leases.read(token)
@@ -130,87 +130,49 @@ def _parse(content: bytes) -> Lease | None:
         return None
 
 
-def _token(name: str) -> str:
-    return name.removeprefix(_START).removesuffix(_END)
+class _Leases:
+    """The lease files on a volume, each named by its writer's token."""
 
-
-class _VolumeLeases:
     slowness = 1.0
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Storage) -> None:
         self._folder = folder
 
     def tokens(self) -> set[str]:
-        return {_token(path.name) for path in self._folder.glob(f"{_START}*{_END}")}
+        return {name[len(_START) : -len(_END)] for name in self._folder.list(_START) if name.endswith(_END)}
 
-    def create(self, token: str, content: bytes) -> None:
-        self._write(token, "xb", content)
-
-    def rewrite(self, token: str, content: bytes) -> None:
-        self._write(token, "r+b", content)  # which does not bring back a lease that was deleted
-
-    def read(self, token: str) -> bytes | None:
-        try:
-            return self._path(token).read_bytes()
-        except FileNotFoundError:
-            return None
-
-    def holds(self, token: str) -> bool:
-        return self.read(token) is not None  # NFS answers a stat from its cache
-
-    def remove(self, token: str) -> None:
-        self._path(token).unlink(missing_ok=True)
-
-    def release(self, token: str) -> None:
-        self.remove(token)
-
-    def _write(self, token: str, mode: str, content: bytes) -> None:
-        # At one size it is rewritten in place, so also on a full disk.
-        with self._path(token).open(mode) as file:
+    def write(self, token: str, content: bytes, *, is_new: bool) -> None:
+        """Renews in place and at one size, which works on a full disk and never brings back a deleted lease."""
+        with Path(str(self._folder), f"{_START}{token}{_END}").open("xb" if is_new else "r+b") as file:
             file.write(content.ljust(_LEASE_BYTES))
 
-    def _path(self, token: str) -> Path:
-        return self._folder / f"{_START}{token}{_END}"
+    def read(self, token: str) -> bytes | None:
+        return self._folder.read(f"{_START}{token}{_END}")
+
+    def holds(self, token: str) -> bool:
+        return self.read(token) is not None  # not by a stat, which NFS answers from its cache
+
+    def remove(self, token: str, *, retries: bool = True) -> None:
+        self._folder.delete(f"{_START}{token}{_END}")
 
 
-class _BucketLeases:
-    """A heartbeat can bring back a deleted object, so the grant to write is a second object, which is written once."""
+class _BucketLeases(_Leases):
+    """A renewal can bring back a deleted object, so the right to write is a second object, which is written once."""
 
     # Requests cost money, and their bytes must stay below what the stall watchdog takes for progress.
     slowness = 2.5
+    _folder: Bucket
 
-    def __init__(self, bucket: Bucket) -> None:
-        self._bucket = bucket
-        self._once = replace(bucket, retries=False)
-
-    def tokens(self) -> set[str]:
-        return {_token(name) for name in self._bucket.list(_START) if name.endswith(_END)}
-
-    def create(self, token: str, content: bytes) -> None:
-        self._bucket.write(self._grant(token), b"")
-        self._bucket.write(self._lease(token), content)
-
-    def rewrite(self, token: str, content: bytes) -> None:
-        """The next beat is the retry."""
-        if self._once.has(self._grant(token)):
-            self._once.write(self._lease(token), content)
-
-    def read(self, token: str) -> bytes | None:
-        return self._bucket.read(self._lease(token))
+    def write(self, token: str, content: bytes, *, is_new: bool) -> None:
+        bucket = replace(self._folder, retries=is_new)  # the next renewal is the retry
+        if is_new:
+            bucket.write(f"{_START}{token}{_HELD}", b"")
+        if is_new or bucket.has(f"{_START}{token}{_HELD}"):
+            bucket.write(f"{_START}{token}{_END}", content)
 
     def holds(self, token: str) -> bool:
-        return self._bucket.has(self._grant(token))
+        return self._folder.has(f"{_START}{token}{_HELD}")
 
-    def remove(self, token: str) -> None:
-        self._bucket.delete(self._grant(token))
-        self._bucket.delete(self._lease(token))
-
-    def release(self, token: str) -> None:
-        """Does not wait for a bucket that is unreachable. A lease that stays falls silent."""
-        _BucketLeases(self._once).remove(token)
-
-    def _lease(self, token: str) -> str:
-        return f"{_START}{token}{_END}"
-
-    def _grant(self, token: str) -> str:
-        return f"{_START}{token}.held"
+    def remove(self, token: str, *, retries: bool = True) -> None:
+        for ending in (_HELD, _END):
+            replace(self._folder, retries=retries).delete(f"{_START}{token}{ending}")

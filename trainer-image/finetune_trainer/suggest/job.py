@@ -16,7 +16,7 @@ from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.suggest.layout import Given, Layout, evaluation_data, infer_layout, name_for
 from finetune_trainer.suggest.roles import is_english, tokens_in
 from finetune_trainer.suggest.sample import Sample
-from finetune_trainer.tasks.text_classification.labels import listed
+from finetune_trainer.tasks.text_classification.examples import listed
 
 ENGLISH_MODEL = "distilbert/distilbert-base-uncased"
 MULTILINGUAL_MODEL = "FacebookAI/xlm-roberta-base"

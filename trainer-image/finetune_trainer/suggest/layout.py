@@ -24,8 +24,7 @@ from finetune_trainer.suggest.sample import (
     survey,
     wanted_for,
 )
-from finetune_trainer.tasks.text_classification.examples import MINUS_ONE
-from finetune_trainer.tasks.text_classification.labels import listed, settle_labels
+from finetune_trainer.tasks.text_classification.examples import MINUS_ONE, listed, settle_labels
 
 log = logging.getLogger(__name__)
 

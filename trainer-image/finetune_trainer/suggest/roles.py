@@ -10,8 +10,7 @@ from typing import Any
 from finetune_api.recipe import TaskName
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
-from finetune_trainer.tasks.text_classification.examples import label_key
-from finetune_trainer.tasks.text_classification.labels import looks_like_score
+from finetune_trainer.tasks.text_classification.examples import label_key, looks_like_score
 
 _MOST = 0.8
 _MOST_CLASSES = 1000

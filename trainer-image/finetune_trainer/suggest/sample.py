@@ -11,11 +11,10 @@ from typing import Any, TypeVar
 from finetune_api.recipe import TaskName
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.examples import RowCounts, parse_rows
+from finetune_trainer.data.files import open_text
 from finetune_trainer.data.formats import format_of, read_table
-from finetune_trainer.data.formats.dialect import MAX_CELL_CHARACTERS
-from finetune_trainer.data.reader import Reader
-from finetune_trainer.data.text_file import open_text
-from finetune_trainer.data.values import ValueReader
+from finetune_trainer.data.formats.delimited import MAX_CELL_CHARACTERS
+from finetune_trainer.data.reader import Reader, ValueReader
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.question_answering import examples as question_answering
 from finetune_trainer.tasks.text_classification import examples as classification

@@ -10,8 +10,7 @@ from pathlib import Path
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.logs import start_logging
 from finetune_trainer.runtime.process import exit_at_once, fast_imports
-from finetune_trainer.tracking.delivery import Destination, deliver
-from finetune_trainer.tracking.messages import TrackerConfig
+from finetune_trainer.tracking.delivery import Destination, TrackerConfig, deliver
 
 log = logging.getLogger("finetune_trainer.tracking")
 

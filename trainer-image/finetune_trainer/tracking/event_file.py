@@ -14,7 +14,7 @@ from tensorboardX.record_writer import RecordWriter
 from finetune_api.base import is_bucket_url
 from finetune_trainer.runtime.channel import RunResult, WorkerChannel
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.tracking.messages import Ending, MetricsQueue, Point, TrackerConfig, final_point
+from finetune_trainer.tracking.delivery import Ending, MetricsQueue, Point, TrackerConfig, final_point
 
 FOLDER = "tensorboard"
 _UPLOAD_SECONDS = 30  # an object cannot be appended to, so each time all of it is sent

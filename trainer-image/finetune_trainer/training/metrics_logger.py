@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from finetune_api.status import Progress
 from finetune_trainer.runtime.channel import TokenRate, WorkerChannel
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.tracking.messages import TrackerConfig
+from finetune_trainer.tracking.delivery import TrackerConfig
 from finetune_trainer.training.history import History
 from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import StepResult

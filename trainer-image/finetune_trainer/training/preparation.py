@@ -17,10 +17,10 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
 from finetune_api.recipe import HUB_SCHEME, Recipe, Training
-from finetune_trainer.data import bucket_data, hub_data, locations
+from finetune_trainer.data import locations
 from finetune_trainer.data.arrow_dataset import CHUNK, ArrowDataset, chunks
-from finetune_trainer.data.compression import explaining_read_errors
 from finetune_trainer.data.examples import Files, load_examples
+from finetune_trainer.data.files import explaining_read_errors
 from finetune_trainer.models.loading import ModelSource
 from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.storage.base import Storage
@@ -78,13 +78,13 @@ class PreparedData:
 
 
 def find_files(recipe: Recipe, downloads: Cache, output: Storage | None = None, scratch: Path | None = None) -> Files:
-    """Data in a bucket needs a `scratch` folder from `bucket_data.downloads`."""
+    """Data in a bucket needs a `scratch` folder from `locations.downloads`."""
 
     def find(location: str, purpose: locations.Purpose) -> list[Path]:
         if location.startswith(HUB_SCHEME):
-            return hub_data.fetch_files(location, purpose, downloads)
+            return locations.fetch_from_hub(location, purpose, downloads)
         if scratch and is_bucket_url(location):
-            return bucket_data.fetch_files(location, purpose, scratch, output)
+            return locations.fetch_from_bucket(location, purpose, scratch, output)
         written = [folder for folder in (downloads.root, output.local_path if output else None) if folder]
         return locations.find_files(location, purpose, written)
 

@@ -1,4 +1,7 @@
-"""Requests to the API server, in plain JSON. The library's typed calls refuse `cpu: 2`, which the server takes."""
+"""Requests to the API server in plain JSON, with each error as one line that says what to do.
+
+The library's typed calls are not used, because they refuse `cpu: 2`, which the server accepts.
+"""
 
 import contextlib
 import json
@@ -11,9 +14,9 @@ import websocket
 from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.stream.ws_client import create_websocket, get_websocket_url
 
+from finetune_api import names
 from finetune_api.base import JsonObject
-from finetune_client.backends.kubernetes.api_errors import explain
-from finetune_client.errors import ClusterError, Unreachable
+from finetune_client.errors import ClientError, ClusterError, JobNotFound, Unreachable, Unusable
 
 _CONNECT_SECONDS = 5
 READ_SECONDS = 60
@@ -42,12 +45,7 @@ class Api:
     def lines(self, path: str, **query: str) -> Generator[bytes, None, None]:
         """Yields a streamed answer's lines as they come. One that a broken connection cuts short is left out."""
         with self._explained(), contextlib.closing(self._send("GET", path, None, query)) as response:
-            unfinished = b""
-            for block in response.stream(2**16):
-                *lines, unfinished = (unfinished + block).split(b"\n")
-                yield from lines
-            if unfinished:
-                yield unfinished
+            yield from (line.removesuffix(b"\n") for line in response)
 
     def frames(self, path: str, query: Sequence[tuple[str, str]]) -> Generator[tuple[int, bytes], None, None]:
         """Yields the channel and the content of each message that a command in a pod sends."""
@@ -96,3 +94,55 @@ def _root_cause(error: BaseException) -> str:
     ):
         error = inner
     return " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
+
+
+class Absent(ClusterError):
+    """A pod or its log is not there."""
+
+
+def explain(server: str, path: str, code: int, body: bytes) -> ClientError:
+    status = _status(body)
+    said = " ".join(str(status.get("message", f"HTTP {code}")).split()).rstrip(".")
+    details = status.get("details") or {}
+    is_ours = f"/{names.GROUP}/" in path
+    namespace = path.partition("/namespaces/")[2].partition("/")[0]
+    match code:
+        case 401:
+            return ClusterError(f"{server} does not accept your credentials, which may have expired. Log in again.")
+        case 403 if is_ours and not namespace:
+            return ClusterError(
+                f"{said}. Runtimes are in no namespace, so ask an administrator to add your group to the chart's "
+                "runtimeReaders. Jobs run without this right."
+            )
+        case 403 if "cannot " in said:
+            role = f"the role edit in the namespace {namespace}"
+            return ClusterError(f"{said}. Ask an administrator for {role}, or choose another with -n.")
+        case 404 if details.get("kind") == "namespaces":
+            return ClusterError(f"There is no namespace {namespace}. Create it, or choose another with -n.")
+        case 404 if is_ours and details.get("name"):
+            return no_job(details["name"], namespace)
+        case 404 if is_ours:
+            return ClusterError(
+                f"{server} has no FineTuneJob CRD. Install the Helm chart, or choose another --context."
+            )
+        case 400 | 404 if not is_ours and "/pods/" in path:
+            return Absent(f"{said}.")
+        case 409 if status.get("reason") == "AlreadyExists":
+            return Unusable(f"The job {details.get('name')} exists already. Delete it, or choose another name.")
+        case 400 | 413 | 422 if is_ours:
+            return Unusable(f"The cluster rejects the job: {said}.")
+    if code in (410, 429) or code >= 500:
+        return Unreachable(f"{server} cannot answer now: {said}.")
+    return ClusterError(f"The cluster refuses: {said}.")
+
+
+def no_job(name: str, namespace: str) -> JobNotFound:
+    return JobNotFound(f"There is no job {name} in the namespace {namespace}. `finetune list` shows those that are.")
+
+
+def _status(body: bytes) -> JsonObject:
+    """A proxy in between can answer with anything."""
+    with contextlib.suppress(ValueError):
+        if isinstance(status := json.loads(body), dict):
+            return status
+    return {}

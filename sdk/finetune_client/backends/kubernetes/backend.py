@@ -7,8 +7,7 @@ from pathlib import Path
 from finetune_api import FineTuneJob, names
 from finetune_client.backends.base import LogFeed
 from finetune_client.backends.kubernetes import logs, pvc_copy
-from finetune_client.backends.kubernetes.api import Api
-from finetune_client.backends.kubernetes.api_errors import no_job
+from finetune_client.backends.kubernetes.api import Api, no_job
 from finetune_client.backends.kubernetes.kubeconfig import find_access
 from finetune_client.errors import Unusable
 from finetune_client.types import Job, LogLine, Runtime
@@ -21,11 +20,11 @@ _OWN_METADATA = {"name", "labels", "annotations", "owner_references", "finalizer
 
 class ClusterBackend:
     def __init__(self, kubeconfig: str | None, context: str | None, namespace: str | None) -> None:
-        access = find_access(kubeconfig, context)
-        self.namespace = namespace or access.namespace
+        configuration, default_namespace = find_access(kubeconfig, context)
+        self.namespace = namespace or default_namespace
         if not _NAME.fullmatch(self.namespace):
             raise Unusable(f"{self.namespace!r} cannot be the name of a namespace.")
-        self._api = Api(access.configuration)
+        self._api = Api(configuration)
         self._jobs = f"{_GROUP}/namespaces/{self.namespace}/{names.JOB_PLURAL}"
         self._pods = f"/api/v1/namespaces/{self.namespace}/pods"
 

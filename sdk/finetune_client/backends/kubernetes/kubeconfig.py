@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -19,13 +18,8 @@ from finetune_client.errors import ClusterError
 _LOCALLY = 'To train on this machine, use `finetune run` or Client(backend="local").'
 
 
-@dataclass(frozen=True)
-class Access:
-    configuration: Configuration
-    namespace: str
-
-
-def find_access(kubeconfig: str | None, context: str | None) -> Access:
+def find_access(kubeconfig: str | None, context: str | None) -> tuple[Configuration, str]:
+    """Also returns the default namespace."""
     named = kubeconfig or os.environ.get("KUBECONFIG")
     places = named or "~/.kube/config"
     try:
@@ -47,7 +41,7 @@ def find_access(kubeconfig: str | None, context: str | None) -> Access:
     raise ClusterError(f"There is no kubeconfig at {places}. Set KUBECONFIG to your cluster's. {_LOCALLY}")
 
 
-def _from_files(files: list[str], context: str | None) -> Access:
+def _from_files(files: list[str], context: str | None) -> tuple[Configuration, str]:
     merged = KubeConfigMerger(os.pathsep.join(files))
     # The library would take the last file's current context, where kubectl takes the first.
     context = context or next(
@@ -68,13 +62,13 @@ def _from_files(files: list[str], context: str | None) -> Access:
         raise ClusterError(f"The context {context} cannot log in, because its credential plugin failed: {cause}")
     if not configuration.host.startswith(("https://", "http://")):
         raise ClusterError(f"The cluster of the context {context} needs a server that begins with https://.")
-    return Access(configuration, loader.current_context["context"].get("namespace") or "default")
+    return configuration, loader.current_context["context"].get("namespace") or "default"
 
 
-def _from_pod() -> Access:
+def _from_pod() -> tuple[Configuration, str]:
     configuration = Configuration(host="")
     load_incluster_config(configuration)
-    return Access(configuration, Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip())
+    return configuration, Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
 
 
 @contextlib.contextmanager

@@ -13,8 +13,7 @@ from typing import Self
 
 from finetune_api import names
 from finetune_api.base import JsonObject
-from finetune_client.backends.kubernetes.api import READ_SECONDS, Api, Silent
-from finetune_client.backends.kubernetes.api_errors import Absent
+from finetune_client.backends.kubernetes.api import READ_SECONDS, Absent, Api, Silent
 from finetune_client.errors import Unreachable
 from finetune_client.types import Job, LogLine
 
@@ -183,7 +182,7 @@ class Follower:
                 self._readers[pod.node, pod.attempt] = self._start(lambda: self._read(pod, predecessor))
 
     def _read(self, pod: _Pod, predecessor: threading.Thread | None) -> None:
-        for line in self._whole_log(pod):
+        for line in self._full_log(pod):
             if predecessor:
                 predecessor.join(_PREDECESSOR_SECONDS)
                 predecessor = None
@@ -191,27 +190,27 @@ class Follower:
                 return
             self._arrived.put(line)
 
-    def _whole_log(self, pod: _Pod) -> Iterator[LogLine]:
-        """A stream can end early with no error, so the log is complete only once it has been read after the pod's end."""
-        position, failures, is_whole = LogPosition(), 0, False
+    def _full_log(self, pod: _Pod) -> Iterator[LogLine]:
+        """A stream can end early with no error, so the log must be read once more after the pod has ended."""
+        position, failures, is_up_to_date = LogPosition(), 0, False
         while not self._closed.is_set():
             try:
-                if is_whole or failures:
+                if is_up_to_date or failures:
                     pod = _Pod.of(self._api.call("GET", f"{self._pods}/{pod.name}"))
                 yield from _lines(self._api, self._pods, pod, position, follow=not pod.has_ended)
                 if pod.has_ended:
                     return
-                is_whole = True
+                is_up_to_date = True
             except Absent:
-                if not is_whole:
+                if not is_up_to_date:
                     yield pod.gap("The pod has gone.")
                 return
             except Unreachable as error:
-                is_whole = False
+                is_up_to_date = False
                 failures = failures + 1 if self._job_has_ended else 1
                 if failures > _TRIES_AFTER_THE_END:
                     yield pod.gap(error)
                     return
                 if isinstance(error, Silent):
                     continue
-            self._closed.wait(_PAUSE_SECONDS / 4 if is_whole else _PAUSE_SECONDS)
+            self._closed.wait(_PAUSE_SECONDS / 4 if is_up_to_date else _PAUSE_SECONDS)

@@ -1,25 +1,134 @@
-"""The client's jobs on this machine. They belong to the process, so every local Client in it sees them."""
+"""The client's jobs on this machine, each adapted to it. They belong to the process, so all local Clients see them."""
 
 import atexit
 import os
+import posixpath
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
+from finetune_api.base import is_bucket_url
+from finetune_api.job import JobSpec
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.backends.base import LogFeed
-from finetune_client.backends.local.adapt import adapt, on_this_machine
-from finetune_client.backends.local.background_job import BackgroundJob
-from finetune_client.backends.local.log_file import LogReader
+from finetune_client.backends.local.background_job import BackgroundJob, LogReader
 from finetune_client.backends.local.runner import require_launcher
 from finetune_client.display import Display
 from finetune_client.errors import JobNotFound, Unusable
-from finetune_client.job_file import JobFile, bundled_runtimes
+from finetune_client.job_input import JobFile, bundled_runtimes
 from finetune_client.types import Job, LogLine, Runtime
+from finetune_operator.planning import Blocked, resolve_pod_spec
 
+MAX_PROCESSES = 64
 _NAMESPACES: dict[str, dict[str, BackgroundJob]] = {}
+
+
+@dataclass(frozen=True)
+class LocalJob:
+    job: FineTuneJob
+    notes: list[str]
+
+
+def adapt(
+    file: JobFile,
+    folders: Mapping[str, Path],
+    how_to_map: str = "--volume {}=DIR",
+    how_to_add_runtime: str = "--runtime FILE",
+) -> LocalJob:
+    spec = file.job.spec
+    volumes = {volume.name: volume for volume in spec.volumes or []}
+    if unknown := sorted(folders.keys() - volumes.keys()):
+        raise Unusable(f"--volume {unknown[0]}: the job has no such volume (it has {', '.join(volumes) or 'none'})")
+    mounts = {PurePosixPath(volume.mount_path): folders.get(name) for name, volume in volumes.items()}
+
+    document = file.job.as_written()
+    # Each run is a job of its own, so that two runs of one file cannot share an output.
+    document["metadata"]["uid"] = str(uuid.uuid4())
+    written = document["spec"]
+    if spec.lacks_output:
+        written["output"] = f"runs/{file.job.metadata.name}"
+    recipe, script = written.get("recipe", {}), written.get("script", {})
+    places = [(written, "output"), (recipe, "model"), (script, "workingDir")]
+    places += [(recipe.get("data", {}), key) for key in ("train", "eval", "cacheDir")]
+    for parent, field in places:
+        if field in parent:
+            parent[field] = posixpath.expanduser(_path_mapped(parent[field], mounts))
+    if "output" in written and not is_bucket_url(written["output"]):
+        written["output"] = str(Path(written["output"]).absolute())
+    for variable in written.get("env", []):
+        if "value" in variable:
+            variable["value"] = on_this_machine(variable["value"], mounts)
+    for field in ("command", "args"):
+        if field in script:
+            script[field] = [_word_mapped(word, mounts) for word in script[field]]
+    has_runtime = any(runtime.metadata.name == spec.runtime for runtime in file.runtimes)
+    if not has_runtime:
+        written.pop("runtime", None)
+    written.pop("suspend", None)  # nothing could ever resume it
+    try:
+        job = parse(FineTuneJob, document)
+        pod_spec = resolve_pod_spec(job.spec, file.runtimes, None, None)
+    except (InvalidResource, Blocked) as error:
+        raise Unusable(f"{file.name}: {error}") from None
+    if (count := spec.nodes * pod_spec.processes) > MAX_PROCESSES:
+        raise Unusable(f"{file.name}: spec.nodes makes {count} processes, and one machine runs {MAX_PROCESSES} at most")
+
+    if pod_spec.launcher == "none" and not Path(script.get("workingDir", ".")).is_dir():
+        raise Unusable(f"{file.name}: spec.script.workingDir {script['workingDir']} is not a folder")
+
+    notes = [
+        f"paths under {volume.mount_path} are used as they are. To map them, add {how_to_map.format(name)}."
+        for name, volume in volumes.items()
+        if name not in folders
+    ]
+    if spec.lacks_output:
+        notes.append(f"spec.output is not set, so the model and checkpoints go to {job.spec.output}.")
+    if spec.runtime and not has_runtime:
+        stand_in = f"{pod_spec.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
+        notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
+    if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
+        notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
+    return LocalJob(job, notes)
+
+
+def on_this_machine(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+    """Keeps a slash at the end, since the user's code may append a file's name to it."""
+    mapped = _path_mapped(text, mounts)
+    return f"{mapped}/" if text.endswith("/") and not mapped.endswith("/") else mapped
+
+
+def _path_mapped(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+    path = PurePosixPath(posixpath.normpath(text))
+    innermost = max(filter(path.is_relative_to, mounts), key=lambda mount: len(mount.parts), default=None)
+    folder = mounts[innermost] if innermost else None
+    return str(folder / path.relative_to(innermost)) if innermost and folder else text
+
+
+def _word_mapped(word: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+    flag, equals, value = word.partition("=")
+    return (
+        f"{flag}={on_this_machine(value, mounts)}" if equals and flag.startswith("-") else on_this_machine(word, mounts)
+    )
+
+
+def _ignored_fields(spec: JobSpec, accelerator: str | None) -> Iterator[str]:
+    written = spec.as_written()
+    yield from (
+        field
+        for field in ("image", "serviceAccountName", "secrets", "queue", "suspend", "podRetentionSeconds")
+        if field in written
+    )
+    if spec.pod_template:
+        yield "podTemplate (but for the trainer's env and GPUs)"
+    for kind, amounts in written.get("resources", {}).items():
+        yield from (f"resources.{kind}.{name}" for name in amounts if name != accelerator)
+    yield from (f"env.{variable.name}.valueFrom" for variable in spec.env or [] if variable.value_from)
+    for volume in written.get("volumes", []):
+        fields = ("subPath", "readOnly", "parallelstore")
+        yield from (f"volumes.{volume['name']}.{field}" for field in fields if field in volume)
 
 
 @atexit.register

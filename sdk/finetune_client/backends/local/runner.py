@@ -1,27 +1,170 @@
-"""Carries out the planner's plans with processes."""
+"""Carries out the planner's plans on this machine, with a process for each pod's trainer container."""
 
 import contextlib
 import http.client
+import os
+import re
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Protocol
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject
-from finetune_api.messages import ProgressReport
+from finetune_api.messages import Assignment, ProgressReport
+from finetune_api.pod_template import parse_quantity
 from finetune_api.status import JobStatus
-from finetune_client.backends.local.environment import LOOPBACK, Placement
-from finetune_client.backends.local.process_pod import ProcessPod
 from finetune_client.errors import require_trainer
 from finetune_client.types import LogLine
-from finetune_operator.planning import Observation, Pod, Report, plan, resolve_pod_spec
+from finetune_operator.planning import Exit, Observation, Pod, Report, plan, resolve_pod_spec, trainer_of
 
+LOOPBACK = "127.0.0.1"
+_REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _TICK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a node would have to itself in a pod."""
+
+    master_port: int
+    progress_address: str
+    folder: Path
+
+    @property
+    def outcome_file(self) -> Path:
+        return self.folder / "outcome.json"
+
+
+def process_environment(
+    container: JsonObject, placement: Placement, inherited: Mapping[str, str], cores: int
+) -> dict[str, str]:
+    own = _expanded(container["env"])
+    shared = {
+        "OMP_NUM_THREADS": str(max(1, cores // int(own["WORLD_SIZE"]))),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    }
+    placed = {
+        **dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR"), LOOPBACK),
+        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(placement.master_port)),
+        names.PROGRESS_ADDRESS_VARIABLE: placement.progress_address,
+        names.OUTCOME_FILE_VARIABLE: str(placement.outcome_file),
+        "TMPDIR": str(placement.folder),
+    }
+    if Assignment.model_validate_json(own[names.ASSIGNMENT_VARIABLE]).launcher != "none":
+        placed["PYTHONSAFEPATH"] = "1"  # a user's own tokenize.py must not hide Python's
+    return {**shared, **inherited, **own, **placed, **_gpu_share(container, own, inherited)}
+
+
+def process_command(container: JsonObject) -> list[str]:
+    """The shell looks the program up, and says as a container's runtime would when there is none."""
+    program, *arguments = (word.replace("$$", "$") for word in container["command"])
+    if program == "python":
+        return [sys.executable, *arguments]
+    return ["/bin/sh", "-c", 'exec "$@"', "finetune", program, *arguments]
+
+
+def _expanded(variables: list[JsonObject]) -> dict[str, str]:
+    """Reads `$$` and `$(NAME)` as the kubelet does."""
+    values: dict[str, str] = {}
+    for variable in variables:
+        if "valueFrom" not in variable:
+            values[variable["name"]] = _REFERENCE.sub(
+                lambda match: "$" if match[1] is None else values.get(match[1], match[0]),
+                variable.get("value", ""),
+            )
+    return values
+
+
+def _gpu_share(container: JsonObject, own: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
+    """A node that gets too few says so itself, as it would in a pod."""
+    accelerator = Assignment.model_validate_json(own[names.ASSIGNMENT_VARIABLE]).accelerator
+    if accelerator is None:
+        return {}
+    each = int(parse_quantity(container["resources"]["limits"][accelerator]))
+    first = int(own["PET_NODE_RANK"]) * each
+    visible = inherited.get("CUDA_VISIBLE_DEVICES")
+    devices = [str(index) for index in range(first + each)] if visible is None else visible.split(",")
+    return {"CUDA_VISIBLE_DEVICES": ",".join(devices[first : first + each])}
+
+
+class ProcessPod:
+    def __init__(self, manifest: JsonObject, placement: Placement, show: Callable[[str], None]) -> None:
+        self._metadata = manifest["metadata"]
+        self._grace = timedelta(seconds=manifest["spec"]["terminationGracePeriodSeconds"])
+        self._placement = placement
+        self._deadline: datetime | None = None
+        self._exit: Exit | None = None
+        self._last_line = ""
+        trainer = trainer_of(manifest)
+        placement.folder.mkdir(parents=True)
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._process = subprocess.Popen(
+            process_command(trainer),
+            cwd=trainer.get("workingDir"),
+            env=process_environment(trainer, placement, os.environ, cores)
+            | {names.PARENT_PID_VARIABLE: str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._relay = threading.Thread(target=self._relay_log, args=(show,), daemon=True)
+        self._relay.start()
+
+    def observe(self) -> Pod:
+        if self._deadline and datetime.now(UTC) > self._deadline:
+            self.kill()
+        if self._exit is None and (code := self._process.poll()) is not None:
+            self._exit = self._finish(code)
+        return Pod(
+            name=self._metadata["name"],
+            attempt=int(self._metadata["labels"][names.ATTEMPT_LABEL]),
+            node=int(self._metadata["labels"][names.NODE_LABEL]),
+            started=True,
+            exit=self._exit,
+            active=self._exit is None,
+            deletion_deadline=self._deadline,
+            progress_address=self._placement.progress_address,
+        )
+
+    def terminate(self) -> None:
+        if self._deadline is None:
+            self._deadline = datetime.now(UTC) + self._grace
+            self._process.terminate()
+
+    def kill(self) -> None:
+        """Ends the launcher's child too, as the end of a container would. The ranks then end themselves."""
+        if self._exit is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _finish(self, code: int) -> Exit:
+        self.kill()
+        self._relay.join(timeout=5)
+        outcome = self._placement.outcome_file
+        if outcome.exists():
+            message = outcome.read_text(encoding="utf-8")
+        else:
+            message = self._last_line if code > 0 else "the launcher was killed."
+        return Exit(code if code >= 0 else 128 - code, datetime.now(UTC), message)
+
+    def _relay_log(self, show: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as log:
+            for line in log:
+                # As on a terminal, a progress bar shows only as it was last drawn.
+                self._last_line = line.decode(errors="replace").rstrip().rpartition("\r")[2]
+                show(self._last_line)
 
 
 class Watcher(Protocol):

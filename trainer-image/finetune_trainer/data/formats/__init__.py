@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from finetune_trainer.data.columns import ColumnSpec, Table
-from finetune_trainer.data.compression import COMPRESSED_SUFFIXES, inner_name
+from finetune_trainer.data.files import COMPRESSED_SUFFIXES, inner_name
 from finetune_trainer.data.formats.arrow_files import read_arrow, read_parquet
 from finetune_trainer.data.formats.delimited import read_delimited
 from finetune_trainer.data.formats.json_files import read_json

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from finetune_trainer.data.arrow_dataset import CHUNK
 from finetune_trainer.data.columns import ColumnSpec, Record, Table
-from finetune_trainer.data.compression import open_bytes
+from finetune_trainer.data.files import open_bytes
 
 _Batches = tuple[pa.Schema, Iterable[pa.RecordBatch]]
 _BUFFER_BYTES = 2**20

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_trainer.data.columns import ColumnSpec, Record, Table
-from finetune_trainer.data.text_file import TextFile, open_text
+from finetune_trainer.data.files import TextFile, open_text
 from finetune_trainer.runtime.errors import InvalidInput
 
 # One JSON value is parsed in memory, where it takes several times its size.

@@ -12,11 +12,9 @@ import pyarrow as pa
 import torch
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from finetune_trainer.models.packing.attention import attend
-from finetune_trainer.models.packing.dropout import Dropout
-from finetune_trainer.models.packing.first_tokens import FirstTokens
+from finetune_trainer.models.packing.attention import FirstTokens, attend
+from finetune_trainer.models.packing.cpu_layers import Dropout, Linear, limit_kernel_caches
 from finetune_trainer.models.packing.layout import Layout
-from finetune_trainer.models.packing.linear import Linear, limit_kernel_caches
 from finetune_trainer.tasks.batch import Batch, Row
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,7 @@ import importlib
 import os
 import threading
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import FileInfo
@@ -23,16 +22,12 @@ class Provider(Protocol):
 
     def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]: ...
 
-    def read(self, bucket: str, key: str) -> bytes:
-        """Takes one request, so that an object which is being replaced never looks deleted."""
+    def download(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        """An object that is being replaced must never look deleted, since a lease is read with this."""
 
-    def download(self, bucket: str, key: str, path: Path) -> None: ...
-
-    def upload(self, bucket: str, key: str, path: Path) -> None: ...
+    def upload(self, bucket: str, key: str, file: IO[bytes]) -> None: ...
 
     def copy(self, bucket: str, source: str, key: str) -> None: ...
-
-    def write(self, bucket: str, key: str, content: bytes) -> None: ...
 
     def delete(self, bucket: str, key: str) -> None: ...
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from http import HTTPStatus
-from pathlib import Path
+from typing import IO
 
 from azure.core.exceptions import (
     ClientAuthenticationError,
@@ -32,23 +32,15 @@ class Connection:
             if not (blob.metadata or {}).get("hdi_isfolder"):
                 yield blob.name, FileInfo(blob.size, blob.etag)
 
-    def read(self, bucket: str, key: str) -> bytes:
-        return self._service.get_blob_client(bucket, key).download_blob().readall()
+    def download(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        self._service.get_blob_client(bucket, key).download_blob().readinto(file)
 
-    def download(self, bucket: str, key: str, path: Path) -> None:
-        with path.open("wb") as file:
-            self._service.get_blob_client(bucket, key).download_blob().readinto(file)
-
-    def upload(self, bucket: str, key: str, path: Path) -> None:
-        with path.open("rb") as file:
-            self._service.get_blob_client(bucket, key).upload_blob(file, overwrite=True)
+    def upload(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        self._service.get_blob_client(bucket, key).upload_blob(file, overwrite=True)
 
     def copy(self, bucket: str, source: str, key: str) -> None:
         url = self._service.get_blob_client(bucket, source).url
         self._service.get_blob_client(bucket, key).start_copy_from_url(url)
-
-    def write(self, bucket: str, key: str, content: bytes) -> None:
-        self._service.get_blob_client(bucket, key).upload_blob(content, overwrite=True)
 
     def delete(self, bucket: str, key: str) -> None:
         self._service.get_blob_client(bucket, key).delete_blob()

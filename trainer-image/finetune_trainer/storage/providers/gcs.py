@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from http import HTTPStatus
-from pathlib import Path
+from typing import IO
 
 import google.auth
 from google.api_core.exceptions import GoogleAPICallError
@@ -32,21 +32,16 @@ class Connection:
         for blob in self._storage.list_blobs(bucket, prefix=prefix, retry=_BRIEFLY):
             yield blob.name, FileInfo(blob.size, str(blob.generation))
 
-    def read(self, bucket: str, key: str) -> bytes:
-        return bytes(self._storage.bucket(bucket).blob(key).download_as_bytes(retry=_BRIEFLY))
+    def download(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        self._storage.bucket(bucket).blob(key).download_to_file(file, retry=_BRIEFLY)
 
-    def download(self, bucket: str, key: str, path: Path) -> None:
-        self._storage.bucket(bucket).blob(key).download_to_filename(path, retry=_BRIEFLY)
-
-    def upload(self, bucket: str, key: str, path: Path) -> None:
-        self._storage.bucket(bucket).blob(key).upload_from_filename(path, "application/octet-stream", retry=_BRIEFLY)
+    def upload(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        size = file.seek(0, os.SEEK_END)  # without it, even a small file takes a resumable upload
+        self._storage.bucket(bucket).blob(key).upload_from_file(file, rewind=True, size=size, retry=_BRIEFLY)
 
     def copy(self, bucket: str, source: str, key: str) -> None:
         handle = self._storage.bucket(bucket)
         handle.copy_blob(handle.blob(source), handle, key, retry=_BRIEFLY)
-
-    def write(self, bucket: str, key: str, content: bytes) -> None:
-        self._storage.bucket(bucket).blob(key).upload_from_string(content, retry=_BRIEFLY)
 
     def delete(self, bucket: str, key: str) -> None:
         self._storage.bucket(bucket).delete_blob(key, retry=_BRIEFLY)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from http import HTTPStatus
-from pathlib import Path
+from typing import IO
 
 import boto3
 from botocore import exceptions
@@ -37,20 +37,14 @@ class Connection:
             for item in page.get("Contents", []):
                 yield item["Key"], FileInfo(item["Size"], item.get("ETag", ""))
 
-    def read(self, bucket: str, key: str) -> bytes:
-        return bytes(self._client.get_object(Bucket=bucket, Key=key)["Body"].read())
+    def download(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        self._client.download_fileobj(bucket, key, file)
 
-    def download(self, bucket: str, key: str, path: Path) -> None:
-        self._client.download_file(bucket, key, str(path))
-
-    def upload(self, bucket: str, key: str, path: Path) -> None:
-        self._client.upload_file(str(path), bucket, key)
+    def upload(self, bucket: str, key: str, file: IO[bytes]) -> None:
+        self._client.upload_fileobj(file, bucket, key)
 
     def copy(self, bucket: str, source: str, key: str) -> None:
         self._client.copy({"Bucket": bucket, "Key": source}, bucket, key)
-
-    def write(self, bucket: str, key: str, content: bytes) -> None:
-        self._client.put_object(Bucket=bucket, Key=key, Body=content)
 
     def delete(self, bucket: str, key: str) -> None:
         self._client.delete_object(Bucket=bucket, Key=key)

@@ -14,9 +14,15 @@ from finetune_api.recipe import Recipe
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Batch
-from finetune_trainer.tasks.question_answering.decoding import Span, best_span, choose, squad_metrics
 from finetune_trainer.tasks.question_answering.examples import READER, Question
-from finetune_trainer.tasks.question_answering.windows import encode_windows, fit_stride
+from finetune_trainer.tasks.question_answering.spans import (
+    Span,
+    best_span,
+    choose,
+    encode_windows,
+    fit_stride,
+    squad_metrics,
+)
 from finetune_trainer.tasks.task import Encoded, Task
 
 log = logging.getLogger(__name__)

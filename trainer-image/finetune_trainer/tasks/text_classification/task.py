@@ -17,10 +17,13 @@ from finetune_trainer.data.examples import Examples
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.task import Encoded, Head, Task
-from finetune_trainer.tasks.text_classification.examples import MINUS_ONE, READER, LabelledText, label_key
-from finetune_trainer.tasks.text_classification.labels import (
+from finetune_trainer.tasks.text_classification.examples import (
+    MINUS_ONE,
+    READER,
     Label,
+    LabelledText,
     head_order,
+    label_key,
     listed,
     lookalikes,
     looks_like_score,

@@ -1,4 +1,8 @@
-"""A linear layer on oneDNN. In fp32 torch takes MKL, which is faster on Intel's processors and slower on AMD's."""
+"""Faster Linear and Dropout layers for a CPU.
+
+In fp32 torch multiplies with MKL, which is faster than oneDNN on Intel's processors and slower on AMD's. Its dropout
+draws random numbers one at a time, on one core.
+"""
 
 import functools
 import math
@@ -6,7 +10,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+
+# Each mask is a stretch of one long random sequence, from a random start. So it costs no memory either.
+_SEQUENCE, _MOST_AT_ONCE = 2**23, 2**22
 
 
 def limit_kernel_caches() -> None:
@@ -76,3 +84,26 @@ class Linear(torch.nn.Linear):
             return super().forward(inputs)
         bias = None if self.bias is None else self.bias.to(dtype)
         return _product(inputs.to(dtype), self.weight.to(dtype), bias)
+
+
+def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:
+    if not rate:
+        return values
+    if not values.is_cpu or rate == 1:
+        return torch.nn.functional.dropout(values, rate)
+    count = values.numel()
+    if count > _MOST_AT_ONCE:
+        return torch.cat([dropout(part, rate) for part in values.flatten().split(_MOST_AT_ONCE)]).view_as(values)
+    start = int(torch.randint(_SEQUENCE - count, ()))
+    return values * _factors(rate, values.dtype)[start : start + count].view(values.shape)
+
+
+@functools.lru_cache(maxsize=8)
+def _factors(rate: float, dtype: torch.dtype) -> torch.Tensor:
+    is_kept = np.random.default_rng(0).random(_SEQUENCE, np.float32) >= rate
+    return torch.from_numpy(is_kept).to(dtype).div_(1 - rate)
+
+
+class Dropout(torch.nn.Dropout):
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return dropout(values, self.p) if self.training else values

@@ -1,6 +1,7 @@
 """The commands for a cluster. Each is a call or two of the Client."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,15 +20,20 @@ _name = click.argument("name", shell_complete=job_names)
 _STATUSES = ("Pending", "Running", "Restarting", "Suspended", "Complete", "Failed")
 
 
+def _print(as_json: bool, value: Callable[[], object], text: str) -> None:
+    """`value` is only called for JSON, since it may need another request."""
+    click.echo(json.dumps(value(), indent=2) if as_json else text)
+
+
 @click.command()
 @click.argument("file", type=click.File("rb"))
-@click.option("--wait", "waits", is_flag=True, help="Go on as `finetune wait` does.")
+@click.option("--wait", "waits", is_flag=True, help="Then wait, as `finetune wait` does.")
 @cluster_options
 def submit(
     file: BinaryIO, waits: bool, namespace: str | None, kube_context: str | None, kubeconfig: str | None, as_json: bool
 ) -> None:
     """Start a job on the cluster, and print its name."""
-    from finetune_client.job_file import read_job_file
+    from finetune_client.job_input import read_job_file
 
     job_file = read_job_file(file)
     job = job_file.job
@@ -49,7 +55,7 @@ def submit(
 @with_client
 def list_jobs(client: "Client", as_json: bool) -> None:
     """List the jobs of a namespace."""
-    from finetune_client.summaries import job_table
+    from finetune_client.display import job_table
 
     jobs = client.list_jobs()
     if as_json:
@@ -65,19 +71,16 @@ def list_jobs(client: "Client", as_json: bool) -> None:
 @with_client
 def get(client: "Client", name: str, as_json: bool) -> None:
     """Show a job's status, result and nodes."""
-    from finetune_client.summaries import description
+    from finetune_client.display import description
 
     job = client.get_job(name)
-    if as_json:
-        print_json(job.resource)
-    else:
-        click.echo(description(job))
+    _print(as_json, lambda: job.resource, description(job))
 
 
 @click.command()
 @_name
 @click.option("--node", metavar="NODE", help="Only this node, such as 0 or node-0.")
-@click.option("-f", "--follow", is_flag=True, help="Go on, through restarts, until the job has finished.")
+@click.option("-f", "--follow", is_flag=True, help="Follow the log through restarts, until the job has finished.")
 @with_client
 def logs(client: "Client", name: str, node: str | None, follow: bool, as_json: bool) -> None:
     """Print the log of a job's nodes."""
@@ -112,7 +115,7 @@ def wait(client: "Client", name: str, statuses: tuple["Phase", ...], timeout: fl
 
 
 def _wait(client: "Client", name: str, statuses: tuple["Phase", ...], timeout: float | None, as_json: bool) -> None:
-    from finetune_client.summaries import summary
+    from finetune_client.display import summary
 
     try:
         job = client.wait_for_job_status(name, statuses, timeout)
@@ -134,10 +137,7 @@ def _wait(client: "Client", name: str, statuses: tuple["Phase", ...], timeout: f
 def suspend(client: "Client", name: str, as_json: bool) -> None:
     """Have a job save its work and free its nodes."""
     client.suspend(name)
-    if as_json:
-        print_json(client.get_job(name).resource)
-    else:
-        click.echo(f"{name} is being suspended.")
+    _print(as_json, lambda: client.get_job(name).resource, f"{name} is being suspended.")
 
 
 @click.command()
@@ -146,10 +146,7 @@ def suspend(client: "Client", name: str, as_json: bool) -> None:
 def resume(client: "Client", name: str, as_json: bool) -> None:
     """Resume a suspended job."""
     client.resume(name)
-    if as_json:
-        print_json(client.get_job(name).resource)
-    else:
-        click.echo(f"{name} is resumed.")
+    _print(as_json, lambda: client.get_job(name).resource, f"{name} is resumed.")
 
 
 @click.command()
@@ -158,10 +155,7 @@ def resume(client: "Client", name: str, as_json: bool) -> None:
 def delete(client: "Client", name: str, as_json: bool) -> None:
     """Stop a job and remove it. Its output stays."""
     client.delete_job(name)
-    if as_json:
-        print_json({"deleted": name})
-    else:
-        click.echo(f"{name} is deleted.")
+    _print(as_json, lambda: {"deleted": name}, f"{name} is deleted.")
 
 
 @click.command()
@@ -174,17 +168,14 @@ def download(client: "Client", name: str, destination: Path | None, as_json: boo
     Without DESTINATION, that is ./NAME-model.
     """
     folder = client.download_model(name, destination)
-    if as_json:
-        print_json({"model": str(folder)})
-    else:
-        click.echo(folder)
+    _print(as_json, lambda: {"model": str(folder)}, str(folder))
 
 
 @click.command()
 @with_client
 def runtimes(client: "Client", as_json: bool) -> None:
     """List the cluster's runtimes."""
-    from finetune_client.summaries import runtime_table
+    from finetune_client.display import runtime_table
 
     found = client.list_runtimes()
     if as_json:

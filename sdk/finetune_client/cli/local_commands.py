@@ -1,0 +1,232 @@
+"""The commands that need no cluster: `init`, `run`, `render` and `predict`."""
+
+import dataclasses
+import json
+import shlex
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import click
+
+from finetune_client.cli.options import data_options, print_json, runtime_option
+from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
+
+if TYPE_CHECKING:
+    from finetune_api.base import JsonObject
+    from finetune_api.recipe import TaskName
+    from finetune_client.job_input import JobFile
+
+_REPEAT_SECONDS = 1
+
+
+@click.command()
+@click.argument("data_file", type=click.Path())
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the job here, and not to stdout."
+)
+@click.option("--force", is_flag=True, help="Replace that file if it exists.")
+@click.option("--task", type=click.Choice(["question-answering", "text-classification"]), help="What the model learns.")
+@data_options
+@click.option("--model", help="The model to start from.")
+@click.option("--name", help="The job's name.")
+def init(
+    data_file: str,
+    output: Path | None,
+    force: bool,
+    task: "TaskName | None",
+    columns: dict[str, int | str],
+    header: bool | None,
+    model: str | None,
+    name: str | None,
+) -> None:
+    """Look at a data file, and write a job that fits it.
+
+    DATA_FILE can also be a folder or a glob. The options settle what the data does not.
+    """
+    require_trainer("`finetune init`")
+    from finetune_trainer.client_api import Given, InvalidInput, suggest
+
+    try:
+        suggestion = suggest(data_file, Given(task, columns, header, model, name))
+    except InvalidInput as error:
+        raise Unusable(str(error)) from None
+    except OSError as error:
+        raise Unusable(f"{data_file} cannot be read: {error.strerror}.") from None
+    if output and str(output) != "-":
+        _write(output, suggestion.text, data_file, force=force)
+        file, first = shlex.quote(str(output)), f"Wrote {output}."
+    else:
+        click.echo(suggestion.text.encode(), nl=False)
+        file, first = "job.yaml", "Save the job as job.yaml, or add -o job.yaml."
+    steps = f"{first} Then:\n  finetune run {file}     # here\n  finetune submit {file}  # on a cluster, with your PVCs"
+    click.echo("\n".join([*suggestion.findings, "", steps]), err=True)
+
+
+def _write(path: Path, text: str, data_file: str, *, force: bool) -> None:
+    if path.resolve() == Path(data_file).resolve():
+        raise Unusable(f"{path} is the data. Write the job to another file.")
+    try:
+        with path.open("w" if force else "x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        raise Unusable(f"{path} exists. Choose another name, or add --force to replace it.") from None
+    except OSError as error:
+        raise Unusable(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _interrupt_on_signals() -> None:
+    """The first signal stops the nodes, which then save. Only a person's second Ctrl-C cuts that short.
+
+    `timeout`, a closing terminal and wrapper programs deliver one request as several signals.
+    """
+    first: float | None = None
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal first
+        if first is None or (number == signal.SIGINT and time.monotonic() - first > _REPEAT_SECONDS):
+            first = time.monotonic()
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, interrupt)
+
+
+def _parse_volumes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Path]:
+    folders = {}
+    for pair in pairs:
+        name, _equals, folder = pair.partition("=")
+        if not name or not folder:
+            raise click.BadParameter(f"{pair!r} is not of the form NAME=DIR")
+        if name in folders:
+            raise click.BadParameter(f"{name} is given twice")
+        folders[name] = Path(folder).expanduser().resolve()
+        if not folders[name].is_dir():
+            raise click.BadParameter(f"{folder} is not a folder")
+    return folders
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@click.option(
+    "--volume",
+    "folders",
+    multiple=True,
+    metavar="NAME=DIR",
+    callback=_parse_volumes,
+    help="Use DIR for the paths under this volume's mountPath. Repeat it for each volume.",
+)
+@runtime_option
+@click.option("--overwrite", is_flag=True, help="Replace what an earlier run with other settings wrote to the output.")
+@click.option("--json", "as_json", is_flag=True, help="Print the final FineTuneJob in place of the summary.")
+def run(
+    file: BinaryIO, folders: dict[str, Path], runtime_files: tuple[BinaryIO, ...], overwrite: bool, as_json: bool
+) -> None:
+    """Run a job on this machine, with its nodes as processes.
+
+    Exits with 0 if the job completes, 1 if it fails, and 2 if the file is not valid.
+    """
+    from finetune_client.backends.local.backend import adapt
+    from finetune_client.backends.local.runner import require_launcher, run_locally
+    from finetune_client.display import Display, summary
+    from finetune_client.job_input import read_job_file
+
+    job_file = read_job_file(file, runtime_files)
+    if overwrite:
+        spec = job_file.job.spec.model_copy(update={"if_output_exists": "Overwrite"})
+        job_file = dataclasses.replace(job_file, job=job_file.job.model_copy(update={"spec": spec}))
+    local = adapt(job_file, folders)
+    require_launcher(local.job, job_file.runtimes, "`finetune run`")
+    _interrupt_on_signals()
+    try:
+        with Display(is_script=local.job.spec.script is not None) as display:
+            for note in local.notes:
+                display.line(f"Note: {note}")
+            status = run_locally(lambda: local.job, job_file.runtimes, display)
+    except KeyboardInterrupt:
+        resuming = " Run it again to resume from the last checkpoint." if local.job.spec.output else ""
+        click.echo(f"Interrupted. The nodes have been stopped.{resuming}", err=True)
+        sys.exit(INTERRUPTED)
+    text = summary(job_file.job.metadata.name, status, job_file.job.spec.as_written())
+    click.echo(text, err=as_json or status.phase == "Failed")
+    if as_json:
+        click.echo(json.dumps(job_file.job.as_written() | {"status": status.to_json()}, indent=2))
+    sys.exit(0 if status.phase == "Complete" else 1)
+
+
+@click.command()
+@click.argument("file", type=click.File("rb"))
+@runtime_option
+@click.option("--json", "as_json", is_flag=True, help="Print them as one List in JSON.")
+def render(file: BinaryIO, runtime_files: tuple[BinaryIO, ...], as_json: bool) -> None:
+    """Print the Service, the pods and any PodGroup that the operator would create."""
+    from finetune_api.kubectl_yaml import dump_documents
+    from finetune_client.job_input import read_job_file
+
+    objects = _objects_for(read_job_file(file, runtime_files))
+    if as_json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    else:
+        click.echo(dump_documents(objects), nl=False)
+
+
+def _objects_for(file: "JobFile") -> list["JsonObject"]:
+    from finetune_api.status import JobStatus
+    from finetune_operator import planning
+
+    job = file.job
+    try:
+        pod_spec = planning.resolve_pod_spec(job.spec, file.runtimes, None, None)
+    except planning.Blocked as blocked:
+        raise Unusable(f"{file.name}: {blocked.message}") from None
+    try:
+        planning.resolve_pod_spec(job.spec, file.runtimes, None, planning.Policy())
+        planning.check_has_output(job.spec, JobStatus())
+    except planning.Blocked as blocked:
+        warning = f"Warning: An operator with the chart's default values would refuse this. {blocked.message}"
+        click.echo(warning, err=True)
+    group = planning.build_pod_group(job, pod_spec, 1)
+    pods = [planning.build_pod(job, pod_spec, 1, node) for node in range(job.spec.nodes)]
+    return [planning.build_service(job), *([group] if group else []), *pods]
+
+
+@click.command()
+@click.argument("model", type=click.Path(file_okay=False))
+@click.option("--question", help="A question, for a question-answering model.")
+@click.option("--context", help="The passage that holds its answer.")
+@click.option("--text", help="A text, for a classification model.")
+@click.option("--text-pair", help="The second text, for a model that was trained on pairs.")
+@click.option("--file", help="Many inputs, in any format that a job can train on. Each row gives one line.")
+@data_options
+@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
+@click.option("--json", "as_json", is_flag=True, help="Print each prediction and its details as JSON.")
+def predict(
+    model: str,
+    question: str | None,
+    context: str | None,
+    text: str | None,
+    text_pair: str | None,
+    file: str | None,
+    columns: dict[str, int | str],
+    header: bool | None,
+    trust_remote_code: bool,
+    as_json: bool,
+) -> None:
+    """Ask a model that a job exported.
+
+    MODEL is its folder or its bucket URL.
+    """
+    from finetune_client import models
+
+    inputs = models.inputs_by_role(question, context, text, text_pair)
+    if bool(inputs) == bool(file):
+        raise click.UsageError("Give --text, or --question and --context, or else --file.")
+    if not file and (columns or header is not None):
+        raise click.UsageError("--column and --header describe a --file.")
+    with models.opened(model, trust_remote_code=trust_remote_code) as predictor:
+        for answer in predictor.for_file(file, columns, header) if file else [predictor.for_inputs(inputs)]:
+            plain = " ".join(str(answer.get("label", answer["prediction"])).splitlines())
+            click.echo(json.dumps(answer, ensure_ascii=False) if as_json else plain)
