@@ -11,9 +11,11 @@ import multiprocessing.connection
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
+from unittest import mock
 
 from finetune_api.messages import PEER_LOST
 from finetune_api.names import PARENT_PID_VARIABLE
@@ -43,6 +45,9 @@ _SAVE_SECONDS = 30
 def import_trainer() -> None:
     with fast_imports(*_OPTIONAL_IMPORTS):
         import finetune_trainer.run_recipe  # noqa: F401
+    # pyarrow looks for pandas at its first conversion, and each rank would import it for nothing.
+    with mock.patch.object(sys, "path", []):
+        sys.modules["pyarrow"].array([0])
 
 
 def main() -> int:
