@@ -168,10 +168,12 @@ def test_a_lease_that_is_renewed_during_a_read_never_looks_deleted(bucket, monke
     bucket.write(name, b"0")
     with ThreadPoolExecutor(1) as rival:
 
-        def renew_first(connection, *arguments, **options):
+        def renew_first(connection, method, url, **options):
             if threading.current_thread() is threading.main_thread():
                 rival.submit(bucket.write, name, uuid4().hex.encode()).result()
-            send(connection, *arguments, **options)
+                # GCS no longer has the generation that was just replaced. Its emulator ignores the parameter.
+                url = url.replace("?generation=", ".replaced?generation=")
+            send(connection, method, url, **options)
 
         monkeypatch.setattr(http.client.HTTPConnection, "putrequest", renew_first)
         assert bucket.read(name) not in (None, b"0")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from http import HTTPStatus
+from io import BytesIO
 from typing import IO
 
 import boto3
@@ -38,7 +39,10 @@ class Connection:
                 yield item["Key"], FileInfo(item["Size"], item.get("ETag", ""))
 
     def download(self, bucket: str, key: str, file: IO[bytes]) -> None:
-        self._client.download_fileobj(bucket, key, file)
+        if isinstance(file, BytesIO):  # a small object, such as a lease, takes one request and no threads
+            file.write(self._client.get_object(Bucket=bucket, Key=key)["Body"].read())
+        else:
+            self._client.download_fileobj(bucket, key, file)
 
     def upload(self, bucket: str, key: str, file: IO[bytes]) -> None:
         self._client.upload_fileobj(file, bucket, key)
