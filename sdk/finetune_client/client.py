@@ -284,7 +284,8 @@ class Client:
 
 
 def _packed(func: Callable[..., object], arguments: Fields, packages: Sequence[str]) -> object:
-    from finetune_client.functions import Unportable, pack
+    from finetune_client.functions.errors import Unportable
+    from finetune_client.functions.packing import pack
 
     try:
         return pack(func, arguments, packages)

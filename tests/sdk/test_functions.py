@@ -10,7 +10,8 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from finetune_client.functions import Unportable, pack
+from finetune_client.functions.errors import Unportable
+from finetune_client.functions.packing import pack
 from finetune_trainer.runtime.channel import FOLDER_VARIABLE, ReturnValue, WorkerChannel
 
 AWKWARD = "'a' \"b\" ''' $(HOME) $$ `id` \\n {x} %s\nline\r\n\ttab \x00 \u2028 \ud800 日本語 Привет 🙂"

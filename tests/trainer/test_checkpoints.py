@@ -154,6 +154,13 @@ def test_weights_that_give_no_finite_loss_are_not_kept(tmp_path, small, steps):
     assert [path.name for path in (tmp_path / "out").rglob("*") if path.is_file()] == [".finetune-run.json"]
 
 
+def test_a_checkpoint_that_has_replaced_all_others_is_kept_when_the_job_diverges(tmp_path, small):
+    settings = {"learningRate": 1e30, "maxSteps": 5, "saveEverySteps": 1, "keepCheckpoints": 1}
+    with pytest.raises(Diverged):
+        run_here(tmp_path, recipe_for(tmp_path, small, reviews(8), **settings))
+    assert len(checkpoints(tmp_path / "out")) == 1
+
+
 @pytest.fixture
 def worsening(tmp_path, small):
     """The evaluation labels are the opposite of the training labels, so the first evaluation is the best."""

@@ -104,6 +104,62 @@ def test_other_evaluation_data_or_label_names_are_another_run(recorded, tmp_path
             run_here(tmp_path, other)
 
 
+def test_corrected_evaluation_data_is_not_given_the_stored_scores(tmp_path, small):
+    row = {"id": "a", "question": "who", "context": "the film was good", "answers": ["film"]}
+    data = {"train": str(write_lines(tmp_path / "train.jsonl", [row])), "eval": str(tmp_path / "eval.jsonl")}
+    recipe = {"task": "question-answering", "model": str(small), "data": data, "training": {"maxSteps": 1}}
+    write_lines(tmp_path / "eval.jsonl", [row])
+    run_here(tmp_path, recipe)
+    for correction in ({"answers": ["film", "good"]}, {"id": "b"}):
+        write_lines(tmp_path / "eval.jsonl", [row | correction])
+        with pytest.raises(InvalidInput, match="the evaluation examples differ"):
+            run_here(tmp_path, recipe)
+
+
+def test_another_head_or_vocabulary_on_the_same_encoder_is_another_run(recorded, tmp_path):
+    model = shutil.copytree(recorded / "model", tmp_path / "base")
+    recipe = changed(RECIPE, epochs=0, maxSteps=None) | {"model": str(model)}
+    run_here(tmp_path, recipe, "scored")
+    weights = {name: tensor.clone() for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(weights | {"classifier.weight": -weights["classifier.weight"]}, model / "model.safetensors")
+    with pytest.raises(InvalidInput, match="the model's weights differ"):
+        run_here(tmp_path, recipe, "scored")
+
+    save_file(weights, model / "model.safetensors")
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary["renamed"] = vocabulary.pop(max(vocabulary, key=vocabulary.get))
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(InvalidInput, match=r"\(the tokenizer's vocabulary differs\)"):
+        run_here(tmp_path, recipe, "scored")
+
+
+def test_an_output_that_lost_its_record_is_recognised_and_never_overwritten(recorded, tmp_path):
+    (recorded / RECORD).unlink()
+    (recorded / "model/README.md").write_text("edited")
+    before = state_of(recorded)
+    run_here(tmp_path, RECIPE)
+    with pytest.raises(InvalidInput, match="Move it, or choose another output"):
+        run_here(tmp_path, OTHER, overwrite=True)
+    assert state_of(recorded) == before
+
+
+def test_a_new_checkpoint_does_not_vouch_for_an_export_of_0_3_0(recorded, tmp_path):
+    """As when an overwrite is killed between its last checkpoint and its export."""
+    (recorded / RECORD).unlink()
+    shutil.copyfile(FORMAT_1 / "held-out/finished/model/finetune.json", recorded / "model/finetune.json")
+    with pytest.raises(InvalidInput, match="no checkpoint there shows"):
+        run_here(tmp_path, RECIPE)
+
+
+def test_what_a_killed_save_left_is_removed_before_the_next_save(tmp_path):
+    leftover = tmp_path / "out/checkpoints/step-00000099-0123abcd/model.safetensors"
+    leftover.parent.mkdir(parents=True)
+    leftover.write_bytes(b"half")
+    run_until_checkpoint(tmp_path, changed(RECIPE, saveEverySteps=2), 2)
+    assert not leftover.parent.exists()
+
+
 def test_the_best_model_stays_when_only_the_last_checkpoint_is_kept(tmp_path):
     """No model is right about more than one of two equal texts, so the first evaluation stays the best."""
     contrary = write_lines(tmp_path / "eval.jsonl", [{"text": "the film", "label": label} for label in (0, 1)])

@@ -87,10 +87,10 @@ def test_format_1_of_an_exported_model(classifier, answerer, tmp_path):
     files = ["config.json", "finetune.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
     common = {"formatVersion": 1, "files": files}
     first = common | {"task": "text-classification", "maxLength": 512, "labels": labels, "pairs": False}
-    with_card = {"files": ["README.md", *files]}
+    additions = {"files": ["README.md", *files], "hasRunRecord": True}
     assert [json.loads((output / "model/finetune.json").read_text()) for _, output in (classifier, answerer)] == [
-        first | with_card | {"positive": 1},
-        common | with_card | {"task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False},
+        first | additions | {"positive": 1},
+        common | additions | {"task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False},
     ]
 
     earlier = shutil.copytree(classifier[1] / "model", tmp_path / "model", ignore=shutil.ignore_patterns("README.md"))

@@ -92,7 +92,7 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
     fingerprint: JsonObject = {}
     output = stored = None
     if folder and store and world.is_rank_zero:
-        fingerprint = fingerprint_of(settings, data.fingerprint(settings), loaded.digest(), sampler.total_steps)
+        fingerprint = fingerprint_of(settings, loaded.fingerprint() | data.fingerprint(settings), sampler.total_steps)
         output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
@@ -137,12 +137,13 @@ def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -
     training = config.recipe.training
     selection = {"evalEverySteps": training.eval_every_steps, "earlyStoppingPatience": training.early_stopping_patience}
     groups = {"export": data.summary.task_settings, "training": selection if training.best_metric else {}}
+    evaluated = preparation.digest_of(data.eval_examples, data.task.reader.example.schema.names)
     return run_record.RunRecord(
         format_version=run_record.FORMAT_VERSION,
         job=config.writer.job,
         uid=config.writer.uid,
         run_id=config.run_id,
-        settings=fingerprint | {"evalExamples": data.summary.eval_digest} | prefixed(groups),
+        settings=fingerprint | {"evalExamples": evaluated} | prefixed(groups),
     )
 
 

@@ -24,10 +24,6 @@ _PAUSE_FOR_EACH_POD = 0.0002
 _CLUSTER = JobKey("", "")
 
 
-def _own_key(metadata: JsonObject) -> JobKey:
-    return JobKey(metadata["namespace"], metadata["name"])
-
-
 def _jobs_key(metadata: JsonObject) -> JobKey:
     return JobKey(metadata["namespace"], metadata.get("labels", {}).get(names.JOB_LABEL, ""))
 
@@ -38,7 +34,9 @@ class Cache:
     def __init__(self, api: Api, namespaces: Sequence[str], queue: WorkQueue[JobKey]) -> None:
         self._api, self._queue = api, queue
         self._scopes = scopes_of(namespaces)
-        self._jobs = Informer(_own_key, readers.read_job, queue.add)
+        self._jobs = Informer(
+            lambda metadata: JobKey(metadata["namespace"], metadata["name"]), readers.read_job, queue.add
+        )
         self._runtimes = Informer(lambda _: _CLUSTER, readers.read_runtime, self._runtime_changed)
         self._pods = Informer(_jobs_key, readers.read_owned_pod, self._child_changed)
         self._services = Informer(_jobs_key, readers.read_owned_service, self._child_changed)

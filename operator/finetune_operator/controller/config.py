@@ -79,7 +79,8 @@ def decide(config: Config, stored: Sequence[JsonObject]) -> Changes:
     """Touches only what this release wrote, and deletes only what its values turn off."""
     release = f"{config.lease.namespace}/{config.lease.name}"
     others = {runtime["metadata"]["name"]: runtime for runtime in stored}
-    ours = {name: others.pop(name) for name in list(others) if _was_written_by(release, others[name]["metadata"])}
+    owners = {name: found["metadata"].get("annotations", {}).get(_RELEASE_ANNOTATION) for name, found in others.items()}
+    ours = {name: others.pop(name) for name, owner in owners.items() if owner == release}
     changes = Changes()
     for runtime in config.wanted_runtimes():
         name = runtime.metadata.name
@@ -99,10 +100,6 @@ def decide(config: Config, stored: Sequence[JsonObject]) -> Changes:
                 f"The runtime {name} is no longer in the chart's values. runtimes.{name}.enabled: false deletes it."
             )
     return changes
-
-
-def _was_written_by(release: str, metadata: JsonObject) -> bool:
-    return bool(metadata.get("annotations", {}).get(_RELEASE_ANNOTATION) == release)
 
 
 def _marked(runtime: FineTuneRuntime, release: str) -> JsonObject:

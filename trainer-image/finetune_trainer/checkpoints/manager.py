@@ -29,6 +29,8 @@ _SETTINGS = {
 }
 _DIGESTS = {
     "model": "the model's weights differ",
+    "head": "the model's weights differ",
+    "vocabulary": "the tokenizer's vocabulary differs",
     "trainData": "the training examples differ",
     "evalData": "the evaluation examples differ",
     "evalExamples": "the evaluation examples differ",
@@ -106,9 +108,9 @@ class CheckpointManager:
         self._next_save = time.monotonic() + seconds_between_saves(seconds)
         log.info("Saved the checkpoint of step %d in %.1f s", step, seconds)
 
-    def discard(self, step: int) -> None:
-        """Removes the checkpoint of weights that diverged, but never the one that this attempt resumed from."""
-        if self._store and step != self._resumed_step:
+    def discard(self, step: int, best_step: int | None) -> None:
+        """Removes the checkpoint of weights that diverged, unless it is known to be good or has replaced all others."""
+        if self._store and step not in (self._resumed_step, best_step) and self._settings.keep_checkpoints > 1:
             self._store.remove([checkpoint for checkpoint in self._store.fingerprints if checkpoint.step == step])
             self._on_latest_changed(self._store.latest_step)
 
@@ -135,10 +137,10 @@ class CheckpointManager:
         return None
 
 
-def fingerprint_of(training: Training, data: JsonObject, model_digest: str, total_steps: int) -> JsonObject:
-    """`data` is the part that the prepared data and its task contribute."""
+def fingerprint_of(training: Training, inputs: JsonObject, total_steps: int) -> JsonObject:
+    """`inputs` is the part that the pretrained model and the prepared data contribute."""
     settings = {f"training.{name}": value for name, value in training.model_dump(include=_SETTINGS).items()}
-    return {"model": model_digest, "steps": total_steps, **data, **settings}
+    return {"steps": total_steps, **inputs, **settings}
 
 
 def differences(stored: JsonObject, wanted: JsonObject) -> list[str]:

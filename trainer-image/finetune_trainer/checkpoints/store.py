@@ -92,6 +92,8 @@ class CheckpointStore:
         return None
 
     def commit(self, state: TrainingState, fingerprint: JsonObject) -> None:
+        # What killed saves left behind could otherwise fill the volume, so that no save succeeds again.
+        self.remove([checkpoint for checkpoint, files in self._list().items() if MANIFEST not in files])
         name = f"step-{state.step:08}-{uuid.uuid4().hex[:8]}"
         details = {"step": state.step, "fingerprint": fingerprint}
         with (self.folder / name).commit(f"the checkpoint of step {state.step}", details) as folder:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +19,7 @@ from finetune_trainer.training.history import History
 from finetune_trainer.training.preparation import PreparedData
 
 FORMAT_VERSION = 1
+HAS_RUN_RECORD = "hasRunRecord"
 CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", "history.jsonl", "history.png"
 
 
@@ -32,11 +33,6 @@ class Report:
     history: History
     model_step: int
     scores: Scores | None
-
-    def prediction_lines(self) -> Iterator[JsonObject]:
-        predictions = self.scores.predictions if self.scores else []
-        for name, prediction in zip(self.data.eval_examples.values("id"), predictions, strict=True):
-            yield {"id": json.loads(name), "prediction": prediction}
 
     def history_lines(self) -> list[JsonObject]:
         lines = [point.to_json() for point in (*self.history.losses, *self.history.evaluations)]
@@ -137,9 +133,12 @@ def write_export(draft: Path, model: PreTrainedModel, report: Report) -> None:
     (folder / CARD).write_text(model_card(report), encoding="utf-8")
     files = sorted([SETTINGS_FILE, *(path.name for path in folder.iterdir())])
     settings = {"formatVersion": FORMAT_VERSION, "files": files, "task": task.name, "maxLength": task.max_length}
-    (folder / SETTINGS_FILE).write_text(json.dumps(settings | task.settings(), indent=2) + "\n")
+    (folder / SETTINGS_FILE).write_text(
+        json.dumps(settings | task.settings() | {HAS_RUN_RECORD: True}, indent=2) + "\n"
+    )
     if report.scores:
-        _write_lines(draft / PREDICTIONS, report.prediction_lines())
+        pairs = zip(report.data.eval_examples.values("id"), report.scores.predictions, strict=True)
+        _write_lines(draft / PREDICTIONS, ({"id": json.loads(name), "prediction": value} for name, value in pairs))
     if report.history.step:
         _write_lines(draft / HISTORY, report.history_lines())
         plot_history(report, draft / PLOT)
@@ -154,13 +153,13 @@ def read_settings(model_folder: Path) -> JsonObject:
     path = model_folder / SETTINGS_FILE
     try:
         settings: JsonObject = json.loads(path.read_bytes())
-        version = settings["formatVersion"]
+        found = settings["formatVersion"]
     except (FileNotFoundError, NotADirectoryError):
         inner = model_folder / MODEL_FOLDER
         hint = f" Did you mean {inner}?" if (inner / SETTINGS_FILE).is_file() else ""
         raise InvalidInput(f"{model_folder} is not a model that a job exported.{hint}") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InvalidInput(f"{path} cannot be read: {error}") from None
-    if version != FORMAT_VERSION:
-        raise InvalidInput(f"{path} has format {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
+    if found != FORMAT_VERSION:
+        raise InvalidInput(f"{path} has format {found}, and this release reads {FORMAT_VERSION}. Upgrade it.")
     return settings

@@ -16,7 +16,7 @@ from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.status import Result
 from finetune_trainer.checkpoints import store
 from finetune_trainer.checkpoints.manager import differences
-from finetune_trainer.export.model import CARD, HISTORY, PLOT, PREDICTIONS
+from finetune_trainer.export.model import CARD, HAS_RUN_RECORD, HISTORY, PLOT, PREDICTIONS
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import UNFINISHED, Storage
 from finetune_trainer.storage.manifest import file_digest, files_in
@@ -116,10 +116,14 @@ class RunOutput:
             return self._record.unchanged_files(self._folder, present)
         if self._folder.read(_MODEL + UNFINISHED) == b"export":
             listed = list(filter(_MODEL_FILE.fullmatch, present))
-        elif not (listed := self._listed_files()):
+        elif not (listed := self._listed_files()) or self._has_lost_record():
             return {}
         names = [name for name in present if name in (*listed, *_BESIDE_MODEL)]
         return {name: digest for name in names if (digest := self._folder.digest(name))}
+
+    def _has_lost_record(self) -> bool:
+        """As after `cp -r output/*`. Then nothing shows which of the exported files somebody has edited."""
+        return f'"{HAS_RUN_RECORD}"'.encode() in (self._folder.read(_MODEL + SETTINGS_FILE) or b"")
 
     def _listed_files(self) -> list[str]:
         if self._record:
@@ -143,7 +147,10 @@ class RunOutput:
     def _is_export_of_latest_checkpoint(self) -> bool:
         if any(map(self._compare, self._checkpoints.fingerprints.values())) or not (found := self._checkpoints.load()):
             return False
-        losses = [(point.step, point.loss) for point in History.model_validate_json(found[1].history).losses]
+        history = History.model_validate_json(found[1].history)
+        if history.precisions and not self._has_lost_record():  # the checkpoint is newer than the export
+            return False
+        losses = [(point.step, point.loss) for point in history.losses]
         with contextlib.suppress(ValueError, TypeError, KeyError):
             lines = map(json.loads, (self._folder.read(HISTORY) or b"").splitlines())
             exported = {"export": json.loads(self._folder.read(_MODEL + SETTINGS_FILE) or b"")}
@@ -171,7 +178,7 @@ class RunOutput:
             is_in_the_way = (
                 name == MODEL_FOLDER or _MODEL_FILE.fullmatch(name) or {name, name.split("/")[0]} & {*writes}
             )
-            if is_in_the_way and name not in own and (name != _MODEL + UNFINISHED or not (self._record or own)):
+            if is_in_the_way and name not in own:
                 was_exported = self._record and name in self._record.files | self._record.replacing
                 problem = "was changed after a job exported it" if was_exported else "exists, and no job exported it"
                 raise InvalidInput(f"{self._folder / name} {problem}. Move it, or choose another output.")

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,14 +62,18 @@ class ModelLocation:
 class LoadedModel:
     model: PreTrainedModel
     new_weights: frozenset[str]
+    head_digest: str
+    """Of the pretrained head, as it was before the task adapted it."""
 
-    def digest(self) -> str:
-        """Identifies the pretrained encoder by its weights, wherever they came from and whatever they are called."""
-        body = {id(parameter) for parameter in self.model.base_model.parameters()}
-        weights = [p for name, p in self.model.named_parameters() if id(p) in body and name not in self.new_weights]
-        return json_digest(
-            sorted(hashlib.sha256(p.detach().cpu().contiguous().numpy().data).hexdigest() for p in weights)
-        )
+    def fingerprint(self) -> JsonObject:
+        return {"model": _digest(self.model, self.new_weights, of_encoder=True), "head": self.head_digest}
+
+
+def _digest(model: PreTrainedModel, new_weights: Collection[str], *, of_encoder: bool) -> str:
+    """Identifies pretrained weights by their values, wherever they came from and whatever they are called."""
+    body = {id(parameter) for parameter in model.base_model.parameters()}
+    weights = [p for name, p in model.named_parameters() if (id(p) in body) == of_encoder and name not in new_weights]
+    return json_digest(sorted(hashlib.sha256(p.detach().cpu().contiguous().numpy().data).hexdigest() for p in weights))
 
 
 @dataclass(frozen=True)
@@ -112,12 +116,13 @@ class ModelSource:
         # transformers leaves the weights memory-mapped, so a later write to the file would change or unmap them.
         for tensor in itertools.chain(model.parameters(), model.buffers()):
             tensor.data = tensor.data.clone()
+        result = LoadedModel(model, frozenset(new), _digest(model, new, of_encoder=False))
         head = Head.NEW if new else task.adapt_head(model, self.config)
         place = f" from {self.location.copy}" if self.location.copy and not is_bucket_url(self.location.name) else ""
         log.info("Loaded %s%s, with %s", self.location.name, place, head.value)
         if only_evaluates and head in (Head.NEW, Head.REPLACED):
             log.warning("Nothing trains that head, so the scores are those of chance")
-        return LoadedModel(model, frozenset(new))
+        return result
 
 
 def open_source(location: ModelLocation) -> ModelSource:

@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -68,6 +68,7 @@ class PreparedData:
         """The data's part of a checkpoint's fingerprint."""
         return {
             "task": self.task.name,
+            "vocabulary": json_digest(self.task.tokenizer.get_vocab()),
             "trainData": self.summary.train_digest,
             # Scores are compared across attempts only to find the best model.
             "evalData": self.summary.eval_digest if training.best_metric else None,
@@ -117,8 +118,8 @@ def _tokenise(recipe: Recipe, files: Files, source: ModelSource, max_length: int
         summary = Summary(
             task_settings={"maxLength": max_length} | task.settings(),
             train_examples=len(examples.train),
-            train_digest=_digest(train, task),
-            eval_digest=_digest(examples.eval, task),
+            train_digest=digest_of(train, task.reader.content),
+            eval_digest=digest_of(examples.eval, task.reader.content),
             report=report,
         )
     (folder / _SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
@@ -142,11 +143,11 @@ def _write_rows(task: AnyTask, examples: ArrowDataset[Any], target: Path, *, for
         log.info("%d %s rows of at most %d tokens%s", len(stored), purpose, task.max_length, shares)
 
 
-def _digest(examples: ArrowDataset[Any], task: AnyTask) -> str:
+def digest_of(examples: ArrowDataset[Any], fields: Sequence[str]) -> str:
     """Of the content alone, so that a file which is moved or saved in another format is the same data."""
     digest = hashlib.sha256()
     for example in examples:
-        digest.update(json.dumps([getattr(example, field) for field in task.reader.content]).encode())
+        digest.update(json.dumps([getattr(example, field) for field in fields]).encode())
     return digest.hexdigest()
 
 

@@ -50,7 +50,7 @@ class Trainer:
             raise Stopped(f"{kept} at step {self.history.step}, because a node was told to stop") from None
         except Diverged:
             if self.train_step.precision != "fp16":  # there, good weights can overflow too
-                self.checkpoints.discard(self.history.step)
+                self.checkpoints.discard(self.history.step, self.history.best_step(self.settings.best_metric))
             self.world.barrier()  # or another rank's exit would end rank 0 too soon
             raise
         self.metrics.finish()

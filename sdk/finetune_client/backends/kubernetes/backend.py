@@ -7,8 +7,7 @@ from pathlib import Path
 from finetune_api import FineTuneJob, names
 from finetune_client.backends.base import LogFeed
 from finetune_client.backends.kubernetes import logs, pvc_copy
-from finetune_client.backends.kubernetes.api import Api, no_job
-from finetune_client.backends.kubernetes.kubeconfig import find_access
+from finetune_client.backends.kubernetes.api import Api, find_access, no_job
 from finetune_client.errors import Unusable
 from finetune_client.types import Job, LogLine, Runtime
 

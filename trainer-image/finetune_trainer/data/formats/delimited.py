@@ -102,7 +102,7 @@ def find_start(rows: Sequence[Sequence[str]], wanted: ColumnSpec) -> Start:
         counts = [wanted.names_among(cells) for cells in top]
         if any(counts):
             return Start(counts.index(max(counts)), True)
-    first = next((i for i, cells in enumerate(top) if width == 1 or _filled(cells) > 1), 0)
+    first = next((i for i, cells in enumerate(top) if width == 1 or sum(bool(c.strip()) for c in cells) > 1), 0)
     if wanted.header is not None:
         return Start(first, wanted.header)
     if wanted.needs_names or _is_header(rows[first], rows[first + 1 :], wanted):
@@ -111,10 +111,6 @@ def find_start(rows: Sequence[Sequence[str]], wanted: ColumnSpec) -> Start:
     positions = [choice for choice in wanted.chosen.values() if isinstance(choice, int) and choice < width]
     sparse = (i for i in range(first) if len(rows[i]) >= width and any(rows[i][p].strip() for p in positions))
     return Start(next(sparse, first), False)
-
-
-def _filled(cells: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
 
 
 def _is_header(first: Sequence[str], below: Sequence[Sequence[str]], wanted: ColumnSpec) -> bool:
