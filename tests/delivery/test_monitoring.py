@@ -77,7 +77,7 @@ CASES = [
         "the leader's queue",
         [LEADING, operator("queue_depth", "80x40")],
         SYSTEM,
-        "80 jobs wait for a pass, so restarts and statuses are late.",
+        "80 jobs wait for a reconcile, so restarts and statuses are late.",
     ),
     Case(
         "FineTuneOperatorFallsBehind",
