@@ -74,7 +74,7 @@ def recover(pods: Pods, attempt: int) -> dict[str, float]:
         "operator: tell the other pod to stop": peer_deleted - deleted,
         "save a checkpoint and stop": ended - peer_deleted,
         "operator: create the new pods": created - ended,
-        "sampler and start them": max(running.values()) - created,
+        "schedule and start them": max(running.values()) - created,
         "import torch and join": joined - max(running.values()),
         "load, resume and take a step": stepped - joined,
         "the operator's share": peer_deleted - deleted + created - ended,
