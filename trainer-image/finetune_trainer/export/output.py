@@ -33,7 +33,7 @@ _MODEL_FILE = re.compile(
     rf"{_MODEL}({CARD}|{SETTINGS_FILE}|(adapter_)?config\.json|(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?"
     r"|tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|vocab\.(txt|json)|merges\.txt)"
 )
-_LITTER = re.compile(r"/(\.DS_Store|\._|\.nfs)[^/]*$")
+_OS_FILE = re.compile(r"/(\.DS_Store|\._|\.nfs)[^/]*$")
 _HOW_TO_OVERWRITE = "Choose another output, or replace it with spec.ifOutputExists: Overwrite (locally, --overwrite)."
 
 
@@ -108,7 +108,7 @@ class RunOutput:
         return [
             name
             for name in names
-            if name.partition("/")[0] in (MODEL_FOLDER, *_BESIDE_MODEL) and not _LITTER.search(name)
+            if name.partition("/")[0] in (MODEL_FOLDER, *_BESIDE_MODEL) and not _OS_FILE.search(name)
         ]
 
     def _own_files(self, present: Collection[str]) -> dict[str, str]:

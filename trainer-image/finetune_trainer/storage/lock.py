@@ -25,7 +25,7 @@ from finetune_trainer.storage.bucket import Bucket
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
-_BEATS_UNTIL_DEAD = 5
+_BEATS_UNTIL_EXPIRY = 5
 _LAST_BEAT_SECONDS = 5
 _START, _END, _HELD = ".writer-", ".json", ".held"
 _LEASE_BYTES = 1024
@@ -44,7 +44,7 @@ class Lease(Writer):
     state: Literal["contending", "writing", "stopping"] = "contending"
 
 
-def resolve_conflict(mine: Lease, rival: Lease | None, *, has_beaten: bool, is_silent: bool) -> Verdict:
+def resolve_conflict(mine: Lease, rival: Lease | None, *, has_renewed: bool, is_silent: bool) -> Verdict:
     """A rival is None while its lease cannot be read."""
     if rival and rival.uid == mine.uid and rival.attempt != mine.attempt:
         return "replace" if rival.attempt < mine.attempt else "yield"
@@ -52,7 +52,7 @@ def resolve_conflict(mine: Lease, rival: Lease | None, *, has_beaten: bool, is_s
         return "replace"
     if (
         rival
-        and has_beaten
+        and has_renewed
         and (rival.state == "writing" or (rival.state == "contending" and rival.token < mine.token))
     ):
         return "refuse"
@@ -66,7 +66,7 @@ class OutputLock:
         self.folder = folder.fenced(self.check)
         self._lease = Lease(**writer.model_dump(), token=uuid.uuid4().hex)
         self._leases = _BucketLeases(folder) if isinstance(folder, Bucket) else _Leases(folder)
-        self._beat_seconds = BEAT_SECONDS * self._leases.slowness
+        self._beat_seconds = BEAT_SECONDS * self._leases.interval_factor
 
     def check(self) -> None:
         if not self._leases.holds(self._lease.token):
@@ -106,8 +106,8 @@ class OutputLock:
             waited, read_at = min(time.monotonic() - read_at, self._beat_seconds), time.monotonic()
             latest, silent_seconds = content, silent_seconds + waited if content == latest else 0
             rival = _parse(content)
-            is_silent = silent_seconds > self._beat_seconds * _BEATS_UNTIL_DEAD
-            match resolve_conflict(self._lease, rival, has_beaten=content != first, is_silent=is_silent):
+            is_silent = silent_seconds > self._beat_seconds * _BEATS_UNTIL_EXPIRY
+            match resolve_conflict(self._lease, rival, has_renewed=content != first, is_silent=is_silent):
                 case "replace":
                     self._leases.remove(token)
                 case "yield":
@@ -133,7 +133,7 @@ def _parse(content: bytes) -> Lease | None:
 class _Leases:
     """The lease files on a volume, each named by its writer's token."""
 
-    slowness = 1.0
+    interval_factor = 1.0
 
     def __init__(self, folder: Storage) -> None:
         self._folder = folder
@@ -160,7 +160,7 @@ class _BucketLeases(_Leases):
     """A renewal can bring back a deleted object, so the right to write is a second object, which is written once."""
 
     # Requests cost money, and their bytes must stay below what the stall watchdog takes for progress.
-    slowness = 2.5
+    interval_factor = 2.5
     _folder: Bucket
 
     def write(self, token: str, content: bytes, *, is_new: bool) -> None:
