@@ -21,8 +21,9 @@ import pyarrow.json
 import pyarrow.parquet
 
 from finetune_api.recipe import Data, Recipe
-from finetune_trainer.models import loading as models
+from finetune_trainer.models import source as models
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.training import preparation
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
@@ -33,7 +34,9 @@ MB = 10**6
 def ours(file: Path, source: models.ModelSource, scratch: Path) -> None:
     recipe = Recipe(task="text-classification", model=MODEL, data=Data(train=str(file), eval_fraction=0.1))
     (scratch / "rows").mkdir()
-    preparation.prepare(recipe, preparation.find_files(recipe, Cache(None)), source, Cache(None), scratch / "rows")
+    preparation.prepare(
+        recipe, preparation.find_files(recipe, Downloads(Cache(None))), source, Cache(None), scratch / "rows"
+    )
 
 
 def peer(file: Path, source: models.ModelSource, scratch: Path) -> None:

@@ -17,10 +17,12 @@ import torch
 
 from benchmarks.training import multiplies
 from finetune_api.recipe import Recipe
-from finetune_trainer.models import loading as models
+from finetune_trainer.models import source as models
+from finetune_trainer.models.loading import load_model
 from finetune_trainer.models.packing.model import maybe_pack
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.training import preparation
 from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import DTYPES, TrainStep
@@ -51,13 +53,13 @@ def _part_of(event: Any) -> str:
 def measure(recipe: Recipe, folder: Path) -> Limit:
     settings, dtype = recipe.training, DTYPES[recipe.training.precision]
     source = models.open_source(models.ModelLocation(recipe.model))
-    preparation.prepare(recipe, preparation.find_files(recipe, Cache(None)), source, Cache(None), folder)
+    preparation.prepare(recipe, preparation.find_files(recipe, Downloads(Cache(None))), source, Cache(None), folder)
     data = preparation.PreparedData.open(folder, recipe.task, source.tokenizer)
-    model, lengths = source.load(data.task).model, data.train_rows.numbers("length")
+    model, lengths = load_model(source, data.task).model, data.train_rows.numbers("length")
     sampler = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
     world = World(0, 1, torch.device("cpu"))
     train_step = TrainStep(
-        model, maybe_pack(model), data.task, data.train_rows, sampler, settings, settings.precision, world
+        model, maybe_pack(model, data.task), data.task, data.train_rows, sampler, settings, settings.precision, world
     )
 
     def necessary(step: int) -> Counter[multiplies.Multiply]:

@@ -10,10 +10,20 @@ from pydantic.alias_generators import to_camel, to_snake
 JsonObject = dict[str, Any]
 BUCKET_SCHEMES = ("s3://", "gs://", "az://")
 
-DnsLabel = Annotated[str, Field(max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$")]
-DnsName = Annotated[
-    str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$")
-]
+# For error messages, where a regular expression would be a riddle.
+PATTERN_MEANINGS: dict[str, str] = {}
+
+
+def matching(pattern: str, meaning: str, max_length: int) -> Any:
+    """The constraints of a text. `meaning` completes "should be ..."."""
+    PATTERN_MEANINGS[pattern] = meaning
+    return Field(max_length=max_length, pattern=pattern)
+
+
+_DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_DNS_MEANING = "lower-case letters and digits, with dashes between them"
+DnsLabel = Annotated[str, matching(f"^{_DNS_LABEL}$", _DNS_MEANING, 63)]
+DnsName = Annotated[str, matching(rf"^{_DNS_LABEL}(\.{_DNS_LABEL})*$", _DNS_MEANING, 253)]
 ShortText = Annotated[str, Field(min_length=1, max_length=253)]
 Location = Annotated[str, Field(min_length=1, max_length=1024)]
 

@@ -5,7 +5,18 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finetune_api.base import BUCKET_SCHEMES, DnsLabel, DnsName, Location, Metadata, Model, Rule, ShortText, no_url
+from finetune_api.base import (
+    BUCKET_SCHEMES,
+    DnsLabel,
+    DnsName,
+    Location,
+    Metadata,
+    Model,
+    Rule,
+    ShortText,
+    matching,
+    no_url,
+)
 from finetune_api.messages import IfOutputExists
 from finetune_api.pod_template import KEYED_BY_NAME, NAMES_DIFFER, Env, Image, PodTemplate, Quantity, Resources
 from finetune_api.recipe import Recipe
@@ -18,9 +29,16 @@ _MAX_FILES = 64
 _FILE_NAME = "^[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}(/[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}){0,7}$"
 
 Code = Annotated[str, Field(max_length=MAX_CODE_CHARACTERS)]
-Word = Annotated[str, Field(max_length=4096, pattern=r"^[^\x00]*$")]
+Word = Annotated[str, matching(r"^[^\x00]*$", "text with no NUL character", 4096)]
 # One that begins with a dash would be an option of pip's.
-Requirement = Annotated[str, Field(max_length=512, pattern=r"^[^-\x00-\x20][^\x00-\x1f]*$")]
+Requirement = Annotated[
+    str,
+    matching(
+        r"^[^-\x00-\x20][^\x00-\x1f]*$",
+        "one requirement such as peft==0.22, and no option of pip. For a requirements file, list its lines",
+        512,
+    ),
+]
 _MOST_SECONDS = 2**31 - 1
 Seconds = Annotated[int, Field(ge=1, le=_MOST_SECONDS)]
 
@@ -74,7 +92,9 @@ class Script(Model):
 
 
 class Mlflow(Model):
-    uri: Annotated[str, Field(max_length=1024, pattern=r"^https?://[!-~]+$")]
+    uri: Annotated[
+        str, matching(r"^https?://[!-~]+$", "a URL that begins with http:// or https://, with no spaces", 1024)
+    ]
     """The tracking server, such as `http://mlflow.mlflow:5000`."""
     experiment: ShortText | None = None
     """The experiment's name. It is made if it is missing. Unset, it is the job's name."""
@@ -107,7 +127,7 @@ class Volume(Model):
     """The volume's name in the pod, and for `finetune run --volume`."""
     claim_name: DnsName
     """A PersistentVolumeClaim in the job's namespace."""
-    mount_path: Annotated[str, Field(max_length=1024, pattern=r"^/.+")]
+    mount_path: Annotated[str, matching(r"^/.+", "an absolute path other than /", 1024)]
     """The absolute path at which every node sees the volume."""
     sub_path: Location | None = None
     """Mounts this folder of the volume in place of its root."""

@@ -9,6 +9,9 @@ import yaml
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+MAX_DOCUMENTS = 1000
+# Of all values together, with each alias counted as what it stands for.
+MAX_CHARACTERS = 4 * MAX_BYTES
 
 
 class InvalidYaml(ValueError):
@@ -31,7 +34,7 @@ class _Loader(yaml.SafeLoader):
         None: [(_TAG + tag, re.compile(rf"(?:{pattern})\Z")) for tag, pattern in _PLAIN_SCALARS.items()]
     }
     bool_values = yaml.SafeLoader.bool_values | {"y": True, "n": False}
-    _depth = 0
+    _depth = _documents = _values = _characters = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self._depth >= MAX_DEPTH:
@@ -42,25 +45,31 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_document(self, node: yaml.Node) -> Any:
-        _check_expansion(node)
+        self._documents += 1
+        if self._documents > MAX_DOCUMENTS:
+            raise InvalidYaml(f"holds more than {MAX_DOCUMENTS:,} documents")
+        self._check_expansion(node)
         return super().construct_document(node)
 
-
-def _check_expansion(root: yaml.Node) -> None:
-    """Follows aliases, with which a small file can stand for a huge or endless one."""
-    pending = [(root, 1)]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        node, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            raise InvalidYaml(f"line {node.start_mark.line + 1}: nested more than {MAX_DEPTH} levels deep")
-        if isinstance(node, yaml.MappingNode):
-            _check_keys_differ(node)
-            pending += [(child, depth + 1) for pair in node.value for child in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += [(child, depth + 1) for child in node.value]
-    raise InvalidYaml(f"holds more than {MAX_VALUES:,} values")
+    def _check_expansion(self, root: yaml.Node) -> None:
+        """Follows aliases, with which a small file can stand for a huge or endless one. The limits are per file."""
+        pending = [(root, 1)]
+        while pending:
+            node, depth = pending.pop()
+            if depth > MAX_DEPTH:
+                raise InvalidYaml(f"line {node.start_mark.line + 1}: nested more than {MAX_DEPTH} levels deep")
+            if isinstance(node, yaml.MappingNode):
+                _check_keys_differ(node)
+                pending += [(child, depth + 1) for pair in node.value for child in pair]
+            elif isinstance(node, yaml.SequenceNode):
+                pending += [(child, depth + 1) for child in node.value]
+            else:
+                self._characters += len(node.value)
+            self._values += 1
+            if self._values + len(pending) > MAX_VALUES:
+                raise InvalidYaml(f"holds more than {MAX_VALUES:,} values")
+            if self._characters > MAX_CHARACTERS:
+                raise InvalidYaml(f"holds more than {MAX_CHARACTERS:,} characters, with its aliases written out")
 
 
 def _check_keys_differ(mapping: yaml.MappingNode) -> None:
@@ -115,7 +124,7 @@ class _Dumper(yaml.SafeDumper):
 
 def _is_safe_bare(text: str) -> bool:
     """PyYAML would leave `2e-5` and `y` bare, which kubectl reads as a number and a boolean."""
-    return (text[:1].isalpha() or text.startswith("/")) and text.lower() not in ("y", "n")
+    return text.isprintable() and (text[:1].isalpha() or text.startswith("/")) and text.lower() not in ("y", "n")
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -123,3 +132,9 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def dump_documents(documents: Iterable[object]) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+def dump_line(value: object) -> str:
+    """A mapping of one field on one line, as it can be pasted into a job file."""
+    text = yaml.dump(value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, allow_unicode=True, width=2**30)
+    return text.strip()[1:-1]

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from finetune_api.base import JsonObject, Record
-from finetune_api.status import Progress, Result
+from finetune_api.status import Progress, Result, Warnings
 
 MAX_MESSAGE_BYTES = 4096  # where Kubernetes cuts a termination message
 # A script's value that does not fit there follows this, as one line of node 0's log.
@@ -30,7 +30,7 @@ STALLED = "Stalled"
 STARTUP_DEADLINE_EXCEEDED = "StartupDeadlineExceeded"
 
 # These are terminal escapes or bidirectional overrides, or make `kubectl get -o yaml` fail for the whole list.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
 def printable(text: str) -> str:
@@ -38,7 +38,14 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
+def one_line(text: str) -> str:
+    """For a user's text inside a line of ours, where a line break could pass for the start of another."""
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def _with_printable_texts(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_printable_texts, value))
     if isinstance(value, dict):
         return {printable(key): _with_printable_texts(item) for key, item in value.items()}
     return printable(value) if isinstance(value, str) else value
@@ -49,6 +56,10 @@ class Message(Record):
 
     def encode(self) -> str:
         return self.model_dump_json(exclude_none=True)
+
+    @property
+    def fits(self) -> bool:
+        return len(self.encode().encode()) <= MAX_MESSAGE_BYTES
 
     @classmethod
     def decode(cls, text: str | bytes) -> Self | None:
@@ -84,6 +95,7 @@ class ProgressReport(Message):
     """From node 0, on its progress port. It is empty until training starts."""
 
     progress: Progress | None = None
+    warnings: Warnings | None = None
 
 
 class Fault(Record):
@@ -94,6 +106,8 @@ class Fault(Record):
     is_secondary: bool = False
     """The cause is probably on another node, as it always is with PeerLost."""
     traceback: str | None = None
+    exit_code: int | None = None
+    """Of a script's command."""
 
 
 class Outcome(Message):
@@ -102,6 +116,7 @@ class Outcome(Message):
     result: Result | None = None
     progress: Progress | None = None
     fault: Fault | None = None
+    warnings: Warnings | None = None
 
 
 class LogRecord(Record):

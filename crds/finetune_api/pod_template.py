@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema
 
-from finetune_api.base import DnsLabel, DnsName, JsonObject, Model, Rule, ShortText
+from finetune_api.base import DnsLabel, DnsName, JsonObject, Model, Rule, ShortText, matching
 from finetune_api.names import RESERVED_VARIABLES
 
 _PATTERN = r"^\+?([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?[0-9]{1,2})?$"
@@ -71,7 +71,7 @@ NAMES_DIFFER = AfterValidator(_names_differ)
 
 Objects = Annotated[list[JsonObject], Field(max_length=128)]
 Amounts = Annotated[dict[str, Quantity], Field(max_length=32)]
-Image = Annotated[str, Field(max_length=512, pattern=r"^[!-~]+$")]
+Image = Annotated[str, matching(r"^[!-~]+$", "the name of an image, with no spaces", 512)]
 
 
 class Resources(Model):
@@ -102,9 +102,11 @@ class EnvSource(Model):
 
 
 class EnvVar(Model):
-    name: Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$")]
+    name: Annotated[
+        str, matching(r"^[-._a-zA-Z][-._a-zA-Z0-9]*$", "letters, digits, _, - and ., and not begin with a digit", 253)
+    ]
     """The variable's name."""
-    value: Annotated[str, Field(max_length=32_768, pattern=r"^[^\x00]*$")] | None = None
+    value: Annotated[str, matching(r"^[^\x00]*$", "text with no NUL character", 32_768)] | None = None
     """Its value."""
     value_from: EnvSource | None = None
     """Where the kubelet reads its value."""

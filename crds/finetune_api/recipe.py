@@ -16,6 +16,7 @@ Schedule = Literal["linear", "cosine", "constant"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 HUB_SCHEME = "hf://"
 ColumnChoice = Annotated[int, Field(ge=0)] | ShortText
+LabelValue = int | Annotated[str, Field(max_length=253)]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
@@ -43,7 +44,7 @@ class Data(Model):
     eval: Location | None = None
     """The evaluation data, given like `train`. With neither this nor `evalFraction`, no evaluation is done."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """A seeded random share of `train` that is held out for evaluation, stratified by class."""
+    """About this share of `train` is held out for evaluation. A row's side depends on its text and the seed alone."""
     max_train_examples: Count | None = None
     """Trains on a seeded random sample of this size, taken after the split."""
     max_eval_examples: Count | None = None
@@ -52,10 +53,16 @@ class Data(Model):
     """The columns to read, each by name or by position from 0. Those left out are found by name."""
     header: bool | None = None
     """Whether a CSV or TSV file has a row of column names. Unset, the file's first rows decide."""
+    encoding: ShortText | None = None
+    """Of text files, by Python's name for it, such as `cp1250`. Unset: UTF-8. A byte-order mark overrides it."""
+    unlabelled: Annotated[list[LabelValue], Field(max_length=64)] | None = None
+    """Classification: the labels that mark a row as having none. With `[]`, -1 and N/A are classes."""
+    blank_answers: Literal["unanswerable", "unlabelled"] | None = None
+    """Question answering: whether a blank answer means that the context has none, or that the row is to be skipped."""
     label_names: Annotated[list[ShortText], Field(min_length=2, max_length=1000)] | None = None
     """Classification: names for the labels 0, 1 and so on, or the order of labels that are words."""
     positive_label: int | ShortText | None = None
-    """Classification: the class that a binary F1 is about. Unset, it is the second of the two."""
+    """Classification: the class of a binary F1. Unset: 1, true, yes, pos, the second name, or else the rarer."""
     cache_dir: Location | None = None
     """A folder on a volume that keeps hub downloads and tokenised data, for restarts and for other jobs."""
 
@@ -99,6 +106,8 @@ class Training(Model):
     """Tokens in a row. Unset: 384 for question answering, else 512, or the model's limit if lower."""
     doc_stride: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
     """Question answering: tokens that two windows share. Unset: 128, or a third of a shorter row."""
+    max_answer_length: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    """Question answering: tokens in a predicted answer. Unset: enough for 99% of the training answers, at least 30."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Replaces every dropout probability of the model."""
     precision: Precision = "auto"

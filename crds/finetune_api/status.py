@@ -5,12 +5,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from finetune_api.base import JsonObject, Record
+from finetune_api.base import JsonObject, Record, matching
 
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Complete", "Failed"]
 FINISHED_PHASES: tuple[Phase, ...] = ("Complete", "Failed")
 NodePhase = Literal["Pending", "Running", "Succeeded", "Failed"]
 MAX_METRICS = 32
+MAX_WARNINGS = 16
+MAX_WARNING_LENGTH = 1000
 Tally = Annotated[int, Field(ge=0, le=2**53)]
 
 
@@ -99,6 +101,8 @@ class Result(Record):
     """The folder of the exported model."""
     metrics: Annotated[dict[str, float], Field(max_length=MAX_METRICS)] | None = None
     """The model's scores on the evaluation examples."""
+    positive_label: Annotated[str, Field(max_length=256)] | None = None
+    """With two classes, the one that `f1` is about."""
     step: Tally | None = None
     """The step that the model is from: the last one, or the best by `bestMetric`."""
     train_examples: Tally | None = None
@@ -111,6 +115,21 @@ class Result(Record):
     """What a script reported as its value, in JSON."""
     value_in_log: bool | None = None
     """The value is too long for the status, and ends the log of node 0 instead."""
+
+
+class JobWarning(Record):
+    reason: Annotated[str, matching(r"^[A-Za-z0-9]+$", "one word", 64)]
+    """The cause, as one word for programs."""
+    message: Annotated[str, Field(max_length=MAX_WARNING_LENGTH)]
+    """What is disappointing, and what to change."""
+
+
+Warnings = Annotated[list[JobWarning], Field(max_length=MAX_WARNINGS)]
+
+
+def metric_title(name: str, positive_label: str | None) -> str:
+    """A binary F1 means nothing without its class."""
+    return f"{name} ({positive_label})" if name == "f1" and positive_label is not None else name
 
 
 class RecordedRuntime(Record):
@@ -164,6 +183,8 @@ class JobStatus(Record):
     """How far training is."""
     result: Result | None = None
     """What a complete job made."""
+    warnings: Warnings | None = None
+    """Why a result that is right may disappoint. Those about the data appear by the first step."""
 
     @property
     def finished(self) -> bool:

@@ -28,14 +28,14 @@ TASKS = {
             "context": "the passage that holds the answer",
             "answers": "the answers, each with `text` and `answer_start`",
         },
-        metrics={"exact_match": "max", "f1": "max"},
-        fields=("training.docStride",),
+        metrics={"exact_match": "max", "f1": "max", "character_f1": "max"},
+        fields=("data.blankAnswers", "training.docStride", "training.maxAnswerLength"),
     ),
     "text-classification": TaskSchema(
         "Classification",
         columns={"text": "the text", "textPair": "the second text of a pair", "label": "the class"},
         metrics={"accuracy": "max", "f1": "max", "matthews_correlation": "max"},
-        fields=("data.labelNames", "data.positiveLabel"),
+        fields=("data.labelNames", "data.positiveLabel", "data.unlabelled"),
     ),
 }
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from finetune_api.base import Model
+from finetune_api.base import PATTERN_MEANINGS, Model
 
 M = TypeVar("M", bound=Model)
 
@@ -56,8 +56,8 @@ def _complaint(detail: ErrorDetails, model: type[Model]) -> str:
             return detail["msg"].removeprefix("Value error, ")
         case "model_type" | "dict_type":
             return f"should be a mapping of fields (found {found})"
-        case "string_pattern_mismatch" if "[-a-z0-9]" in detail["msg"]:
-            return f"should be lower-case letters and digits, with dashes between them (found {found})"
+        case "string_pattern_mismatch":
+            return f"should be {PATTERN_MEANINGS[detail['ctx']['pattern']]} (found {found})"
         case "string_type" if isinstance(detail["input"], int | float):
             return f"should be a string (found {found}; put it in quotes)"
         case _:

@@ -13,7 +13,8 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as ProgressBar
 
 from finetune_api.base import JsonObject
-from finetune_api.status import JobStatus, Progress, Result
+from finetune_api.messages import one_line
+from finetune_api.status import JobStatus, Progress, Result, metric_title
 from finetune_client.types import Job, JobUpdate, LogLine, Runtime
 
 
@@ -149,7 +150,11 @@ def summary(name: str, status: JobStatus, spec: JsonObject) -> str:
         cause = status.cause
         return f"{name} failed ({cause.reason}): {cause.message}" if cause else f"{name} failed."
     rows = _result_rows(status, spec)
-    return "\n".join([f"{name} is complete.", *_aligned(list(rows.items()), indent="  ")])
+    return "\n".join([f"{name} is complete.", *_aligned(list(rows.items()), indent="  "), *_warnings(status)])
+
+
+def _warnings(status: JobStatus) -> list[str]:
+    return [f"Warning ({warning.reason}): {one_line(warning.message)}" for warning in status.warnings or []]
 
 
 def description(job: Job) -> str:
@@ -161,6 +166,7 @@ def description(job: Job) -> str:
         rows |= {"loss": f"{job.progress.loss:.4f}"} if job.progress and job.progress.loss is not None else {}
         rows["restarts"] = str(job.restarts)
     lines = [f"{job.name} is {job.status}. {job.message}", *_aligned(list(rows.items()), indent="  ")]
+    lines += _warnings(job.stored_status)
     if job.nodes:
         nodes = [(node.name, node.status, node.device, str(node.device_count), node.pod_name) for node in job.nodes]
         lines += ["", *_aligned([("NODE", "STATUS", "DEVICE", "COUNT", "POD"), *nodes])]
@@ -198,7 +204,9 @@ def _result_rows(status: JobStatus, spec: JsonObject) -> dict[str, str]:
         rows["trained"] = f"{steps} steps"
     if result.metrics and result.eval_examples is not None:
         rows["evaluated"] = f"{result.eval_examples} examples"
-    rows |= {metric: f"{value:.4f}" for metric, value in (result.metrics or {}).items()}
+    rows |= {
+        metric_title(name, result.positive_label): f"{value:.4f}" for name, value in (result.metrics or {}).items()
+    }
     if result.step not in (None, steps):
         rows["best step"] = str(result.step)
     if status.restarts:

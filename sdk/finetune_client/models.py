@@ -55,6 +55,9 @@ def from_bucket(url: str, destination: Path) -> None:
 
 def inputs_by_role(question: str | None, context: str | None, text: str | None, pair: str | None) -> dict[str, str]:
     given = {"question": question, "context": context, "text": text, "textPair": pair}
+    for name, value in zip(("question", "context", "text", "text_pair"), given.values(), strict=True):
+        if not isinstance(value, str | None):
+            raise Unusable(f"{name} must be one string, but is of the type {type(value).__name__}.")
     return {role: value for role, value in given.items() if value is not None}
 
 

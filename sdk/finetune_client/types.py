@@ -7,7 +7,7 @@ from typing import Self
 from finetune_api.base import JsonObject
 from finetune_api.messages import VALUE_LINE_PREFIX, readable
 from finetune_api.runtime import Launcher
-from finetune_api.status import FINISHED_PHASES, JobStatus, NodePhase, Phase, Progress, Result
+from finetune_api.status import FINISHED_PHASES, JobStatus, JobWarning, NodePhase, Phase, Progress, Result
 from finetune_client.errors import ClusterError
 from finetune_operator.planning import node_name
 
@@ -60,6 +60,10 @@ class Job:
     def steps(self) -> list[Node]:
         """Kubeflow's name for the nodes."""
         return self.nodes
+
+    @property
+    def warnings(self) -> list[JobWarning]:
+        return self.stored_status.warnings or []
 
     @property
     def uid(self) -> str:

@@ -6,6 +6,7 @@ import io
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,6 +17,7 @@ from click.testing import CliRunner
 from finetune_client.backends.local.backend import adapt
 from finetune_client.cli.local_commands import init, render
 from finetune_client.job_input import read_job_file
+from finetune_trainer.data import fitness
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.suggest import sample
@@ -73,7 +75,10 @@ def refusal(*arguments):
 def trained_on(job):
     recipe = job.spec.recipe
     files = {p: find_files(getattr(recipe.data, p), p) for p in ("train", "eval") if getattr(recipe.data, p)}
-    return list(load_examples(recipe.data, files, sample.READERS[recipe.task], 0, Path.cwd()).known)
+    reader = sample.READERS[recipe.task]
+    examples = load_examples(recipe, files, reader, Path(tempfile.mkdtemp(dir=".")))
+    fitness.check(examples.facts, reader.rules)
+    return list(examples.known)
 
 
 @pytest.mark.parametrize(

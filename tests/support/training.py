@@ -13,9 +13,11 @@ import torch
 
 from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
+from finetune_trainer.data import fitness
+from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.run_recipe import RunConfig, run_recipe
-from finetune_trainer.runtime.channel import RunResult, StopRequested, WorkerChannel
+from finetune_trainer.runtime.channel import RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Stopped
 from finetune_trainer.storage.cache import Cache
@@ -58,10 +60,22 @@ def watching(channel, on_progress):
     return Watched(channel.folder)
 
 
-def examples_of(location, task="text-classification", **data):
-    recipe = parse(Recipe, {"task": task, "model": "none", "data": {"train": str(location), **data}})
+def examples_of(location, task="text-classification", training=None, legacy=False, **data):
+    """Reads the data, and applies the rules that hold for every task."""
+    written = {"task": task, "model": "none", "data": {"train": str(location), **data}, "training": training or {}}
+    recipe, reader = parse(Recipe, written), task_type(task).reader
     with tempfile.TemporaryDirectory() as scratch:
-        return load_examples(recipe.data, find_files(recipe, Cache(None)), task_type(task).reader, 0, Path(scratch))
+        files = find_files(recipe, Downloads(Cache(None)))
+        examples = load_examples(recipe, files, reader, Path(scratch), legacy=legacy)
+    fitness.check(examples.facts, lambda _: ())
+    return examples
+
+
+def warnings_of(folder, recipe, output="out"):
+    """Runs the recipe, and returns its warnings by reason."""
+    run_here(folder, recipe, output, channel := new_channel(folder))
+    sent = channel.read(RunWarnings)
+    return {warning.reason: warning.message for warning in sent.warnings} if sent else {}
 
 
 def run_until_checkpoint(folder, recipe, step, output="out", channel=None, **options):

@@ -42,7 +42,7 @@ def as_gzip(path):
 def test_arrow_formats(tmp_path, name, save, class_names):
     save(tmp_path / name)
     examples = examples_of(tmp_path / name)
-    assert (content(examples.train), examples.class_names) == (ROWS, class_names)
+    assert (content(examples.train), examples.facts.first.class_names) == (ROWS, class_names)
 
 
 def test_questions_in_parquet_are_those_in_json(tmp_path):

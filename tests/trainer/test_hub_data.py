@@ -36,9 +36,10 @@ from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.formats import read_table
 from finetune_trainer.data.locations import fetch_from_hub
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
 for location, purpose in json.loads(sys.argv[1]):
     try:
-        files = fetch_from_hub(location, purpose, Cache(pathlib.Path(sys.argv[2])))
+        files = fetch_from_hub(location, purpose, Downloads(Cache(pathlib.Path(sys.argv[2]))))
         print(sum(len(list(read_table(file, ColumnSpec([], {"text": "text"})).records)) for file in files))
     except Exception as error:
         print(type(error).__name__, error)

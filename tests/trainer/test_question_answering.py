@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.question_answering.examples import Question
 from finetune_trainer.tasks.question_answering.spans import (
-    MAX_ANSWER_TOKENS,
+    SHORTENED,
     Span,
     best_span,
     choose,
@@ -46,13 +46,13 @@ def test_exactly_the_windows_that_hold_the_answer_are_labelled_with_it(task, wor
         holds_answer = min(edges) <= example.start and example.end <= max(edges)
         assert (row.targets != [0, 0], row.length <= 48) == (holds_answer, True)
         if holds_answer:
-            span = best_span(*(peak(row.length, target) for target in row.targets), row.offsets)
+            span = best_span(*(peak(row.length, target) for target in row.targets), row.offsets, 30)
             assert task.decode(example, [span]) == {"prediction": answer, "start": start, "end": example.end}
 
 
 def test_a_long_question_is_shortened_and_reported(task):
     encoded = task.encode([Question("0", "why " * 200, "Rome " * 50, ["Rome"], 0, 4)], 7)
-    assert encoded.warnings["of the questions are shortened"] == 1
+    assert encoded.truncations[SHORTENED] == 1
     assert {row.example for row in encoded.rows} == {7}
     assert max(row.length for row in encoded.rows) == 48
 
@@ -60,7 +60,7 @@ def test_a_long_question_is_shortened_and_reported(task):
 def test_an_empty_context_gives_no_answer(task):
     example = Question("0", "Who?", "", [], 0, 0)
     (row,) = task.encode([example], 0).rows
-    span = best_span(torch.zeros(row.length), torch.zeros(row.length), row.offsets)
+    span = best_span(torch.zeros(row.length), torch.zeros(row.length), row.offsets, 30)
     assert task.decode(example, [span]) == {"prediction": ""}
 
 
@@ -75,9 +75,9 @@ def test_the_best_span_is_the_best_of_those_in_the_context(seed):
     starts, ends = torch.randn(2, 60, generator=torch.Generator().manual_seed(seed))
     starts[:5] += 100  # the question
     offsets = [-1, -1] * 5 + [edge for token in range(5, 50) for edge in (token, token + 1)] + [-1, -1]
-    allowed = [(a, b) for a in range(5, 50) for b in range(a, min(50, a + MAX_ANSWER_TOKENS))]
+    allowed = [(a, b) for a in range(5, 50) for b in range(a, min(50, a + 7))]
     first, last = max(allowed, key=lambda span: starts[span[0]] + ends[span[1]])
-    found = best_span(starts, ends, offsets)
+    found = best_span(starts, ends, offsets, 7)
     assert (found.start, found.end) == (first, last + 1)
 
 
@@ -90,14 +90,16 @@ def test_abstaining():
 
 
 @pytest.mark.parametrize(
-    ("answers", "prediction", "exact", "f1"),
+    ("answers", "prediction", "expected"),
     [
-        (["The Eiffel Tower"], "eiffel  tower!", 100, 100),
-        (["Paris", "in old Paris"], "old Paris town", 0, 200 / 3),
-        (["Paris"], "", 0, 0),
-        ([], "", 100, 100),
-        ([], "Paris", 0, 0),
+        (["The Eiffel Tower"], "eiffel  tower!", (100, 100, 100)),
+        (["Paris", "in old Paris"], "old Paris town", (0, 200 / 3, 900 / 11)),
+        (["Paris"], "", (0, 0, 0)),
+        ([], "", (100, 100, 100)),
+        ([], "Paris", (0, 0, 0)),
+        (["京都府。"], "京都", (0, 0, 80)),
     ],
 )
-def test_squad_metrics(answers, prediction, exact, f1):
-    assert squad_metrics([answers], [prediction]) == pytest.approx({"exact_match": exact, "f1": f1})
+def test_squad_metrics(answers, prediction, expected):
+    named = dict(zip(("exact_match", "f1", "character_f1"), expected, strict=True))
+    assert squad_metrics([answers], [prediction]) == pytest.approx(named)

@@ -1,6 +1,8 @@
 """Inference with a trained model, through the same windows and decoding as evaluation."""
 
+import collections
 import json
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +13,16 @@ import torch
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
 from finetune_api.tasks import TASKS
-from finetune_trainer.data import locations
-from finetune_trainer.data.arrow_dataset import chunks
+from finetune_trainer.data import fitness, locations
+from finetune_trainer.data.arrow_dataset import chunks, size_of
 from finetune_trainer.data.columns import ID, ColumnSpec
+from finetune_trainer.data.counts import RowCounts
 from finetune_trainer.data.locations import find_files
-from finetune_trainer.data.reader import BadValue, ValueReader, Values, as_text, well_formed
+from finetune_trainer.data.reader import BadValue, ValueReader, Values, as_text
 from finetune_trainer.export.model import read_settings
-from finetune_trainer.models.loading import ModelLocation, open_source
+from finetune_trainer.models.loading import load_model
 from finetune_trainer.models.packing.model import maybe_pack
+from finetune_trainer.models.source import ModelLocation, open_source
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.batch import Batch
@@ -26,6 +30,8 @@ from finetune_trainer.tasks.task import AnyTask
 from finetune_trainer.training.evaluation import infer
 
 __all__ = ["InvalidInput", "Predictor"]
+
+log = logging.getLogger(__name__)
 
 
 class Predictor:
@@ -37,35 +43,44 @@ class Predictor:
         if self._settings and (name := self._settings.get("task")) not in TASKS:
             raise InvalidInput(f"{model_folder} is for the task {name}, which needs a later release.")
         self._source = open_source(ModelLocation(str(model_folder), trust_remote_code=trust_remote_code))
-        loaded = self._source.load(self._task_for(()))
+        loaded = load_model(self._source, task := self._task_for(()))
         if loaded.new_weights:
             raise InvalidInput(
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
                 "A model of a class of your own needs that class to load it."
             )
-        self._model = maybe_pack(loaded.model)
+        self._model = maybe_pack(loaded.model, task)
 
     def for_inputs(self, inputs: Mapping[str, str]) -> JsonObject:
         """`inputs` has the keys of `data.columns`, such as `text`, or `question` and `context`."""
         task = self._task_for(inputs)
-        return self._answers(task, [task.example_from({role: well_formed(text) for role, text in inputs.items()})])[0]
+        try:
+            return self._answers(task, [_example(task, inputs)])[0]
+        except BadValue as error:
+            raise InvalidInput(f"The input cannot be used: {error}.") from None
 
-    def for_file(self, location: str, chosen: Mapping[str, int | str], header: bool | None) -> Iterator[JsonObject]:
-        """Yields one answer for each row, in order."""
+    def for_file(
+        self, location: str, chosen: Mapping[str, int | str], header: bool | None, encoding: str | None = None
+    ) -> Iterator[JsonObject]:
+        """Yields one answer for each row, in order. A row with no text gets the prediction None."""
         task = self._task_for(chosen)
         roles = task.input_roles
         if unknown := sorted(chosen.keys() - {*roles, ID.role}):
             raise InvalidInput(f"--column {unknown[0]}: this model reads {', '.join(roles)} and {ID.role}.")
-        columns = [replace(column, required=column.role in roles) for column in task.reader.columns]
-        reader = ValueReader(ColumnSpec.by_options(columns, chosen, header))
+        columns = [replace(c, required=c.role in roles, certain_names=()) for c in task.reader.columns]
+        wanted = replace(ColumnSpec.by_options(columns, chosen, header, encoding), keeps_blank_rows=True)
         with locations.downloads() as scratch:
             is_remote = is_bucket_url(location)
             files = (
                 locations.fetch_from_bucket(location, "eval", scratch) if is_remote else find_files(location, "eval")
             )
-            for rows in chunks(reader.read(files, location)):
-                task = self._task_for(rows[0].by_role)
-                answers = self._answers(task, [_example(task, row) for row in rows])
+            # A first pass, so that a misread file is refused before any answer is given.
+            collections.deque(ValueReader(wanted).read(files, counts := RowCounts(location)), maxlen=0)
+            for warning in fitness.settle(list(fitness.about_cells(counts))):
+                log.warning("Warning: %s", warning.message)
+            task = self._task_for(counts.columns)
+            for rows in chunks(ValueReader(wanted).read(files, RowCounts(location)), lambda row: row.size):
+                answers = self._answers(task, [_example_in(task, row) for row in rows])
                 for row, answer in zip(rows, answers, strict=True):
                     yield {"id": json.loads(row.id)} | answer
 
@@ -84,6 +99,12 @@ class Predictor:
         )
 
     def _answers(self, task: AnyTask, examples: Sequence[Any]) -> list[JsonObject]:
+        """An example that is None has nothing to predict on."""
+        present = [example for example in examples if example is not None]
+        answers = (answer for chunk in chunks(present, size_of) for answer in self._predict(task, chunk))
+        return [{"prediction": None} if example is None else next(answers) for example in examples]
+
+    def _predict(self, task: AnyTask, examples: Sequence[Any]) -> list[JsonObject]:
         rows = task.encode(examples, first_index=0).rows
         order = sorted(range(len(rows)), key=lambda index: -rows[index].length)
         outputs = infer(self._model, Batch.of(rows, task.target_type, torch.device("cpu"))[order], None)
@@ -96,8 +117,15 @@ class Predictor:
         return list(map(task.decode, examples, by_example))
 
 
-def _example(task: AnyTask, row: Values) -> Any:
+def _example(task: AnyTask, inputs: Mapping[str, object]) -> Any:
+    texts = {role: as_text(value, role) or "" for role, value in inputs.items()}
+    example = task.example_from(texts)
+    needed = (column.role for column in task.reader.columns if column.required and column.role in texts)
+    return example if all(texts[role].strip() for role in needed) else None
+
+
+def _example_in(task: AnyTask, row: Values) -> Any:
     try:
-        return task.example_from({role: as_text(row.by_role[role], role) or "" for role in task.input_roles})
+        return _example(task, {role: row.by_role.get(role) for role in task.input_roles})
     except BadValue as error:
         raise InvalidInput(f"{row.file}, {row.place}: {error}.") from None

@@ -3,7 +3,8 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,25 +13,29 @@ import torch
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import MODEL_FOLDER
 from finetune_api.recipe import Recipe
-from finetune_api.status import Progress, Result
-from finetune_trainer.checkpoints.manager import CheckpointManager, fingerprint_of
+from finetune_api.status import JobWarning, Progress, Result
+from finetune_trainer.checkpoints.manager import CheckpointManager, differences, fingerprint_of
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data import locations
+from finetune_trainer.data.columns import shown
 from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
-from finetune_trainer.models.loading import LoadedModel, ModelLocation, ModelSource, open_source
+from finetune_trainer.models.loading import LoadedModel, load_model
 from finetune_trainer.models.packing.model import maybe_pack
-from finetune_trainer.runtime.channel import HandlesStop, RunResult, StopRequested, WorkerChannel
+from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
+from finetune_trainer.runtime.channel import HandlesStop, RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.runtime.errors import FinalError
+from finetune_trainer.runtime.errors import FinalError, InvalidInput
 from finetune_trainer.storage import open_storage, run_record
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.lock import OutputLock, Writer
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
 from finetune_trainer.training.metrics_logger import MetricsLogger
+from finetune_trainer.training.origin import Origin
 from finetune_trainer.training.preparation import PreparedData
 from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import TrainStep, agree_on_precision
@@ -84,18 +89,27 @@ def _locked(folder: Storage, config: RunConfig, channel: WorkerChannel) -> Itera
 
 def _run(config: RunConfig, folder: Storage | None, world: World, channel: WorkerChannel) -> None:
     recipe, settings = config.recipe, config.recipe.training
-    data, loaded = _load(recipe, folder, world, channel.folder / "prepared")
+    store = CheckpointStore(folder) if folder else None
+    origin = (
+        _origin_of(config, folder, store, world, channel.folder)
+        if folder and store and world.is_rank_zero
+        else Origin()
+    )
+    data, loaded = _load(recipe, origin, folder, world, channel.folder / "prepared")
     sampler = BatchSampler.for_settings(len(data.train_rows), settings)
     counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
+    if (positive := data.task.positive_label) is not None and len(data.eval_rows):
+        counts = counts.replace(positive_label=shown(positive))
 
-    store = CheckpointStore(folder) if folder else None
     fingerprint: JsonObject = {}
     output = stored = None
     if folder and store and world.is_rank_zero:
-        fingerprint = fingerprint_of(settings, loaded.fingerprint() | data.fingerprint(settings), sampler.total_steps)
+        fingerprint = _fingerprint(recipe, data, loaded) | origin.fingerprint()
         output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
+    warnings = (stored and output and output.stored_warnings) or data.summary.warnings
+    _warn(warnings, [], world, channel)
     if stored:
         # Early stopping can end a run sooner, and then only the last checkpoint says when.
         step = (store and settings.early_stopping_patience and store.latest_step) or sampler.total_steps
@@ -107,16 +121,18 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         return
 
     precision = agree_on_precision(settings.precision, world)
-    model = maybe_pack(loaded.model.to(world.device))
+    model = maybe_pack(loaded.model.to(world.device), data.task)
     train_step = TrainStep(loaded.model, model, data.task, data.train_rows, sampler, settings, precision, world)
     train_step.wrap_in_ddp()
     metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
     checkpoints = CheckpointManager(store, fingerprint, train_step, settings, world, metrics.log_checkpoint)
-    evaluator = Evaluator(model, data, settings.micro_batch_size, world) if len(data.eval_rows) else None
+    evaluator = Evaluator(model, data, settings.micro_batch_size, world)
     trainer = Trainer(train_step, evaluator, checkpoints, metrics, sampler, settings, world, channel)
     trainer.resume()
     channel.send(HandlesStop())
     step, scores = trainer.train()
+    if scores and (baseline := data.task.compare_with_baseline(data.eval_examples, scores.metrics)):
+        warnings = _warn([baseline], warnings, world, channel)
 
     result = counts.replace(
         model=str(folder / MODEL_FOLDER) if folder else None,
@@ -125,11 +141,47 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         train_seconds=round(trainer.history.train_seconds, 2),
     )
     if output:
-        with output.publishing(result) as draft:
-            report = Report(recipe, data, sampler.steps_per_epoch, trainer.history, step, scores)
+        with output.publishing(result, warnings) as draft:
+            report = Report(recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, warnings)
             write_export(draft, loaded.model, report)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
+
+
+def _warn(
+    new: Sequence[JobWarning], earlier: Sequence[JobWarning], world: World, channel: WorkerChannel
+) -> list[JobWarning]:
+    """Returns all of them, the new ones first, since a pod's report may have room for only some."""
+    if world.is_rank_zero and new:
+        for warning in new:
+            log.warning("%s: %s", warning.reason, warning.message)
+        channel.send(RunWarnings(warnings=[*new, *earlier]))
+    return [*new, *earlier]
+
+
+def _fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> JsonObject:
+    steps = BatchSampler.for_settings(len(data.train_rows), recipe.training).total_steps
+    return fingerprint_of(recipe.training, loaded.fingerprint() | data.fingerprint(recipe.training), steps)
+
+
+def _origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world: World, scratch: Path) -> Origin:
+    """That of the checkpoints, if this job is to go on with them. Runs on rank 0 alone."""
+    store.scan()
+    if not store.fingerprints:
+        return Origin()
+    stored, record = store.fingerprints[max(store.fingerprints)], run_record.read_record(folder)
+    origin = Origin.of(stored)
+    if record and record.result and not differences(stored, record.settings):
+        is_same_run = (record.uid, record.run_id) == (config.writer.uid, config.run_id) and not config.overwrite
+        origin = origin if is_same_run else Origin(origin.legacy)
+    if not config.overwrite or origin == Origin():
+        return origin
+    # Checkpoints of other settings are about to be removed, and the new run must inherit nothing from them.
+    with tempfile.TemporaryDirectory(dir=scratch) as trial, contextlib.suppress(InvalidInput):
+        data, loaded = _load(config.recipe, origin, folder, World(0, 1, world.device), Path(trial, "prepared"))
+        if not differences(stored, _fingerprint(config.recipe, data, loaded)):
+            return origin
+    return Origin()
 
 
 def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -> run_record.RunRecord:
@@ -151,14 +203,20 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
     """Runs on rank 0 alone."""
     if not len(data.eval_rows):
         return None
-    loaded = open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code)).load(data.task)
-    model, alone = maybe_pack(loaded.model.to(world.device)), World(0, 1, world.device)
+    loaded = load_model(open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code)), data.task)
+    model, alone = maybe_pack(loaded.model.to(world.device), data.task), World(0, 1, world.device)
     return Evaluator(model, data, recipe.training.micro_batch_size, alone).evaluate(lambda: False).metrics
 
 
-def _load(recipe: Recipe, output: Storage | None, world: World, folder: Path) -> tuple[PreparedData, LoadedModel]:
-    """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model."""
-    downloads = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
+def _load(
+    recipe: Recipe, origin: Origin, output: Storage | None, world: World, folder: Path
+) -> tuple[PreparedData, LoadedModel]:
+    """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model.
+
+    Rank 0's `origin` gains the commits that it resolves.
+    """
+    shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
+    downloads = Downloads(shared, origin.commits, origin.legacy)
     location = ModelLocation(recipe.model, recipe.revision, recipe.trust_remote_code)
     folder.mkdir(exist_ok=True)
     if is_bucket_url(recipe.model):
@@ -167,24 +225,32 @@ def _load(recipe: Recipe, output: Storage | None, world: World, folder: Path) ->
     def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
         data = PreparedData.open(folder, recipe.task, source.tokenizer)
         torch.manual_seed(recipe.training.seed)  # for the new head
-        return data, source.load(data.task, recipe.training.dropout, only_evaluates=recipe.training.only_evaluates)
+        loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
+        if recipe.training.only_evaluates and loaded.untrained_weights:
+            raise InvalidInput(
+                f"{recipe.model} has no trained head for {recipe.task} (it lacks {min(loaded.untrained_weights)}), "
+                "so its scores would be chance. Train it first."
+            )
+        return data, loaded
 
     if not world.is_rank_zero:
         world.broadcast_files(folder)
-        copy: Path | None = world.broadcast_object(lambda: None) if downloads.root else None
-        return load(open_source(replace(location, copy=copy) if copy and copy.exists() else location))
+        pinned: ModelLocation = world.broadcast_object(lambda: location)
+        copy = location.copy or (pinned.copy if pinned.copy and pinned.copy.exists() else None)
+        return load(open_source(replace(pinned, copy=copy)))
 
     with locations.downloads(folder.parent) as scratch:
         files = preparation.find_files(recipe, downloads, output, scratch)
-        source = open_source(replace(location, copy=location.copy or location.find_copy(downloads)))
+        source = open_source(location.resolved(downloads), legacy=origin.legacy)
         mounted = output.local_path if output else None
-        cache = Cache(mounted / _CACHE_IN_OUTPUT) if mounted and not downloads.root else downloads
-        preparation.prepare(recipe, files, source, cache, folder)
+        cache = Cache(mounted / _CACHE_IN_OUTPUT) if mounted and not shared.root else shared
+        preparation.prepare(recipe, files, source, cache, folder, legacy=origin.legacy)
     world.broadcast_files(folder)
-    ready = load(source)
-    if downloads.root:  # the other ranks wait for this copy, so that the hub is asked only once
-        world.broadcast_object(lambda: source.location.keep_copy(downloads))
-    return ready
+    ready = (
+        load(source) if shared.root else None
+    )  # the other ranks wait for its copy, so that the hub is asked only once
+    world.broadcast_object(lambda: source.location.keep_copy(downloads))
+    return ready or load(source)
 
 
 def _broadcast_model(url: str, world: World, folder: Path) -> Path:

@@ -93,7 +93,7 @@ spec:
                         exclusiveMaximum: true
                         exclusiveMinimum: true
                         type: number
-                        description: A seeded random share of `train` that is held out for evaluation, stratified by class.
+                        description: About this share of `train` is held out for evaluation. A row's side depends on its text and the seed alone.
                         minimum: 0
                         maximum: 1
                       maxTrainExamples:
@@ -155,6 +155,24 @@ spec:
                       header:
                         type: boolean
                         description: Whether a CSV or TSV file has a row of column names. Unset, the file's first rows decide.
+                      encoding:
+                        maxLength: 253
+                        minLength: 1
+                        type: string
+                        description: 'Of text files, by Python''s name for it, such as `cp1250`. Unset: UTF-8. A byte-order mark overrides it.'
+                      unlabelled:
+                        items:
+                          x-kubernetes-int-or-string: true
+                          maxLength: 253
+                        maxItems: 64
+                        type: array
+                        description: 'Classification: the labels that mark a row as having none. With `[]`, -1 and N/A are classes.'
+                      blankAnswers:
+                        enum:
+                        - unanswerable
+                        - unlabelled
+                        type: string
+                        description: 'Question answering: whether a blank answer means that the context has none, or that the row is to be skipped.'
                       labelNames:
                         items:
                           maxLength: 253
@@ -168,7 +186,7 @@ spec:
                         x-kubernetes-int-or-string: true
                         maxLength: 253
                         minLength: 1
-                        description: 'Classification: the class that a binary F1 is about. Unset, it is the second of the two.'
+                        description: 'Classification: the class of a binary F1. Unset: 1, true, yes, pos, the second name, or else the rarer.'
                       cacheDir:
                         maxLength: 1024
                         minLength: 1
@@ -244,6 +262,11 @@ spec:
                         minimum: 0
                         type: integer
                         description: 'Question answering: tokens that two windows share. Unset: 128, or a third of a shorter row.'
+                      maxAnswerLength:
+                        maximum: 1000000
+                        minimum: 1
+                        type: integer
+                        description: 'Question answering: tokens in a predicted answer. Unset: enough for 99% of the training answers, at least 30.'
                       dropout:
                         exclusiveMaximum: true
                         minimum: 0
@@ -288,6 +311,7 @@ spec:
                         - loss
                         - exact_match
                         - f1
+                        - character_f1
                         - accuracy
                         - matthews_correlation
                         type: string
@@ -318,12 +342,16 @@ spec:
                   rule: has(self.data.train) || (has(self.data.eval) && has(self.training) && (has(self.training.epochs) && self.training.epochs == 0.0 || has(self.training.maxSteps) && self.training.maxSteps == 0))
                 - message: training.bestMetric and training.evalEverySteps need data.eval or data.evalFraction
                   rule: has(self.data.eval) || has(self.data.evalFraction) || !has(self.training) || !(has(self.training.bestMetric) || has(self.training.evalEverySteps))
-                - message: training.bestMetric for question-answering must be one of loss, exact_match, f1
-                  rule: self.task != 'question-answering' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'exact_match', 'f1']
+                - message: training.bestMetric for question-answering must be one of loss, exact_match, f1, character_f1
+                  rule: self.task != 'question-answering' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'exact_match', 'f1', 'character_f1']
                 - message: training.bestMetric for text-classification must be one of loss, accuracy, f1, matthews_correlation
                   rule: self.task != 'text-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'accuracy', 'f1', 'matthews_correlation']
+                - message: data.blankAnswers is only for the task question-answering
+                  rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.blankAnswers))
                 - message: training.docStride is only for the task question-answering
                   rule: self.task in ['question-answering'] || !(has(self.training) && has(self.training.docStride))
+                - message: training.maxAnswerLength is only for the task question-answering
+                  rule: self.task in ['question-answering'] || !(has(self.training) && has(self.training.maxAnswerLength))
                 - message: data.columns.question is only for the task question-answering
                   rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.question))
                 - message: data.columns.context is only for the task question-answering
@@ -334,6 +362,8 @@ spec:
                   rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.labelNames))
                 - message: data.positiveLabel is only for the task text-classification
                   rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.positiveLabel))
+                - message: data.unlabelled is only for the task text-classification
+                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.unlabelled))
                 - message: data.columns.text is only for the task text-classification
                   rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
                 - message: data.columns.textPair is only for the task text-classification
@@ -1512,6 +1542,10 @@ spec:
                     description: The model's scores on the evaluation examples.
                     additionalProperties:
                       type: number
+                  positiveLabel:
+                    maxLength: 256
+                    type: string
+                    description: With two classes, the one that `f1` is about.
                   step:
                     maximum: 9007199254740992
                     minimum: 0
@@ -1538,6 +1572,25 @@ spec:
                     description: The value is too long for the status, and ends the log of node 0 instead.
                 type: object
                 description: What a complete job made.
+              warnings:
+                items:
+                  properties:
+                    reason:
+                      description: The cause, as one word for programs.
+                      maxLength: 64
+                      pattern: "^[A-Za-z0-9]+$"
+                      type: string
+                    message:
+                      description: What is disappointing, and what to change.
+                      maxLength: 1000
+                      type: string
+                  required:
+                  - reason
+                  - message
+                  type: object
+                maxItems: 16
+                type: array
+                description: Why a result that is right may disappoint. Those about the data appear by the first step.
             type: object
             description: What has happened so far. The operator writes it.
         required:

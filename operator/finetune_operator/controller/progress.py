@@ -15,7 +15,6 @@ from weakref import WeakValueDictionary
 
 from finetune_api.messages import MAX_MESSAGE_BYTES, ProgressReport
 from finetune_api.names import PROGRESS_PATH
-from finetune_api.status import Progress
 from finetune_operator.kube.client import JobKey
 from finetune_operator.planner.observation import Pod, Report
 
@@ -59,11 +58,12 @@ class ProgressPoller:
         while True:
             try:
                 async with share, self._slots:
-                    progress = await ask_for_progress(pod.progress_address or "")
+                    answer = await ask_for_progress(pod.progress_address or "")
             except NoProgress as error:
                 log.debug("No progress from %s: %s", key, error)
             else:
-                if progress and (report := Report(pod.name, progress)) != self._reports.get(key):
+                report = answer.progress and Report(pod.name, answer.progress, answer.warnings)
+                if report and report != self._reports.get(key):
                     self._reports[key] = report
                     self._notify(key)
             await asyncio.sleep(self._interval)
@@ -73,8 +73,7 @@ class NoProgress(Exception):
     pass
 
 
-async def ask_for_progress(address: str) -> Progress | None:
-    """Returns None until training has started."""
+async def ask_for_progress(address: str) -> ProgressReport:
     try:
         async with asyncio.timeout(MAX_SECONDS):
             answer = await _exchange(address)
@@ -85,7 +84,7 @@ async def ask_for_progress(address: str) -> Progress | None:
     report = ProgressReport.decode(_body(answer))
     if report is None:
         raise NoProgress("the answer is no progress report")
-    return report.progress
+    return report
 
 
 async def _exchange(address: str) -> bytes:

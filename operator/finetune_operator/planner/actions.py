@@ -100,6 +100,8 @@ def events_for(job: FineTuneJob, after: JobStatus) -> list[Event]:
     old, new = before.cause, after.cause
     if new and not (old and (old.reason, old.message) == (new.reason, new.message)):
         events.append(Event("Normal" if new.reason in reasons.NORMAL else "Warning", new.reason, new.message))
+    known = {warning.reason for warning in before.warnings or []}
+    events += [Event("Warning", one.reason, one.message) for one in after.warnings or [] if one.reason not in known]
     run_began = after.start_time and (before.start_time is None or before.run_id != after.run_id)
     if run_began and not (job.spec.output or job.spec.discard_output):
         events.append(Event("Warning", reasons.NO_OUTPUT, "spec.output is not set, so nothing is kept or resumed."))

@@ -7,7 +7,7 @@ from datetime import datetime
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.messages import Outcome
 from finetune_api.runtime import GangScheduling
-from finetune_api.status import NodePhase, Progress
+from finetune_api.status import JobWarning, NodePhase, Progress
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,7 @@ class Report:
 
     pod: str
     progress: Progress
+    warnings: list[JobWarning] | None = None
 
 
 @dataclass(frozen=True)

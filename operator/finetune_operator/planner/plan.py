@@ -64,11 +64,10 @@ class _Planner:
             return status
         first = next((p for p in self.seen.pods if (p.attempt, p.node) == (status.attempts[-1].number, 0)), None)
         if first and first.exit and (outcome := first.exit.outcome):
-            return transitions.with_progress(status, outcome.progress)
-        report = self.seen.report
-        return transitions.with_progress(
-            status, report.progress if first and report and report.pod == first.name else None
-        )
+            return transitions.with_progress(status, outcome.progress, outcome.warnings)
+        if first and (report := self.seen.report) and report.pod == first.name:
+            return transitions.with_progress(status, report.progress, report.warnings)
+        return status
 
     def _begin(self, status: JobStatus) -> Plan:
         if status.phase == "Suspended":
@@ -170,7 +169,8 @@ class _Planner:
         return replace(released, create=create, poll=pods[0] if 0 in pods and pods[0].phase == "Running" else None)
 
     def _handle_failure(self, status: JobStatus, cause: Cause) -> Plan:
-        match retry_policy.decide(cause, status, self.seen.job.spec.backoff_limit, self.now):
+        limit = self.seen.job.spec.backoff_limit
+        match retry_policy.decide(cause, status, limit, self.now, is_local=self.policy is None):
             case retry_policy.AwaitCause(until):
                 message = f"{cause.message} Waiting to learn why."
                 status = transitions.with_phase(status, "Restarting", cause.reason, message, self.now)
@@ -204,7 +204,7 @@ class _Planner:
         message = f"The job has run for its activeDeadlineSeconds of {limit}."
         if transitions.live_attempt(status):
             status = transitions.end_attempt(status, reasons.DEADLINE_EXCEEDED, message, self.now)
-        return self._fail(status, reasons.DEADLINE_EXCEEDED, f"{message} {retry_policy.TO_GO_ON}")
+        return self._fail(status, reasons.DEADLINE_EXCEEDED, message + retry_policy.TO_GO_ON * bool(self.policy))
 
     def _fail(self, status: JobStatus, reason: str, message: str) -> Plan:
         return wind_down(transitions.with_phase(status, "Failed", reason, message, self.now), self.seen, self.now)

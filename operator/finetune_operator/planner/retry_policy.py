@@ -1,5 +1,6 @@
 """Finds the root cause of a failed attempt, and decides whether it is retried, at what cost and after what backoff."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -8,6 +9,7 @@ from finetune_api.messages import readable
 from finetune_api.status import Attempt, JobStatus
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Exit, Pod
+from finetune_operator.planner.status import clipped
 from finetune_operator.pods.naming import node_name
 
 _REPORTED = reasons.FINAL | {
@@ -25,7 +27,9 @@ CAUSE_WAIT = timedelta(seconds=90)
 _EVICTION_WAIT = timedelta(seconds=10)
 _LONGEST_DELAY_SECONDS = 300
 _PROMPT_DISRUPTIONS = 3
-TO_GO_ON = "A new spec.runId starts the job again."
+_USAGE_ERROR = 2
+_PROCESS = re.compile(r"\b(node-|rank )[0-9]+")
+TO_GO_ON = " A new spec.runId starts the job again."
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Cause:
     """The node only suffered from something on another."""
     was_told_to_stop: bool = False
     traceback: str | None = None
+    exit_code: int | None = None
+    """Of the user's own command."""
 
     @property
     def precedence(self) -> tuple[bool, bool, bool, bool, float]:
@@ -125,10 +131,11 @@ def _exit_cause(node: str, ended: Exit, memory_limit: str | None, is_recipe: boo
         place = "" if reason in reasons.FINAL else f"On {node}, "
         is_secondary = fault.is_secondary or reason == reasons.PEER_LOST
         was_told_to_stop = ended.code == _ENDED_BY_SIGTERM
-        return Cause(reason, place + fault.message, ended.time, order, is_secondary, was_told_to_stop, fault.traceback)
+        details = is_secondary, was_told_to_stop, fault.traceback, fault.exit_code
+        return Cause(reason, place + fault.message, ended.time, order, *details)
     last_line = _last_line(readable(_last_line(ended.message)))[-300:]
     message = f"{node} exited with code {ended.code}" + (f": {last_line}" if last_line else ".")
-    return Cause(reasons.TRAINER_ERROR, message, ended.time, order)
+    return Cause(reasons.TRAINER_ERROR, message, ended.time, order, exit_code=ended.code)
 
 
 def _last_line(text: str) -> str:
@@ -154,7 +161,9 @@ class GiveUp:
     message: str
 
 
-def decide(cause: Cause, status: JobStatus, backoff_limit: int, now: datetime) -> AwaitCause | Retry | GiveUp:
+def decide(
+    cause: Cause, status: JobStatus, backoff_limit: int, now: datetime, *, is_local: bool = False
+) -> AwaitCause | Retry | GiveUp:
     failures, setbacks = status.failures, (status.setbacks or 0) + 1
     if cause.reason == reasons.DISRUPTED:
         return Retry(failures, setbacks, now + _delay(setbacks - _PROMPT_DISRUPTIONS))
@@ -166,10 +175,25 @@ def decide(cause: Cause, status: JobStatus, backoff_limit: int, now: datetime) -
     wait = CAUSE_WAIT if cause.is_secondary else _EVICTION_WAIT * cause.was_told_to_stop
     if wait and now < cause.time + wait:
         return AwaitCause(cause.time + wait)
+    # On a cluster the next attempt may get another machine. Here it gets the same one, and somebody is waiting.
+    if is_local and cause.exit_code == _USAGE_ERROR:
+        return GiveUp(failures + 1, cause.reason, cause.message)
+    if is_local and _has_recurred(cause, status):
+        return GiveUp(failures + 1, cause.reason, f"{cause.message} It happened twice at the same step.")
     if failures >= backoff_limit:
-        message = f"{cause.message} No retry is left (backoffLimit is {backoff_limit}). {TO_GO_ON}"
+        message = f"{cause.message} No retry is left (backoffLimit is {backoff_limit}).{TO_GO_ON * (not is_local)}"
         return GiveUp(failures + 1, reasons.BACKOFF_LIMIT_EXCEEDED, message)
     return Retry(failures + 1, setbacks, now + _delay(setbacks - 1))
+
+
+def _has_recurred(cause: Cause, status: JobStatus) -> bool:
+    """Ranks race to report an error that they all have, so which of them is named does not count."""
+    if not (status.setbacks and status.attempts[1:]) or cause.is_secondary:
+        return False
+    earlier = status.attempts[-2]
+    return earlier.reason == cause.reason and _PROCESS.sub("", earlier.message or "") == _PROCESS.sub(
+        "", clipped(cause.message)
+    )
 
 
 def _delay(doublings: int) -> timedelta:

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from finetune_api import FineTuneJob
 from finetune_api.messages import printable
-from finetune_api.status import Attempt, Condition, JobStatus, NodeStatus, Phase, Progress
+from finetune_api.status import Attempt, Condition, JobStatus, JobWarning, NodeStatus, Phase, Progress
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Pod
 from finetune_operator.planner.pod_spec import spec_digest
@@ -42,7 +42,7 @@ def with_phase(status: JobStatus, phase: Phase, reason: str, message: str, now: 
             type=kind,
             status="True" if holds else "False",
             reason=reason,
-            message=_clipped(message),
+            message=clipped(message),
             last_transition_time=before.last_transition_time if before and unchanged else now,
             observed_generation=status.observed_generation,
         )
@@ -99,7 +99,7 @@ def begin_attempt(status: JobStatus, job: FineTuneJob, pod_spec: ResolvedPodSpec
 
 def end_attempt(status: JobStatus, reason: str, message: str, now: datetime) -> JobStatus:
     """The attempt's nodes that have not ended are about to be stopped, so they are no longer listed."""
-    ended = status.attempts[-1].replace(end_time=now, reason=reason, message=_clipped(message))
+    ended = status.attempts[-1].replace(end_time=now, reason=reason, message=clipped(message))
     nodes = [node for node in status.nodes if node.phase in ("Succeeded", "Failed")]
     held = max(0, int((now - (ended.scheduled_time or now)).total_seconds()))
     return status.replace(
@@ -139,9 +139,11 @@ def with_nodes(status: JobStatus, job: FineTuneJob, pods: Mapping[int, Pod], now
     return status.replace(nodes=nodes, ready_nodes=phases.count("Running"), attempts=[*status.attempts[:-1], attempt])
 
 
-def with_progress(status: JobStatus, progress: Progress | None) -> JobStatus:
+def with_progress(status: JobStatus, progress: Progress | None, warnings: list[JobWarning] | None) -> JobStatus:
+    """An earlier attempt's warnings stand until the trainer has read the data again, and so has progress to report."""
     if progress is None:
-        return status
+        return status.replace(warnings=warnings or status.warnings)
+    status = status.replace(warnings=warnings)
     attempt = status.attempts[-1].replace(resumed_from_step=progress.resumed_from_step)
     if progress.step > (status.furthest_step or 0):
         status = status.replace(furthest_step=progress.step, setbacks=None)
@@ -149,7 +151,7 @@ def with_progress(status: JobStatus, progress: Progress | None) -> JobStatus:
     return status.replace(progress=progress.replace(summary=summary), attempts=[*status.attempts[:-1], attempt])
 
 
-def _clipped(message: str) -> str:
+def clipped(message: str) -> str:
     """Keeps both ends, since the cause comes first and the advice last."""
     message = printable(message)
     if len(message) <= MAX_MESSAGE_LENGTH:

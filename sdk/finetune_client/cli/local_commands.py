@@ -39,6 +39,7 @@ def init(
     task: "TaskName | None",
     columns: dict[str, int | str],
     header: bool | None,
+    encoding: str | None,
     model: str | None,
     name: str | None,
 ) -> None:
@@ -50,7 +51,7 @@ def init(
     from finetune_trainer.client_api import Given, InvalidInput, suggest
 
     try:
-        suggestion = suggest(data_file, Given(task, columns, header, model, name))
+        suggestion = suggest(data_file, Given(task, columns, header, encoding, model, name))
     except InvalidInput as error:
         raise Unusable(str(error)) from None
     except OSError as error:
@@ -212,6 +213,7 @@ def predict(
     file: str | None,
     columns: dict[str, int | str],
     header: bool | None,
+    encoding: str | None,
     trust_remote_code: bool,
     as_json: bool,
 ) -> None:
@@ -219,14 +221,16 @@ def predict(
 
     MODEL is its folder or its bucket URL.
     """
+    from finetune_api.messages import printable
     from finetune_client import models
 
     inputs = models.inputs_by_role(question, context, text, text_pair)
     if bool(inputs) == bool(file):
         raise click.UsageError("Give --text, or --question and --context, or else --file.")
-    if not file and (columns or header is not None):
-        raise click.UsageError("--column and --header describe a --file.")
+    if not file and (columns or encoding or header is not None):
+        raise click.UsageError("--column, --header and --encoding describe a --file.")
     with models.opened(model, trust_remote_code=trust_remote_code) as predictor:
-        for answer in predictor.for_file(file, columns, header) if file else [predictor.for_inputs(inputs)]:
-            plain = " ".join(str(answer.get("label", answer["prediction"])).splitlines())
-            click.echo(json.dumps(answer, ensure_ascii=False) if as_json else plain)
+        for answer in predictor.for_file(file, columns, header, encoding) if file else [predictor.for_inputs(inputs)]:
+            value = answer.get("label", answer["prediction"])
+            plain = "null" if value is None else " ".join(str(value).splitlines())
+            click.echo(printable(json.dumps(answer, ensure_ascii=False) if as_json else plain))

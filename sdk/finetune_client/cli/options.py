@@ -85,7 +85,10 @@ def data_options(command: Callable[..., None]) -> Callable[..., None]:
     header = click.option(
         "--header/--no-header", default=None, help="Whether a CSV or TSV file has a row of column names."
     )
-    return columns(header(command))
+    encoding = click.option(
+        "--encoding", metavar="NAME", help="Of a text file, as in data.encoding: cp1250, shift_jis."
+    )
+    return columns(header(encoding(command)))
 
 
 runtime_option = click.option(

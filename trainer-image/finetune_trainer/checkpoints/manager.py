@@ -31,10 +31,12 @@ _DIGESTS = {
     "model": "the model's weights differ",
     "head": "the model's weights differ",
     "vocabulary": "the tokenizer's vocabulary differs",
+    "tokens": "the tokenizer splits the texts differently",
     "trainData": "the training examples differ",
     "evalData": "the evaluation examples differ",
     "evalExamples": "the evaluation examples differ",
 }
+_SHAPING_TOKENS = ("vocabulary", "trainData", "rows", "training.maxLength", "training.docStride")
 
 
 def seconds_between_saves(seconds_to_save: float) -> float:
@@ -144,13 +146,18 @@ def fingerprint_of(training: Training, inputs: JsonObject, total_steps: int) -> 
 
 
 def differences(stored: JsonObject, wanted: JsonObject) -> list[str]:
-    """A key that only one side has is of another task, or of a later release."""
+    """A key that only one side has is of another task, or of a later release. An origin counts by its effects."""
     found = [
         _DIGESTS.get(key) or f"{key}: {_shown(stored[key])} there, {_shown(value)} here"
         for key, value in wanted.items()
-        if key in stored and stored[key] != value and not (key == "evalData" and None in (stored[key], value))
+        if key in stored
+        and key != "origin"
+        and stored[key] != value
+        and not (key == "evalData" and None in (stored[key], value))
     ]
-    return list(dict.fromkeys(found))
+    # Other examples have other tokens too, which is then no news.
+    is_implied = any(key in stored and stored[key] != wanted.get(key) for key in _SHAPING_TOKENS)
+    return [text for text in dict.fromkeys(found) if not (is_implied and text == _DIGESTS["tokens"])]
 
 
 def _shown(value: object) -> str:

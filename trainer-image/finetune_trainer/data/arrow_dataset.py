@@ -1,8 +1,8 @@
 """A sequence of dataclass instances in a memory-mapped Arrow file."""
 
-import itertools
+import hashlib
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -14,6 +14,8 @@ from finetune_trainer.runtime.heartbeat import heartbeat
 
 Indices = npt.NDArray[np.int64]
 CHUNK = 1024
+# Tokenising takes several hundred bytes for each character, so a chunk also ends at this many characters or tokens.
+CHUNK_SIZE = 2**18
 
 
 class Example(Protocol):
@@ -27,14 +29,21 @@ Item = TypeVar("Item")
 
 
 class _Mapping:
-    """The file's batches, of CHUNK rows each but for the last."""
+    """The file's batches, each of one chunk."""
 
     def __init__(self, path: Path) -> None:
         with path.open("rb") as file:
             self._memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._reader = pa.ipc.open_file(pa.py_buffer(self._memory))
         self._reads = 0
-        self.batch_count: int = self._reader.num_record_batches
+        sizes = (len(self.batch(number, CHUNK)) for number in range(self._reader.num_record_batches))
+        self._starts = np.cumsum([0, *sizes])
+        self.row_count = int(self._starts[-1])
+
+    def locate(self, indices: Indices) -> tuple[Indices, Indices]:
+        """Returns each row's batch, and its position there."""
+        numbers = np.searchsorted(self._starts, indices, side="right") - 1
+        return numbers, indices - self._starts[numbers]
 
     def batch(self, number: int, rows_read: int) -> pa.RecordBatch:
         # Pages that were read would count as this process's memory for good. The system's cache keeps them.
@@ -56,15 +65,14 @@ class ArrowDataset(Generic[Item]):
     @classmethod
     def write(cls, kind: type[Item], items: Iterable[Item], path: Path, schema: pa.Schema) -> Self:
         with pa.ipc.new_file(str(path), schema) as writer:
-            for chunk in chunks(items):
+            for chunk in chunks(items, size_of):
                 writer.write_batch(pa.RecordBatch.from_pylist([vars(item) for item in chunk], schema))
         return cls.open(kind, path)
 
     @classmethod
     def open(cls, kind: type[Item], path: Path) -> Self:
         mapping = _Mapping(path)
-        count = sum(len(mapping.batch(number, CHUNK)) for number in range(mapping.batch_count))
-        return cls(kind, mapping, np.arange(count))
+        return cls(kind, mapping, np.arange(mapping.row_count))
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -73,7 +81,7 @@ class ArrowDataset(Generic[Item]):
         return self._kind(**self.take([position]).to_pylist()[0])
 
     def take(self, positions: Sequence[int]) -> pa.RecordBatch:
-        places = (divmod(int(self._indices[position]), CHUNK) for position in positions)
+        places = zip(*(part.tolist() for part in self._mapping.locate(self._indices[list(positions)])), strict=True)
         return pa.concat_batches([self._mapping.batch(number, 1).slice(row, 1) for number, row in places])
 
     def __iter__(self) -> Iterator[Item]:
@@ -88,15 +96,42 @@ class ArrowDataset(Generic[Item]):
     def numbers(self, name: str) -> Indices:
         return np.fromiter(self.values(name), np.int64, len(self))
 
+    def digest(self, name: str) -> str:
+        """Of a column of lists of numbers, end to end."""
+        digest = hashlib.sha256()
+        for batch, rows in self._runs():
+            digest.update(batch[name].take(rows).flatten().to_numpy().tobytes())
+        return digest.hexdigest()
+
     def _runs(self) -> Iterator[tuple[pa.RecordBatch, Indices]]:
         """Yields each run of rows that lie in one batch."""
-        if len(self):
-            for run in np.split(self._indices, np.flatnonzero(np.diff(self._indices // CHUNK)) + 1):
-                yield self._mapping.batch(int(run[0]) // CHUNK, CHUNK), run % CHUNK
+        for start in range(0, len(self), CHUNK * CHUNK):
+            numbers, rows = self._mapping.locate(self._indices[start : start + CHUNK * CHUNK])
+            firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+            for first, run in zip(firsts, np.split(rows, firsts[1:]), strict=True):
+                yield self._mapping.batch(int(numbers[first]), CHUNK), run
 
 
-def chunks(items: Iterable[Item]) -> Iterator[Sequence[Item]]:
+def size_of(item: object) -> int:
+    """The characters and list items in a dataclass."""
+    return sum([len(value) for value in vars(item).values() if isinstance(value, str | list)])
+
+
+def take_chunk(
+    items: Iterator[Item], size: Callable[[Item], int], count: int = CHUNK, total: int = CHUNK_SIZE
+) -> list[Item]:
+    """The next items, until there are `count` of them or their sizes reach `total`."""
+    chunk: list[Item] = []
+    for item in items:
+        chunk.append(item)
+        total -= size(item)
+        if total <= 0 or len(chunk) == count:
+            break
+    return chunk
+
+
+def chunks(items: Iterable[Item], size: Callable[[Item], int] = lambda _: 0) -> Iterator[Sequence[Item]]:
     iterator = iter(items)
-    while chunk := list(itertools.islice(iterator, CHUNK)):
+    while chunk := take_chunk(iterator, size):
         heartbeat.beat()
         yield chunk

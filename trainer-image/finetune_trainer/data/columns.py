@@ -1,11 +1,12 @@
 """A data file as records with named columns, and which column plays which role in a task."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from finetune_api.base import JsonObject
+from finetune_api.messages import one_line
 from finetune_trainer.runtime.errors import InvalidInput
 
 
@@ -15,6 +16,12 @@ class Column:
     """Its key in `data.columns`."""
     usual_names: tuple[str, ...]
     required: bool = True
+    is_text: bool = False
+    """It holds free text, which a bare separator can cut in two."""
+    certain_names: tuple[str, ...] = ()
+    """Under any other name, it may be confused with an unused column."""
+    newer_names: tuple[str, ...] = ()
+    """The usual names that release 0.3.0 did not know."""
 
 
 ID = Column("id", ("id", "idx", "uid", "guid", "qid"), required=False)
@@ -27,14 +34,41 @@ class ColumnSpec:
     columns: Sequence[Column]
     chosen: Mapping[str, int | str]
     header: bool | None = None
+    encoding: str | None = None
+    legacy: bool = False
+    """Read as release 0.3.0 did, so that its checkpoint resumes with the rows that it was made with."""
+    keeps_blank_rows: bool = False
     column_setting: str = "data.columns.{}"
     header_setting: str = "data.header"
-    """How messages call the two settings."""
+    encoding_setting: str = "data.encoding"
+    """How messages call the three settings."""
 
     @classmethod
-    def by_options(cls, columns: Sequence[Column], chosen: Mapping[str, int | str], header: bool | None) -> Self:
+    def by_options(
+        cls, columns: Sequence[Column], chosen: Mapping[str, int | str], header: bool | None, encoding: str | None
+    ) -> Self:
         """For a command, whose user has no job file."""
-        return cls(columns, chosen, header, "--column {}=COLUMN", "--header or --no-header")
+        settings = "--column {}=COLUMN", "--header or --no-header", "--encoding"
+        return cls(columns, chosen, header, encoding, False, False, *settings)
+
+    def names_of(self, column: Column) -> Sequence[str]:
+        """The names under which a column is looked for, best first."""
+        if isinstance(choice := self.chosen.get(column.role), str):
+            return [choice]
+        return [name for name in column.usual_names if not (self.legacy and name in column.newer_names)]
+
+    @property
+    def positions(self) -> list[int]:
+        return [choice for choice in self.chosen.values() if isinstance(choice, int)]
+
+    def uncertain_role(self, found: Mapping[str, str]) -> str | None:
+        """The role whose column was chosen by a name that other columns may rival."""
+        unchosen = (column for column in self.columns if column.certain_names and column.role not in self.chosen)
+        return next((c.role for c in unchosen if c.role in found and not match(c.certain_names, [found[c.role]])), None)
+
+    def wants(self, name: str) -> bool:
+        """Whether a field of this name holds one of the task's inputs."""
+        return any(match(self.names_of(column), [name]) for column in self.columns if column is not ID)
 
     def names_among(self, cells: Sequence[str]) -> int:
         """Counts the cells that are the name of a wanted column."""
@@ -49,14 +83,14 @@ class ColumnSpec:
 
     def find(self, present: Sequence[str], file: str) -> dict[str, str]:
         """Returns the column's name for each role that has one."""
-        listing = f"Its columns are: {', '.join(name[:40] for name in present[:20]) or 'none'}."
+        listing = f"Its columns are: {listed(present, 20) or 'none'}."
         found: dict[str, str] = {}
         for role, choice in self.chosen.items():
             setting = self.column_setting.format(role)
             if isinstance(choice, int):
                 name = present[choice] if choice < len(present) else None
             else:
-                name = choice if choice in present else _match([choice], present)
+                name = choice if choice in present else match([choice], present)
             if name is None:
                 raise InvalidInput(f"{file} has no column {choice!r}, which {setting} names. {listing}")
             if name in found.values():
@@ -65,7 +99,7 @@ class ColumnSpec:
         for column in self.columns:
             if column.role in found:
                 continue
-            name = _match(column.usual_names, [name for name in present if name not in found.values()])
+            name = match(self.names_of(column), [name for name in present if name not in found.values()])
             if name is not None:
                 found[column.role] = name
             elif column.required:
@@ -80,16 +114,29 @@ def normalised(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 
-def _match(candidates: Sequence[str], present: Sequence[str]) -> str | None:
+def match(candidates: Sequence[str], present: Collection[str]) -> str | None:
     matches = (name for wanted in candidates for name in present if normalised(name) == normalised(wanted))
     return next(matches, None)
 
 
-@dataclass(frozen=True)
+def shown(text: str) -> str:
+    """A user's text, cut and escaped for a message."""
+    return one_line(text[:37] + "..." if text[40:] else text)
+
+
+def listed(texts: Sequence[str], most: int = 10) -> str:
+    return ", ".join(map(shown, texts[:most])) + (", ..." if texts[most:] else "")
+
+
+@dataclass(slots=True)
 class Record:
     place: str
     """For messages, such as `line 7`."""
     fields: JsonObject
+    size: int = 0
+    """About how many characters it takes in memory."""
+    misfit: str | None = None
+    """Why its cells do not match the columns, if they do not."""
 
 
 @dataclass(frozen=True)

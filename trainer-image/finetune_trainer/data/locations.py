@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+from finetune_api.kubectl_yaml import dump_line
+from finetune_api.messages import one_line
 from finetune_trainer.data.formats import format_of
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.storage import hub
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.cache import Cache
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,11 @@ _SPLITS: dict[Purpose, list[set[str]]] = {
 _NOT_DATA = re.compile(
     r"[._~].*|(readme|licen[cs]e)\.(txt|md)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
 )
+# What published data sets keep beside their splits.
+_BESIDE_SPLITS = re.compile(r"labels?|classes|vocab|meta|metadata|config|submission|unsupervised|unlabell?ed")
 _READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
 _WILDCARD = re.compile(r"[*?\[]")
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")
-_KIND = "datasets"
 
 
 def find_files(location: str, purpose: Purpose, written: Sequence[Path] = ()) -> list[Path]:
@@ -57,15 +59,23 @@ def find_files(location: str, purpose: Purpose, written: Sequence[Path] = ()) ->
 
 def choose_split(names: Sequence[str], purpose: Purpose, place: str) -> list[str]:
     """Of names such as `train-00001.parquet`, returns those for the purpose, or all if none names a split."""
-    words = {name: set(re.split(r"[^a-z]+", name.lower())) for name in names}
+    words = {name: _words(name) for name in names}
     for group in _SPLITS[purpose]:
         if chosen := [name for name in names if words[name] & group]:
             if len(chosen) < len(names):
                 log.info("Of %s, using %s", place, _listing(chosen))
             return chosen
-    if any(words[name] & group for name in names for groups in _SPLITS.values() for group in groups):
+    if any(map(_names_a_split, names)):
         raise InvalidInput(f"{place} has nothing named for data.{purpose}: {_listing(names)}. Name the one to use.")
     return list(names)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[^a-z]+", name.lower()))
+
+
+def _names_a_split(name: str) -> bool:
+    return any(_words(name) & group for groups in _SPLITS.values() for group in groups)
 
 
 def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[Path]:
@@ -80,7 +90,18 @@ def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[
     names = [str(file.relative_to(folder)) for file in _data_files(folder, "**/*", written) if format_of(file)]
     if not names:
         raise InvalidInput(f"The folder {folder} holds no data files: {_contents(folder)}.")
-    files = [folder / name for name in choose_split(names, purpose, str(folder))]
+    stems = {name.rpartition(".")[0] for name in names if not name.lower().endswith(".xlsx")}
+    # A workbook beside its own export to CSV is the same rows twice.
+    names = [name for name in names if not (name.lower().endswith(".xlsx") and name.rpartition(".")[0] in stems)]
+    chosen = choose_split(names, purpose, str(folder))
+    strays = [name for name in names if not (_names_a_split(name) or any(map(_BESIDE_SPLITS.fullmatch, _words(name))))]
+    if strays and len(chosen) < len(names):
+        raise InvalidInput(
+            f"{folder} holds {_listing(chosen)}, which may be a split, and {_listing(strays)}, "
+            f"which may belong with it. Name the files in data.{purpose}. For all of them:\n    "
+            + dump_line({"data": {purpose: str(folder / ("**/*" if any("/" in name for name in names) else "*"))}})
+        )
+    files = [folder / name for name in chosen]
     if len(formats := {str(format_of(file)) for file in files}) > 1:
         # They are mostly the same rows twice.
         raise InvalidInput(f"{folder} holds {' and '.join(sorted(formats))} files. Choose with a glob.")
@@ -123,7 +144,7 @@ def _contents(folder: Path) -> str:
 
 
 def _listing(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (", ..." if names[8:] else "")
+    return ", ".join(map(one_line, names[:8])) + (", ..." if names[8:] else "")
 
 
 @contextlib.contextmanager
@@ -191,23 +212,24 @@ def _create_placeholder(path: Path, source: Bucket) -> None:
         raise StorageFailed(f"could not make a file for {source}: {error.strerror}.") from None
 
 
-def fetch_from_hub(location: str, purpose: Purpose, cache: Cache) -> list[Path]:
+def fetch_from_hub(location: str, purpose: Purpose, downloads: hub.Downloads) -> list[Path]:
     address = _ADDRESS.fullmatch(location)
     if not address:
         raise InvalidInput(f"data.{purpose} is {location}, which is not of the form hf://owner/name[/config][:split].")
-    key = [location, purpose]
-    if entry := cache.get(_KIND, key):
+    repository, key = hub.Repository("dataset", address["name"]), [location, purpose]
+    if entry := downloads.find(repository, key):
         return sorted(entry.glob("*.arrow"))
-    files = hub.fetch("data set", location, lambda: _download(purpose, **address.groupdict()))
-    cache.put(_KIND, key, {f"{number:05}.arrow": file for number, file in enumerate(files)})
+    commit = downloads.commit_of(repository)
+    files = hub.fetch("data set", location, lambda: _download(purpose, commit, **address.groupdict()))
+    downloads.keep(repository, key, {f"{number:05}.arrow": file for number, file in enumerate(files)})
     return files
 
 
-def _download(purpose: Purpose, name: str, config: str | None, split: str | None) -> list[Path]:
+def _download(purpose: Purpose, commit: str | None, name: str, config: str | None, split: str | None) -> list[Path]:
     import datasets  # which takes a second, and most jobs do not need
 
     datasets.disable_progress_bars()
-    splits = datasets.load_dataset(name, config)
+    splits = datasets.load_dataset(name, config, revision=commit)
     if split and split not in splits:
         raise InvalidInput(f"The data set {name} has no split {split}. It has {', '.join(splits)}.")
     chosen = [split] if split else choose_split(list(splits), purpose, f"the data set {name}")

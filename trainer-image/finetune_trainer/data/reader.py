@@ -3,27 +3,37 @@
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
 
 from finetune_api.base import JsonObject
-from finetune_trainer.data.arrow_dataset import T
-from finetune_trainer.data.columns import ID, Column, ColumnSpec, Record, normalised
+from finetune_api.recipe import Data
+from finetune_trainer.data.arrow_dataset import T, take_chunk
+from finetune_trainer.data.columns import ID, Column, ColumnSpec, Record, Table, listed, match, normalised, shown
+from finetune_trainer.data.counts import RowCounts, Tally
+from finetune_trainer.data.fitness import Facts, Finding
 from finetune_trainer.data.formats import read_table
 from finetune_trainer.runtime.errors import InvalidInput
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+MAX_TEXT_CHARACTERS = 2**22
 _RECORDS_FOR_COLUMNS = 1000
+_MOST_KEYS = 1000
+_MOST_RIVAL_PAIRS = 200_000
+_LONGEST_CLASS = 60
 
 
-class SkipRow(Exception):
-    """The record is left out and counted. The message completes "skipped 3 rows ..."."""
+class UnlabelledRow(Exception):
+    """The row is left out and counted. The message completes "3 rows ..."."""
 
 
-class SuspectRow(SkipRow):
-    """A skip of which there may be only a few, since many mean that the file is misread."""
+class UnusableRow(Exception):
+    """The same, for a row that lacks something other than its label."""
 
     def __init__(self, message: str, *, scorable: Any = None) -> None:
         super().__init__(message)
@@ -36,22 +46,43 @@ class BadValue(Exception):
 
 
 @dataclass(frozen=True)
+class Parsing:
+    """What a task's parser has beside the row."""
+
+    data: Data
+    counts: RowCounts
+    legacy: bool
+
+
+@dataclass(frozen=True)
 class Reader(Generic[T]):
+    """All that a task says about its data. It needs no torch."""
+
     example: type[T]
     columns: tuple[Column, ...]
-    parse: Callable[[str, JsonObject, Callable[[str], None]], T]
-    """Takes the id as JSON, the values by role, and a function that counts a repair."""
+    parse: Callable[[str, JsonObject, Parsing], T]
+    """Takes the id as JSON, and the values by role."""
+    rules: Callable[[Facts], Iterable[Finding]]
+    """The task's part of `fitness.check`."""
     content: tuple[str, ...]
     """The fields of an example that training depends on. Checkpoints hold their digest, so this never changes."""
+    inputs: tuple[str, ...]
+    """The fields that the model reads. Two examples that agree in these are the same example."""
+    split_by: tuple[str, ...]
+    """The fields that decide an example's side under `evalFraction`."""
     stratify_by: str | None = None
+    unlabelled: Callable[[Data, Sequence[RowCounts], bool], Collection[str]] = lambda *_: ()
+    """The values of `stratify_by` that mean "no label". It takes the counts, and whether the job only evaluates."""
 
 
 def well_formed(text: str) -> str:
     """JSON can hold half an emoji, and Arrow cannot. The length stays, and with it every offset."""
-    return _LONE_SURROGATE.sub("\ufffd", text)
+    return text if text.isascii() else _LONE_SURROGATE.sub("\ufffd", text)
 
 
 def as_text(value: Any, role: str) -> str | None:
+    if isinstance(value, str | bytes) and len(value) > MAX_TEXT_CHARACTERS:
+        raise BadValue(f"the {role} has more than {MAX_TEXT_CHARACTERS:,} characters. Shorten or remove the row")
     if isinstance(value, list | dict):
         raise BadValue(f"the {role} should be text, but is {json.dumps(value, default=str)[:40]}")
     if value is None or value != value:  # NaN is how pandas writes a missing text
@@ -64,13 +95,13 @@ def as_text(value: Any, role: str) -> str | None:
     return json.dumps(value) if isinstance(value, bool | float) else well_formed(str(value))
 
 
-@dataclass(frozen=True)
-class Values:
+class Values(NamedTuple):
     file: Path
     place: str
     id: str
     """As JSON. Without a column for it, the row's position among all the files."""
     by_role: JsonObject
+    size: int
 
 
 class ValueReader:
@@ -78,48 +109,113 @@ class ValueReader:
 
     def __init__(self, wanted: ColumnSpec) -> None:
         self._wanted = replace(wanted, columns=[*wanted.columns, ID])
+        self._required = [column.role for column in wanted.columns if column.required]
         self._columns: dict[str, str] = {}
-        self.unused_columns: list[str] = []
-        self.class_names: Sequence[str] | None = None
+        self._class_names: Sequence[str] | None = None
+        self._uncertain: str | None = None
 
-    def read(self, files: Sequence[Path], name: str) -> Iterator[Values]:
-        positions = itertools.count()
-        roles: set[str] | None = None
+    def read(self, files: Sequence[Path], counts: RowCounts) -> Iterator[Values]:
+        """`counts` is complete once the last row has been taken."""
+        ids, usually_filled, roles = array("q"), set[str](), None
         for file in files:
-            records, columns = self._open(file)
-            if not columns:
-                continue  # Spark writes empty parts
-            if roles not in (None, columns.keys()):
-                raise InvalidInput(f"{file} has other columns than the files before it: {self.describe_columns()}.")
-            roles = set(columns)
-            for record in records:
-                by_role = {role: _value(record, column) for role, column in columns.items()}
-                position, given = next(positions), by_role.pop("id", None)
-                identity = json.dumps(position if given in (None, "") else given, ensure_ascii=False, default=str)
-                yield Values(file, record.place, well_formed(identity), by_role)
-        if roles is None:
-            raise InvalidInput(f"{name} has no rows.")
+            prefix = f"{shown(file.name)}, " if files[1:] else ""
+            for record in self._records(file, counts, roles):
+                counts.total += 1
+                counts.place = prefix + record.place
+                if record.misfit:
+                    counts.misfits = counts.misfits or Tally(0, f"{counts.place}: {record.misfit}")
+                    counts.misfits.count += 1
+                    continue
+                by_role = {role: _value(record, column) for role, column in self._columns.items()}
+                identity = _identity(by_role.pop("id", None), counts)
+                if "id" in self._columns:
+                    ids.append(hash(identity.strip('"')))
+                if counts.unused_columns:
+                    self._inspect_unused(record, by_role, counts, usually_filled)
+                yield Values(file, record.place, identity, by_role, record.size)
+            roles = set(counts.columns) or None  # Spark writes empty parts
+        if not counts.total:
+            raise InvalidInput(f"{counts.name} has no rows.")
+        counts.elsewhere = {pair: tally for pair, tally in counts.elsewhere.items() if pair[1] not in usually_filled}
+        if repeats := len(ids) - len(np.unique(ids)):
+            counts.odd_ids["whose id an earlier row has"] = Tally(repeats, "")
 
-    def describe_columns(self) -> str:
-        used = ", ".join(f"{role}={name}" for role, name in self._columns.items())
-        return f"{used}; other columns: {', '.join(self.unused_columns[:20]) or 'none'}"
-
-    def _open(self, file: Path) -> tuple[Iterator[Record], dict[str, str]]:
+    def _records(self, file: Path, counts: RowCounts, roles: Collection[str] | None) -> Iterator[Record]:
+        """Keeps the columns up to date, since a JSON file can bring a new one in any row."""
         table = read_table(file, self._wanted)
-        head = list(itertools.islice(table.records, _RECORDS_FOR_COLUMNS))
+        head = take_chunk(table.records, lambda record: record.size, _RECORDS_FOR_COLUMNS, MAX_TEXT_CHARACTERS)
         if not head:
-            return iter(()), {}
-        present = list(dict.fromkeys(name for record in head for name in record.fields))
-        # A position means the first file's column, since JSON objects can list their keys in any order.
-        known = {role: name for role, name in self._columns.items() if role in self._wanted.chosen and name in present}
-        wanted = self._wanted if table.is_ordered else replace(self._wanted, chosen={**self._wanted.chosen, **known})
-        self._columns = wanted.find(present, str(file))
-        self.unused_columns = [name for name in present if name not in self._columns.values()]
+            return
+        present = dict.fromkeys(name for record in head for name in record.fields)
+        wanted = self._wanted_in(table, present)
+        # An optional column that the user has named may still come.
+        awaited = [c.role for c in wanted.columns if not (table.is_ordered or c.required) and c.role in wanted.chosen]
+
+        def find_columns(*, is_last: bool = False) -> None:
+            absent = [r for r in awaited if isinstance(name := wanted.chosen[r], str) and not match([name], present)]
+            chosen = {role: choice for role, choice in wanted.chosen.items() if is_last or role not in absent}
+            columns = [column for column in wanted.columns if is_last or column.role not in absent]
+            found = replace(wanted, columns=columns, chosen=chosen | settled).find(list(present), str(file))
+            settled.update(found)
+            counts.columns = self._columns = found
+            used = set(map(normalised, found.values()))
+            counts.unused_columns = [name for name in present if normalised(name) not in used]
+
+        settled: dict[str, str] = {}
+        find_columns()
+        self._uncertain = self._wanted.uncertain_role(self._columns)
         if names := table.class_names.get(self._columns.get("label", "")):
-            if self.class_names not in (None, names):
-                raise InvalidInput(f"{file} numbers its classes differently from the files before it: {names[:10]}.")
-            self.class_names = names
-        return itertools.chain(head, table.records), self._columns
+            if self._class_names not in (None, names):
+                raise InvalidInput(f"{file} numbers its classes differently from the files before it: {listed(names)}.")
+            counts.class_names = self._class_names = names
+        yield from head
+        for record in table.records:
+            if not (wanted.legacy or record.fields.keys() <= present.keys() or len(present) > _MOST_KEYS):
+                present |= dict.fromkeys(record.fields)
+                find_columns()
+            yield record
+        find_columns(is_last=True)
+        if roles and set(roles) != self._columns.keys():
+            raise InvalidInput(f"{file} has other columns than the files before it: {describe_columns(counts)}.")
+
+    def _wanted_in(self, table: Table, present: Collection[str]) -> ColumnSpec:
+        """A position means the first file's column, since JSON objects can list their keys in any order."""
+        known = {role: name for role, name in self._columns.items() if role in self._wanted.chosen and name in present}
+        return self._wanted if table.is_ordered else replace(self._wanted, chosen={**self._wanted.chosen, **known})
+
+    def _inspect_unused(self, record: Record, by_role: JsonObject, counts: RowCounts, usually_filled: set[str]) -> None:
+        """Looks for signs that a value which the task needs is in a column that it does not read."""
+        filled = {name: value for name in counts.unused_columns if _is_filled(value := record.fields.get(name))}
+        missing = [role for role in self._required if not _is_filled(by_role[role])]
+        if not missing:
+            usually_filled.update(filled)
+        for pair in itertools.product(missing, filled):
+            counts.elsewhere.setdefault(pair, Tally(0, counts.place)).count += 1
+        for name, value in filled.items() if self._uncertain else ():
+            if (pairs := counts.rivals.setdefault(name, set())) is not None:
+                is_short = not isinstance(value, list | dict) and len(text := str(value)) <= _LONGEST_CLASS
+                if is_short and len(pairs) * len(counts.rivals) < _MOST_RIVAL_PAIRS:
+                    pairs.add((text, str(by_role[self._uncertain or ""])[:_LONGEST_CLASS]))
+                else:
+                    counts.rivals[name] = None
+
+
+def describe_columns(counts: RowCounts) -> str:
+    used = ", ".join(f"{role}={shown(name)}" for role, name in counts.columns.items())
+    return f"{used}; other columns: {listed(counts.unused_columns, 20) or 'none'}"
+
+
+def _is_filled(value: object) -> bool:
+    return value is not None and value == value and not (isinstance(value, str) and (not value or value.isspace()))
+
+
+def _identity(given: object, counts: RowCounts) -> str:
+    if given is not None and given != "":
+        try:
+            return well_formed(json.dumps(given, ensure_ascii=False, allow_nan=False, default=str))
+        except ValueError:
+            counts.odd_ids.add("whose id JSON cannot hold, so that its position stands in", counts.place)
+    return str(counts.total - 1)
 
 
 def _value(record: Record, column: str) -> object:

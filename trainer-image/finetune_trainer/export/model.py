@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable
+import textwrap
+import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,8 +13,11 @@ import yaml
 from transformers import PreTrainedModel
 
 from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.messages import one_line, printable
 from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.recipe import Recipe
+from finetune_api.status import JobWarning, metric_title
+from finetune_trainer.data.columns import shown
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.training.evaluation import Scores
 from finetune_trainer.training.history import History
@@ -33,6 +38,7 @@ class Report:
     history: History
     model_step: int
     scores: Scores | None
+    warnings: Sequence[JobWarning]
 
     def history_lines(self) -> list[JsonObject]:
         lines = [point.to_json() for point in (*self.history.losses, *self.history.evaluations)]
@@ -52,10 +58,15 @@ def plot_history(report: Report, path: Path) -> None:
     loss_panel.set_title("Loss")
     marker = "." if len(losses) < 30 else None
     loss_panel.plot([p.step for p in losses], [p.loss for p in losses], linewidth=1, marker=marker, label="training")
-    steps = [evaluation.step for evaluation in evaluations]
+    positive = (text := report.data.task.positive_label) and shown(text).replace(
+        "$", r"\$"
+    )  # which would start a formula
     for name in evaluations[-1].metrics if evaluations else ():
-        panel, label = (loss_panel, "evaluation") if name == "loss" else (metric_panel[0], name)
-        panel.plot(steps, [evaluation.metrics[name] for evaluation in evaluations], marker="o", label=label)
+        panel, label = (loss_panel, "evaluation") if name == "loss" else (metric_panel[0], metric_title(name, positive))
+        scored = [
+            evaluation for evaluation in evaluations if name in evaluation.metrics
+        ]  # a later release adds metrics
+        panel.plot([one.step for one in scored], [one.metrics[name] for one in scored], marker="o", label=label)
         metric_panel[0].set_title("Evaluation")
     for panel in panels:
         if report.recipe.training.best_metric:
@@ -64,7 +75,8 @@ def plot_history(report: Report, path: Path) -> None:
         panel.xaxis.set_major_locator(MaxNLocator(integer=True))
         panel.grid(alpha=0.3)
         panel.legend()
-    figure.savefig(path, dpi=110)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about a label's glyphs
+        figure.savefig(path, dpi=110)
 
 
 def model_card(report: Report) -> str:
@@ -88,7 +100,8 @@ def model_card(report: Report) -> str:
         f"{_precisions(report.history)}. These are the weights of step {report.model_step}{chosen}. "
         "The licences of the base model and of the data apply.",
         "## Scores",
-        _scores(scores.metrics, len(report.data.eval_examples)) if scores else "The model was not evaluated.",
+        _scores(scores.metrics, report.data) if scores else "The model was not evaluated.",
+        *_warnings(report.warnings),
         "## Use",
         _fenced(
             "python",
@@ -110,9 +123,19 @@ def _precisions(history: History) -> str:
     return f", in {' and in '.join(parts)}" if parts else ""
 
 
-def _scores(metrics: dict[str, float], examples: int) -> str:
+def _scores(metrics: dict[str, float], data: PreparedData) -> str:
     rows = "".join(f"\n| {name} | {value:.4f} |" for name, value in metrics.items())
-    return f"On {examples} evaluation examples:\n\n| metric | value |\n| --- | --- |{rows}"
+    table = f"On {len(data.eval_examples)} evaluation examples:\n\n| metric | value |\n| --- | --- |{rows}"
+    if (positive := data.task.positive_label) is None:
+        return table
+    ticks, space = _backticks(positive, 1), " " * ("`" in positive)
+    return f"{table}\n\nThe positive class of f1 is {ticks}{space}{one_line(positive)}{space}{ticks}."
+
+
+def _warnings(found: Sequence[JobWarning]) -> list[str]:
+    """In a code block, since they quote the data."""
+    texts = (textwrap.fill(f"{one.reason}: {one.message}", 100, break_long_words=False) + "\n" for one in found)
+    return ["## Warnings", _fenced("text", printable("\n".join(texts)))] if found else []
 
 
 def _as_yaml(value: object) -> str:
@@ -120,15 +143,21 @@ def _as_yaml(value: object) -> str:
 
 
 def _fenced(language: str, text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    fence = _backticks(text, 3)
     return f"{fence}{language}\n{text}{fence}"
+
+
+def _backticks(text: str, least: int) -> str:
+    """More than any run of them in the text."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def write_export(draft: Path, model: PreTrainedModel, report: Report) -> None:
     folder, task = draft / MODEL_FOLDER, report.data.task
     model.save_pretrained(folder)
-    # The tokenizer remembers how it last truncated texts, and would pass that on to whoever loads it.
-    task.tokenizer.backend_tokenizer.no_truncation()
+    if task.tokenizer.is_fast:  # it remembers how it last truncated texts, and would pass that on to whoever loads it
+        task.tokenizer.backend_tokenizer.no_truncation()
+    task.tokenizer.model_max_length = task.max_length  # where `truncation=True` cuts
     task.tokenizer.save_pretrained(folder)
     (folder / CARD).write_text(model_card(report), encoding="utf-8")
     files = sorted([SETTINGS_FILE, *(path.name for path in folder.iterdir())])
@@ -146,7 +175,7 @@ def write_export(draft: Path, model: PreTrainedModel, report: Report) -> None:
 
 def _write_lines(path: Path, lines: Iterable[JsonObject]) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        file.writelines(printable(json.dumps(line, ensure_ascii=False, allow_nan=False)) + "\n" for line in lines)
 
 
 def read_settings(model_folder: Path) -> JsonObject:

@@ -8,12 +8,12 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from finetune_api.base import JsonObject
 from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
-from finetune_api.status import Result
+from finetune_api.status import JobWarning, Result
 from finetune_trainer.checkpoints import store
 from finetune_trainer.checkpoints.manager import differences
 from finetune_trainer.export.model import CARD, HAS_RUN_RECORD, HISTORY, PLOT, PREDICTIONS
@@ -47,7 +47,10 @@ def check_output(folder: Storage, source_model: str) -> None:
 
 
 class RunOutput:
-    """The output as one run sees it. Only rank 0 has one, while it holds the output's lock."""
+    """The output as one run sees it. Only rank 0 has one, while it holds the output's lock.
+
+    The checkpoints must have been scanned.
+    """
 
     def __init__(self, folder: Storage, checkpoints: store.CheckpointStore, run: RunRecord, *, overwrite: bool) -> None:
         self._folder, self._checkpoints, self._run, self._overwrite = folder, checkpoints, run, overwrite
@@ -60,7 +63,6 @@ class RunOutput:
         """
         present = self._list()
         own = self._own_files(present)
-        self._checkpoints.scan()
         has_export = self._has_export(present)
         if has_export:
             obstacle = self._obstacle_to_reuse(present)
@@ -85,8 +87,12 @@ class RunOutput:
             self._write_record(replacing=own)
         return None
 
+    @property
+    def stored_warnings(self) -> list[JobWarning] | None:
+        return self._record.warnings if self._record and self._record.result else None
+
     @contextlib.contextmanager
-    def publishing(self, result: Result) -> Iterator[Path]:
+    def publishing(self, result: Result, warnings: Sequence[JobWarning]) -> Iterator[Path]:
         """Yields a draft folder to fill, and then moves its files into the output."""
         with self._folder.draft("the model") as draft:
             yield draft
@@ -96,7 +102,8 @@ class RunOutput:
             self._refuse_foreign(present, own, files)
             self._write_record(files=files, replacing=own)
             self._folder.publish(draft, own)
-            self._write_record(files=files, result=result.replace(model=None))  # the output may be moved
+            moveable = result.replace(model=None)  # the output may be moved
+            self._write_record(files=files, result=moveable, warnings=list(warnings))
         log.info("Exported the model to %s", self._folder / MODEL_FOLDER)
 
     def _write_record(self, **changes: object) -> None:

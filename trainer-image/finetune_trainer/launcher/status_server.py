@@ -1,5 +1,6 @@
 """Serves a node's progress to the operator, and its metrics to Prometheus."""
 
+import os
 import socket
 import socketserver
 import threading
@@ -9,14 +10,32 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from finetune_api.messages import ProgressReport
+from finetune_api.messages import Outcome, ProgressReport
 from finetune_api.names import PROGRESS_PATH
-from finetune_trainer.runtime.channel import ProgressUpdate, WorkerChannel
+from finetune_api.status import MAX_WARNING_LENGTH, MAX_WARNINGS, JobWarning
+from finetune_trainer.runtime.channel import ProgressUpdate, RunWarnings, WorkerChannel
+from finetune_trainer.runtime.logs import redacted
+
+M = TypeVar("M", bound=Outcome | ProgressReport)
+
+
+def with_warnings(report: M, channel: WorkerChannel) -> M:
+    """Adds as many of the run's warnings as there is room for, and says how many are left out."""
+    sent = channel.read(RunWarnings) or RunWarnings(warnings=[])
+    warnings = [one.replace(message=redacted(one.message, os.environ)[:MAX_WARNING_LENGTH]) for one in sent.warnings]
+    for count in range(len(warnings), -1, -1):
+        rest = JobWarning(
+            reason="MoreWarnings", message=f"{len(warnings) - count} more are in the log and the model card."
+        )
+        listed = [*warnings[:count], *[rest] * (count < len(warnings))]
+        if len(listed) <= MAX_WARNINGS and (full := report.replace(warnings=listed or None)).fits:
+            return cast(M, full)
+    return report
 
 
 @dataclass(frozen=True)
@@ -58,7 +77,8 @@ def serving_status(collector: NodeCollector, host: str, port: int) -> Iterator[N
 
     def progress() -> bytes:
         update = collector.channel.read(ProgressUpdate)
-        return ProgressReport(progress=update.progress if update else None).encode().encode()
+        report = ProgressReport(progress=update.progress if update else None)
+        return with_warnings(report, collector.channel).encode().encode()
 
     dual_stack = not host and socket.has_dualstack_ipv6()
     pages: dict[str, tuple[str, Callable[[], bytes]]] = {

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from finetune_api import names
 from finetune_api.messages import (
-    MAX_MESSAGE_BYTES,
     STARTUP_DEADLINE_EXCEEDED,
     TRAINER_ERROR,
     VALUE_LINE_PREFIX,
@@ -21,10 +20,16 @@ from finetune_api.messages import (
 )
 from finetune_api.names import OUTCOME_FILE_VARIABLE
 from finetune_trainer.launcher.launchers import Launcher, in_background, launcher_for, worker_environment
-from finetune_trainer.launcher.status_server import NodeCollector, serving_status
+from finetune_trainer.launcher.status_server import NodeCollector, serving_status, with_warnings
 from finetune_trainer.launcher.tracker import tracking
 from finetune_trainer.launcher.watchdog import Limits, Watchdog
-from finetune_trainer.runtime.channel import ProgressUpdate, ReturnValue, RunResult, StopRequested, WorkerChannel
+from finetune_trainer.runtime.channel import (
+    ProgressUpdate,
+    ReturnValue,
+    RunResult,
+    StopRequested,
+    WorkerChannel,
+)
 from finetune_trainer.runtime.errors import InvalidInput, explain
 from finetune_trainer.runtime.logs import check_log_format, start_logging
 from finetune_trainer.runtime.process import read_assignment, read_script
@@ -125,7 +130,7 @@ def write_outcome(channel: WorkerChannel, *, has_failed: bool) -> Outcome:
         fault=channel.first_fault() if has_failed else None,
         result=finished.result if finished and not has_failed else None,
     )
-    outcome = fitted(outcome, value.as_json if value else None)
+    outcome = with_warnings(fitted(outcome, value.as_json if value else None), channel)
     Path(os.environ.get(OUTCOME_FILE_VARIABLE, "/dev/termination-log")).write_text(outcome.encode(), encoding="utf-8")
     return outcome
 
@@ -134,8 +139,8 @@ def fitted(outcome: Outcome, value: str | None) -> Outcome:
     """Shortens an outcome to the size at which Kubernetes would cut it."""
     if outcome.result and value is not None:
         full = outcome.replace(result=outcome.result.replace(value=value))
-        outcome = full if _fits(full) else outcome.replace(result=outcome.result.replace(value_in_log=True))
-    while not _fits(outcome):
+        outcome = full if full.fits else outcome.replace(result=outcome.result.replace(value_in_log=True))
+    while not outcome.fits:
         fault, result = outcome.fault, outcome.result
         if fault and fault.traceback:
             outcome = outcome.replace(fault=fault.replace(traceback=_shorter(fault.traceback)))
@@ -144,10 +149,6 @@ def fitted(outcome: Outcome, value: str | None) -> Outcome:
         else:
             break
     return outcome
-
-
-def _fits(outcome: Outcome) -> bool:
-    return len(outcome.encode().encode()) <= MAX_MESSAGE_BYTES
 
 
 def _shorter(traceback: str) -> str | None:

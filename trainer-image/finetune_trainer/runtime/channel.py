@@ -16,7 +16,7 @@ from typing import Self, TypeVar
 
 from finetune_api.base import Record
 from finetune_api.messages import PEER_LOST, TRAINER_ERROR, Fault
-from finetune_api.status import Progress, Result
+from finetune_api.status import JobWarning, Progress, Result
 from finetune_trainer.runtime.errors import describe_exit, may_follow_lost_peer
 from finetune_trainer.runtime.logs import redacted
 
@@ -39,6 +39,12 @@ class RunResult(Record):
     result: Result
     is_stored: bool = False
     """The output already held this run's export, and must stay as it is."""
+
+
+class RunWarnings(Record):
+    """All of the run's warnings so far."""
+
+    warnings: list[JobWarning]
 
 
 class ReturnValue(Record):
@@ -114,6 +120,7 @@ class WorkerChannel:
         is_secondary: bool = False,
         at: float | None = None,
         traceback: str | None = None,
+        exit_code: int | None = None,
     ) -> None:
         """Keeps only a sender's first fault, since later ones are its consequences."""
         if self.has(Fault, sender):
@@ -121,9 +128,8 @@ class WorkerChannel:
         one_line = " ".join("".join(c if c.isprintable() else " " for c in redacted(message, os.environ)).split())
         clipped = one_line.encode()[:_MAX_FAULT_BYTES].decode(errors="ignore")
         at = at or time.time()
-        self.send(
-            Fault(reason=reason, message=clipped, time=at, is_secondary=is_secondary, traceback=traceback), sender
-        )
+        fault = Fault(reason=reason, message=clipped, time=at, is_secondary=is_secondary, traceback=traceback)
+        self.send(fault.replace(exit_code=exit_code), sender)
 
     def send_exit(self, rank: int, code: int) -> None:
         """Reports a rank that ended without a fault of its own, as when a signal kills it."""

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
+from finetune_api.messages import printable
 from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class _TextFormatter(logging.Formatter):
         super().__init__(f"%(asctime)s {process}: %(message)s", "%H:%M:%S")
 
     def format(self, record: logging.LogRecord) -> str:
-        return redacted(super().format(record), os.environ)
+        return printable(redacted(super().format(record), os.environ))
 
 
 class _JsonFormatter(logging.Formatter):

@@ -183,6 +183,7 @@ def main() -> int:
         is_secondary=may_follow_lost_peer(code) and not failure.traceback,
         at=tail.raised_at if failure.traceback else None,
         traceback=failure.traceback,
+        exit_code=code,
     )
     return 1
 

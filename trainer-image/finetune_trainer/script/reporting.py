@@ -174,6 +174,12 @@ def _as_json(value: Any) -> str:
         raise TypeError(f"the result must be JSON, but holds a {type(item).__name__}. {advice}")
 
     text = json.dumps(value, default=plain, separators=(",", ":"))
+    if "NaN" in text or "Infinity" in text:
+        constants: list[str] = []
+        strict = json.loads(text, parse_constant=constants.append)  # which returns None
+        if constants:
+            print(f"Warning: JSON cannot hold {constants[0]}, so the result has null in its place.", file=sys.stderr)
+            text = json.dumps(strict, separators=(",", ":"))
     if len(text) > MAX_VALUE_BYTES:
         raise ValueError(f"the result has {len(text)} bytes as JSON, and {MAX_VALUE_BYTES} is the limit. {advice}")
     return text

@@ -6,6 +6,7 @@ It needs no lock: two jobs that fill one key at the same time each write an entr
 import logging
 import shutil
 import uuid
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +21,11 @@ class Cache:
 
     root: Path | None
 
-    def get(self, kind: str, key: object) -> Path | None:
+    def get(self, kind: str, key: object, fits: Callable[[Path], bool] = lambda _: True) -> Path | None:
+        """Returns the newest complete entry of the key that fits."""
         if self.root is None:
             return None
-        for entry in sorted((self.root / kind).glob(f"{_name(key)}-*")):
+        for entry in sorted(filter(fits, (self.root / kind).glob(f"{_name(key)}-*")), key=_age):
             try:
                 verify(entry)
             except (Incomplete, UnsupportedFormat, OSError) as error:
@@ -32,11 +34,11 @@ class Cache:
                 return entry
         return None
 
-    def put(self, kind: str, key: object, files: dict[str, Path]) -> Path | None:
-        """`files` maps each name in the new entry to the file to copy there."""
+    def put(self, kind: str, key: object, files: Mapping[str, Path], version: str = "") -> Path | None:
+        """`files` maps each name in the new entry to the file to copy there. `version_of` gives the version back."""
         if self.root is None:
             return None
-        entry = self.root / kind / f"{_name(key)}-{uuid.uuid4().hex[:8]}"
+        entry = self.root / kind / "-".join(filter(None, [_name(key), uuid.uuid4().hex[:8], version]))
         try:
             for name, file in files.items():
                 (entry / name).parent.mkdir(parents=True, exist_ok=True)
@@ -47,6 +49,17 @@ class Cache:
             log.warning("Continuing without the cache %s, which cannot be written: %s", self.root, error.strerror)
             return None
         return entry
+
+
+def version_of(entry: Path) -> str:
+    return "".join(entry.name.split("-")[2:])
+
+
+def _age(entry: Path) -> float:
+    try:
+        return -entry.stat().st_mtime
+    except OSError:  # it was removed meanwhile
+        return 0
 
 
 def _name(key: object) -> str:

@@ -1,8 +1,11 @@
-"""Retries transient errors of the Hugging Face hub, and explains the permanent ones."""
+"""The Hugging Face hub: which commit a run uses, its copies in a cache, and which of its errors are transient."""
 
 import logging
-from collections.abc import Callable
-from typing import TypeVar
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeVar
 
 import tenacity
 from huggingface_hub import constants as hub_settings
@@ -16,11 +19,69 @@ from finetune_trainer.runtime.errors import (
     is_out_of_memory,
     is_storage_fault,
 )
+from finetune_trainer.storage.cache import Cache, version_of
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 RETRY_SECONDS = (2, 8)
+_RESOLVE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Repository:
+    kind: Literal["model", "dataset"]
+    name: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind}s/{self.name}@{self.revision or ''}"
+
+    def latest_commit(self) -> str | None:
+        """None if the hub does not say. The download, if one is needed, then reports why."""
+        import huggingface_hub
+
+        try:
+            if self.kind == "dataset":
+                commit = huggingface_hub.dataset_info(self.name, timeout=_RESOLVE_SECONDS).sha
+            else:
+                url = huggingface_hub.hf_hub_url(self.name, "config.json", revision=self.revision)
+                huggingface_hub.get_hf_file_metadata(url, timeout=_RESOLVE_SECONDS)  # which does not retry
+                # A download by name also records the commit for later runs with HF_HUB_OFFLINE.
+                commit = Path(
+                    huggingface_hub.hf_hub_download(self.name, "config.json", revision=self.revision)
+                ).parent.name
+        except Exception as error:
+            log.info("The hub did not say which commit of %s is the latest (%s)", self.name, type(error).__name__)
+            return None
+        return commit if commit and re.fullmatch("[0-9a-f]{40}", commit) else None
+
+
+@dataclass(frozen=True)
+class Downloads:
+    """One run's view of the hub. It resolves each repository once, and checkpoints carry that to later attempts."""
+
+    cache: Cache
+    commits: dict[str, str] = field(default_factory=dict)
+    legacy: bool = False
+    """A run of release 0.3.0 used the cache's copy whatever its commit, and must get that copy again."""
+
+    def commit_of(self, repository: Repository) -> str | None:
+        return self.commits.get(str(repository))
+
+    def find(self, repository: Repository, key: object) -> Path | None:
+        """Returns the cache's copy of the run's commit, or its newest one if the hub does not answer."""
+        kind = f"{repository.kind}s"
+        if self.legacy and (entry := self.cache.get(kind, key, lambda entry: not version_of(entry))):
+            return entry
+        commit = self.commit_of(repository) or repository.latest_commit()
+        entry = self.cache.get(kind, key, lambda entry: commit in (None, version_of(entry)))
+        if commit := commit or (version_of(entry) if entry else None):
+            self.commits[str(repository)] = commit
+        return entry
+
+    def keep(self, repository: Repository, key: object, files: Mapping[str, Path]) -> Path | None:
+        return self.cache.put(f"{repository.kind}s", key, files, self.commit_of(repository) or "")
 
 
 def fetch(kind: str, name: str, load: Callable[[], T]) -> T:

@@ -21,6 +21,7 @@ from finetune_api.base import Record
 from finetune_trainer.runtime.errors import ExplainedError, Fenced, InvalidInput
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.run_record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,10 @@ class OutputLock:
 
     def check(self) -> None:
         if not self._leases.holds(self._lease.token):
+            if not self._leases.tokens() and self.folder.read(RECORD_FILE) is None:
+                raise Fenced(
+                    f"the output {self.folder} was deleted during the run, so the next attempt starts from step 0."
+                )
             raise Fenced(f"another attempt or job has taken over the output {self.folder}.")
 
     @contextlib.contextmanager

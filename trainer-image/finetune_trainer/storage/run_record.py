@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pydantic import Field, ValidationError
 
 from finetune_api.base import JsonObject
-from finetune_api.status import Result
+from finetune_api.status import JobWarning, Result
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.manifest import Versioned
@@ -25,6 +25,7 @@ class RunRecord(Versioned):
     """All that shapes the export. Two runs with the same settings are the same run."""
     result: Result | None = None
     """Set once the export is complete."""
+    warnings: list[JobWarning] = Field(default_factory=list)
     files: dict[str, str] = Field(default_factory=dict)
     """The SHA-256 of each exported file."""
     replacing: dict[str, str] = Field(default_factory=dict)

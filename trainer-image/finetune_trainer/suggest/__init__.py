@@ -1,1 +1,1 @@
-"""Looks at the start of a data file, and suggests a job for it. It imports no torch. Start at `job.py`."""
+"""Reads a data file, and suggests a job for it. It imports no torch, unless it is to check a model."""

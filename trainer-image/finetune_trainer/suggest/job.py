@@ -2,27 +2,44 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject, is_bucket_url
-from finetune_api.kubectl_yaml import dump_documents
-from finetune_api.validation import InvalidResource, parse
+from finetune_api.kubectl_yaml import dump_documents, dump_line
+from finetune_api.messages import one_line
+from finetune_api.recipe import Recipe
+from finetune_api.status import JobWarning
+from finetune_api.validation import InvalidResource, M, parse
+from finetune_trainer.data import fitness
+from finetune_trainer.data.columns import listed, normalised, shown
+from finetune_trainer.data.examples import Examples, Files, load_examples
+from finetune_trainer.data.files import Undecodable
 from finetune_trainer.data.locations import find_files
-from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
-from finetune_trainer.suggest.layout import Given, Layout, evaluation_data, infer_layout, name_for
+from finetune_trainer.suggest import encoding
+from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for, neighbours
 from finetune_trainer.suggest.roles import is_english, tokens_in
-from finetune_trainer.suggest.sample import Sample
-from finetune_trainer.tasks.text_classification.examples import listed
+from finetune_trainer.suggest.sample import READERS
+from finetune_trainer.tasks.question_answering.fitness import UNANSWERABLE
+from finetune_trainer.tasks.text_classification.labels import in_order
+
+if TYPE_CHECKING:
+    from finetune_trainer.models.source import ModelSource
+
+log = logging.getLogger(__name__)
 
 ENGLISH_MODEL = "distilbert/distilbert-base-uncased"
 MULTILINGUAL_MODEL = "FacebookAI/xlm-roberta-base"
 _LENGTHS = {"question-answering": (128, 256, 384), "text-classification": (64, 128, 256, 512)}
 _TEXTS_MEASURED = 2000
 _FEW_ROWS = 1000
+_LONGEST_MEASURED = 10_000
 
 
 @dataclass(frozen=True)
@@ -32,57 +49,174 @@ class Suggestion:
     findings: list[str]
 
 
+@dataclass(frozen=True)
+class _Checked:
+    """Settings of `recipe.data` with which a job passes the rules of `fitness`."""
+
+    data: JsonObject
+    examples: Examples[Any]
+    warnings: Sequence[JobWarning]
+    guesses: Sequence[fitness.Problem]
+    """Each was settled by its first fix."""
+
+
 def suggest(location: str, given: Given) -> Suggestion:
     """`location` is a file, a folder or a glob."""
     if "://" in location:
         raise InvalidInput(f"{location} is not on this machine. Run this on a copy, then put the URL in data.train.")
-    runs = Path.cwd() / "runs"
-    with collected_logs() as logged:
-        files = find_files(location, "train", [runs])
-        layout, sample = infer_layout(location, files, given)
-        held_out = evaluation_data(location, files, layout, sample, runs)
-    texts = _texts(layout, sample)
+    runs, decoded = Path.cwd() / "runs", None
+    files, source = find_files(location, "train", [runs]), _open_model(given.model)
+    while True:
+        try:
+            with collected_logs() as logged, tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
+                layout = infer_layout(location, files, given)
+                checked = _with_evaluation(location, files, layout, given, source, Path(scratch))
+            break
+        except Undecodable as error:
+            if given.encoding or not (found := encoding.detect(error.path)):
+                cause = str(error).partition(" Save the file")[0]
+                advice = "Try another --encoding." if given.encoding else "The rest of it is, so mend that line."
+                raise InvalidInput(f"{cause} {advice}") from None
+            given, decoded = replace(given, encoding=found[0]), found[1]
+    notes = [f"Note: {text}" for level, text in logged if level >= logging.WARNING]
+    if decoded:
+        notes.insert(
+            0,
+            f"Encoding: {given.encoding}. If this line is garbled, use --encoding:\n  {one_line(decoded)}",
+        )
+    if given.model and source is None:
+        notes.append(f"Note: {given.model} could not be opened here, so the data was not checked against it.")
+    return _suggestion(location, given, layout, checked, source, runs, notes)
+
+
+def _open_model(name: str | None) -> "ModelSource | None":
+    """The default models fit the text by their choice, and opening one would take seconds and a network."""
+    if name is None or is_bucket_url(name):
+        return None
+    from finetune_trainer.models.source import ModelLocation, open_source
+
+    try:
+        return open_source(ModelLocation(name))
+    except ExplainedError:
+        if Path(name).is_dir():
+            raise
+        return None
+
+
+def _with_evaluation(
+    location: str, files: Sequence[Path], layout: Layout, given: Given, source: "ModelSource | None", scratch: Path
+) -> _Checked:
+    """Evaluates on a neighbour that fits, or else on a share of the rows, or else not at all."""
+
+    def attempt(fields: JsonObject, held_out: Sequence[Path] = ()) -> _Checked:
+        columns = given.columns if layout.are_usual else layout.columns
+        data = _set({"train": location, **fields, "encoding": given.encoding, "header": layout.header})
+        parts: Files = {"train": files, "eval": held_out} if held_out else {"train": files}
+        return _check(data | {"columns": dict(columns)}, layout.task, parts, source, scratch)
+
+    for candidate, parts in neighbours(location, files, Path.cwd() / "runs"):
+        try:
+            if given.encoding and any(map(encoding.is_utf8, parts)):
+                raise InvalidInput("It is UTF-8, and the training data is not.")
+            checked = attempt({"eval": candidate}, parts)
+            ours, theirs = ({**counts.columns, "id": ""} for counts in checked.examples.facts.counts.values())
+            if list(map(normalised, ours.values())) != list(map(normalised, theirs.values())):
+                raise InvalidInput("Its columns have other names.")
+            return checked
+        except InvalidInput as error:
+            if isinstance(error, Undecodable) and not (given.encoding or any(map(encoding.is_utf8, files))):
+                raise  # the training data is ASCII, or is in that code page too
+            log.warning("%s is not used for evaluation. %s", candidate, error)
+    try:
+        checked = attempt({"evalFraction": 0.1})
+    except fitness.Unfit:  # if that is not for the split, this fails too
+        return attempt({})
+    return checked if len(checked.examples.known) >= _FEW_ROWS else attempt({"evalFraction": 0.2})
+
+
+def _check(data: JsonObject, task: str, files: Files, source: "ModelSource | None", scratch: Path) -> _Checked:
+    """Reads all of the data as a job would. Where it is ambiguous, takes the likeliest meaning and reads it again."""
+    reader, guesses = READERS[task], list[fitness.Problem]()
+    while True:
+        recipe = _parsed(Recipe, {"task": task, "model": ENGLISH_MODEL, "data": data})
+        examples = load_examples(recipe, files, reader, Path(tempfile.mkdtemp(dir=scratch)))
+        try:
+            warnings = fitness.check(
+                source.facts_with(examples, reader.inputs) if source else examples.facts, reader.rules
+            )
+            return _Checked(data, examples, warnings, guesses)
+        except fitness.Unfit as unfit:
+            # One at a time, since the others may only follow from it.
+            guess = next((p for p in unfit.problems if p.fixes and p.can_guess and p not in guesses), None)
+            if guess is None:
+                raise
+            fields = guess.fixes[0].fields
+            data = data | fields | {"columns": data["columns"] | fields.get("columns", {})}
+            guesses.append(guess)
+
+
+def _parsed(model: type[M], document: JsonObject) -> M:
+    try:
+        return parse(model, document)
+    except InvalidResource as error:
+        raise InvalidInput(str(error).replace("metadata.name", "--name")) from None
+
+
+def _suggestion(
+    location: str,
+    given: Given,
+    layout: Layout,
+    checked: _Checked,
+    source: "ModelSource | None",
+    runs: Path,
+    notes: list[str],
+) -> Suggestion:
+    facts = checked.examples.facts
+    texts = _texts(checked.examples, READERS[layout.task].inputs)
     english = is_english(texts)
     max_length, on_length = _length(layout, [tokens_in(text, english=english) for text in texts])
-    fraction = None if held_out or sample.rows < 2 else 0.2 if sample.rows < _FEW_ROWS else 0.1
+    held_out, fraction = checked.data.get("eval"), checked.data.get("evalFraction")
     train = _absolute(location)
     name = given.name or name_for(train)
     model = given.model or (ENGLISH_MODEL if english else MULTILINGUAL_MODEL)
-    data = {
-        "train": str(train),
-        "eval": held_out and str(_absolute(held_out)),
-        "evalFraction": fraction,
-        "header": layout.header,
-        "columns": dict(layout.columns),
-    }
+    found = {role: column for role, column in facts.first.columns.items() if role in ROLES}
+    columns = (found if layout.are_usual else {}) | checked.data["columns"]
+    paths = {"train": str(train), "eval": held_out and str(_absolute(held_out))}
+    data = (
+        paths
+        | {key: value for key, value in checked.data.items() if key not in (*paths, "columns")}
+        | {"columns": columns}
+    )
     training = {
         # The default can make the larger model diverge.
         "learningRate": 2e-5 if model == MULTILINGUAL_MODEL else None,
         # Left unset, it adapts to a model with fewer positions.
-        "maxLength": None if given.model and max_length == _LENGTHS[layout.task][-1] else max_length,
+        "maxLength": None
+        if given.model and max_length >= min(_LENGTHS[layout.task][-1], source.max_length if source else max_length + 1)
+        else max_length,
     }
     recipe = {"task": layout.task, "model": model, "data": _set(data), "training": {"epochs": 3} | _set(training)}
     folder = train if train.is_dir() else next(parent for parent in train.parents if parent.is_dir())
     spec = {"recipe": recipe, "volumes": _volumes(folder, runs), "output": str(runs / name)}
     job = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
-    try:
-        parse(FineTuneJob, job)
-    except InvalidResource as error:
-        raise InvalidInput(str(error).replace("metadata.name", "--name")) from None
+    _parsed(FineTuneJob, job)
     language = "English" if english else "not plainly English"
     comments = {
         "model": "" if given.model else f"the text is {language}",
         "evalFraction": "held out from train",
         "columns": "by position, from 0" if layout.header is False else "",
         "maxLength": on_length,
+        **{key: f"a guess: {p.fixes[0].condition}" for p in checked.guesses for key in p.fixes[0].fields},
         "volumes": "for a cluster: PVCs of yours, mounted so that the paths hold there too",
     }
     findings = [
-        *_about_data(location, layout, sample),
+        *_about_data(layout, columns, facts),
         f"Text: {language}; {on_length}",
         f"Model: {model}" + " (--model chooses another)" * (not given.model),
         f"Evaluation: {held_out or (f'{fraction:.0%} of the rows' if fraction else 'none')}",
-        *dict.fromkeys(f"Note: {text}" for level, text in logged if level >= logging.WARNING),
+        *dict.fromkeys(notes),
+        *map(_about_guess, checked.guesses),
+        *(f"Warning: {warning.message}" for warning in checked.warnings),
     ]
     if not is_bucket_url(model) and Path(model).is_dir():
         findings.append("Note: on a cluster, the model's folder must be on a volume too.")
@@ -97,11 +231,9 @@ def _set(fields: Mapping[str, object]) -> JsonObject:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _texts(layout: Layout, sample: Sample) -> list[str]:
-    spread = sample.examples[:: 1 + len(sample.examples) // _TEXTS_MEASURED]
-    if layout.task == "question-answering":
-        return [f"{row.question} {row.context}" for row in spread]
-    return [f"{row.text} {row.text_pair or ''}" for row in spread]
+def _texts(examples: Examples[Any], inputs: Sequence[str]) -> list[str]:
+    spread = examples.known.select(slice(None, None, 1 + len(examples.known) // _TEXTS_MEASURED))
+    return [" ".join((getattr(row, name) or "")[:_LONGEST_MEASURED] for name in inputs) for row in spread]
 
 
 def _length(layout: Layout, tokens: list[int]) -> tuple[int, str]:
@@ -122,17 +254,22 @@ def _volumes(data: Path, runs: Path) -> list[JsonObject]:
     return [{"name": name, "claimName": name, "mountPath": str(at)} for name, at in folders.items() if at != at.parent]
 
 
-def _about_data(location: str, layout: Layout, sample: Sample) -> Iterator[str]:
-    rows = f"{'all' if sample.is_whole else 'the first'} {sample.rows:,} rows"
-    yield f"Read {rows} of {location}" + ", which has no header" * (layout.header is False)
+def _about_data(layout: Layout, columns: Mapping[str, int | str], facts: fitness.Facts) -> Iterator[str]:
+    counts = facts.first
+    yield f"Read {counts.total:,} rows of {counts.name}" + ", which has no header" * (layout.header is False)
     yield f"Task: {layout.task}"
-    unused = f" (not used: {listed(sample.unused_columns)})" if sample.unused_columns else ""
-    yield f"Columns: {', '.join(f'{role}={column}' for role, column in layout.columns.items())}{unused}"
-    if layout.task == "text-classification":
-        labels = sample.class_names or sorted({row.label for row in sample.examples})
-        yield f"Labels: {len(labels):,}{'' if sample.is_whole else ' so far'} ({listed(labels)})"
-    elif unanswerable := sum(not row.answers for row in sample.examples):
+    unused = f" (not used: {listed(counts.unused_columns)})" if counts.unused_columns else ""
+    yield f"Columns: {', '.join(f'{role}={shown(str(column))}' for role, column in columns.items())}{unused}"
+    if labels := counts.class_names or in_order(facts.labels_in(counts)):
+        yield f"Labels: {len(labels):,} ({listed(labels)})"
+    elif unanswerable := counts.noted.count(UNANSWERABLE):
         yield f"Questions with no answer: {unanswerable:,}"
+
+
+def _about_guess(problem: fitness.Problem) -> str:
+    first, *others = problem.fixes
+    taken = f"The job assumes that {first.condition}, with {dump_line(first.fields)}"
+    return "\n  ".join([f"Check this: {problem.message}", taken, *map(str, others)])
 
 
 def _with_comments(text: str, comments: Mapping[str, str]) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from finetune_api.recipe import Columns, TaskName
-from finetune_trainer.data.columns import ID
+from finetune_trainer.data.columns import ID, shown
 from finetune_trainer.data.formats import format_of
 from finetune_trainer.data.locations import choose_split, find_files
 from finetune_trainer.runtime.errors import InvalidInput
@@ -16,21 +16,17 @@ from finetune_trainer.suggest import roles
 from finetune_trainer.suggest.sample import (
     READERS,
     Choices,
-    Sample,
     Start,
     first_values,
-    read_sample,
     start_of,
     survey,
     wanted_for,
 )
-from finetune_trainer.tasks.text_classification.examples import MINUS_ONE, listed, settle_labels
 
 log = logging.getLogger(__name__)
 
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
-_ROLES = [column.alias or name for name, column in Columns.model_fields.items()]
-_FEW_ROWS = 20
+ROLES = [column.alias or name for name, column in Columns.model_fields.items()]
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,7 @@ class Given:
     task: TaskName | None = None
     columns: Choices = field(default_factory=dict)
     header: bool | None = None
+    encoding: str | None = None
     model: str | None = None
     name: str | None = None
 
@@ -49,32 +46,14 @@ class Layout:
     task: TaskName
     columns: Choices
     header: bool | None
+    are_usual: bool = False
+    """The columns were found by their names, as a job would find them."""
 
 
-def infer_layout(location: str, files: Sequence[Path], given: Given) -> tuple[Layout, Sample]:
-    with start_of(location, files) as start:
+def infer_layout(location: str, files: Sequence[Path], given: Given) -> Layout:
+    with start_of(location, files, given.encoding) as start:
         task = _task_of(given)
-        layout = _by_names(start, task, given) or _by_values(start, task, given)
-        sample = read_sample(start, layout.task, layout.columns, layout.header)
-    if layout.task == "text-classification":
-        _check_labels(location, layout, sample)
-    return layout, sample
-
-
-def evaluation_data(location: str, files: Sequence[Path], layout: Layout, train: Sample, output: Path) -> str | None:
-    for candidate, parts in _neighbours(location, files, output):
-        try:
-            with start_of(candidate, parts) as start:
-                sample = read_sample(start, layout.task, layout.columns, layout.header)
-        except InvalidInput as error:
-            log.warning("%s is not used for evaluation. %s", candidate, error)
-            continue
-        has_labels = layout.task == "text-classification" and train.is_whole
-        if has_labels and (new := {row.label for row in sample.examples} - {row.label for row in train.examples}):
-            log.warning("%s is not used for evaluation: it has other labels (%s).", candidate, listed(sorted(new)))
-            continue
-        return candidate
-    return None
+        return _by_names(start, task, given) or _by_values(start, task, given)
 
 
 def _task_of(given: Given) -> TaskName | None:
@@ -89,23 +68,20 @@ def _task_of(given: Given) -> TaskName | None:
 
 
 def _roles_of(task: TaskName) -> list[str]:
-    return [column.role for column in (*READERS[task].columns, ID) if column.role in _ROLES]
+    return [column.role for column in (*READERS[task].columns, ID) if column.role in ROLES]
 
 
 def _by_names(start: Start, only: TaskName | None, given: Given) -> Layout | None:
     """Without names to go by, the first row may be data, which only its values can tell."""
     for task in [only] if only else READERS:
-        wanted = wanted_for(task, given.columns, given.header)
+        wanted = wanted_for(task, given.columns, given.header, start.encoding)
         with suppress(InvalidInput):  # if it is the file that is broken, the survey says so
             head = first_values(start, wanted)
             found = wanted.find(list(head), start.name)
             if not wanted.needs_names or (not only and roles.are_yes_or_no(head.get(found.get("answers", ""), []))):
                 continue
-            if "question" in head and found.keys() == {"text", "label"} and not given.columns:
-                found = {"text": "question", "textPair": found["text"], "label": found["label"]}  # as in QNLI
-            return Layout(
-                task, {role: found[role] for role in found if role in _ROLES} | dict(given.columns), given.header
-            )
+            columns = {role: found[role] for role in found if role in ROLES} | dict(given.columns)
+            return Layout(task, columns, given.header, are_usual=True)
     return None
 
 
@@ -119,29 +95,18 @@ def _by_values(start: Start, task: TaskName | None, given: Given) -> Layout:
     guess = roles.guess(found, task, {t: _named(list(found.values), t, given, start.name) for t in READERS}, start.name)
     label = guess.columns.get("label")
     if label and not found.has_names and given.header is None and roles.may_be_header(found, label):
-        first = ", ".join(str(values[0]) for values in found.values.values())
+        first = ", ".join(shown(str(values[0])) for values in found.values.values())
         raise InvalidInput(
             f"Cannot tell whether {start.name} begins with names ({first}). Add --header or --no-header."
         )
     if guess.other_labels:
-        others = " or ".join(guess.other_labels)
+        others = " or ".join(map(shown, guess.other_labels))
         log.warning("Column %s could also be the label. --column label=COLUMN chooses.", others)
-    columns = {role: name if found.has_names else int(name) for role, name in guess.columns.items() if role in _ROLES}
+    columns = {role: name if found.has_names else int(name) for role, name in guess.columns.items() if role in ROLES}
     return Layout(guess.task, columns | dict(given.columns), found.has_names if start.is_delimited else None)
 
 
-def _check_labels(location: str, layout: Layout, sample: Sample) -> None:
-    spellings = {row.label: row.spelling for row in sample.examples}
-    if len(sample.examples) > _FEW_ROWS and len(spellings) > 0.9 * len(sample.examples):
-        raise InvalidInput(
-            f"Nearly every row of {location} has a label of its own in the column {layout.columns['label']} "
-            f"({listed(list(spellings)[:3])}). Name a column of classes with --column label=COLUMN."
-        )
-    if sample.is_whole:
-        settle_labels(spellings, sample.class_names, has_minus_one=MINUS_ONE in sample.skips, by_position=True)
-
-
-def _neighbours(location: str, files: Sequence[Path], output: Path) -> Iterator[tuple[str, Sequence[Path]]]:
+def neighbours(location: str, files: Sequence[Path], output: Path) -> Iterator[tuple[str, Sequence[Path]]]:
     """Of `train-v1.json`, these are `dev-v1.json` and then `test-v1.json`."""
     path = Path(location)
     if path.is_dir():

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.recipe import TaskName
+from finetune_trainer.data.columns import shown
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
-from finetune_trainer.tasks.text_classification.examples import label_key, looks_like_score
+from finetune_trainer.tasks.text_classification.fitness import looks_like_score
+from finetune_trainer.tasks.text_classification.labels import label_key
 
 _MOST = 0.8
 _MOST_CLASSES = 1000
@@ -108,6 +110,10 @@ def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_
     choice = numbered if len(numbered) == 1 else labels
     missing = ["text"] * ("text" not in columns and len(texts) not in ((1,) if "textPair" in columns else (1, 2)))
     missing += ["label"] * ("label" not in columns and len(choice) != 1)
+    if missing == ["label"] and not choice:
+        # Scores and lists of labels are named as such when the data is checked.
+        choice = [name for name in free if name not in texts and _are_scores_or_lists(free[name])]
+        missing *= len(choice) != 1
     if missing:
         other = ", or for question answering --task question-answering" * (is_task_open and len(texts) > 1)
         raise _cannot_tell(survey, file, f"the {' and the '.join(missing)}", _options(missing) + other)
@@ -131,6 +137,10 @@ def _classes(values: Sequence[Any], *, is_whole: bool) -> set[str]:
     return set(counts) if are_few and are_short else set()
 
 
+def _are_scores_or_lists(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, list) or looks_like_score(label_key(value)) for value in values[:1000])
+
+
 def _share(facts: Sequence[bool]) -> bool:
     return bool(facts) and sum(facts) >= _MOST * len(facts)
 
@@ -145,10 +155,11 @@ def _cannot_tell(survey: Survey, file: str, what: str, options: str) -> InvalidI
         different = list(dict.fromkeys(str(value) for value in values if value not in (None, "")))
         such_as = ", ".join(repr(text[:37] + "..." if text[40:] else text) for text in different[:2])
         lines.append(
-            f"  {name[:40]}: " + (f"{len(different):,} different, such as {such_as}" if different else "empty")
+            f"  {shown(name)}: " + (f"{len(different):,} different, such as {such_as}" if different else "empty")
         )
     hint = "" if survey.has_names else " If its first row has the names of the columns, add --header."
-    return InvalidInput("\n".join([*lines, f"Add {options}.{hint}"]))
+    tasks = "If it has neither classes nor answers that lie in a context, no task of this release fits it."
+    return InvalidInput("\n".join([*lines, f"Add {options}.{hint}", tasks]))
 
 
 def is_prose(values: Sequence[Any]) -> bool:

@@ -1,25 +1,23 @@
-"""Reads the start of the data, with the readers that training uses."""
+"""Reads the start of the data, with the readers that training uses, to tell which column is which."""
 
-import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from finetune_api.base import JsonObject
 from finetune_api.recipe import TaskName
-from finetune_trainer.data.columns import ColumnSpec
-from finetune_trainer.data.examples import RowCounts, parse_rows
-from finetune_trainer.data.files import open_text
+from finetune_trainer.data.columns import ID, ColumnSpec, Record, normalised
+from finetune_trainer.data.files import read_lines
 from finetune_trainer.data.formats import format_of, read_table
-from finetune_trainer.data.formats.delimited import MAX_CELL_CHARACTERS
-from finetune_trainer.data.reader import Reader, ValueReader
+from finetune_trainer.data.formats.delimited import MAX_ROW_CHARACTERS
+from finetune_trainer.data.reader import Reader
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.question_answering import examples as question_answering
 from finetune_trainer.tasks.text_classification import examples as classification
 
-Row = TypeVar("Row")
 Choices = Mapping[str, int | str]
 
 READERS: dict[TaskName, Reader[Any]] = {
@@ -28,7 +26,8 @@ READERS: dict[TaskName, Reader[Any]] = {
 }
 MAX_ROWS = 20_000
 MAX_CHARACTERS = 20_000_000
-_DELIMITED = (".csv", ".tsv", ".txt")
+_TEXT = (".csv", ".tsv", ".txt")
+_DELIMITED = (*_TEXT, ".xlsx")
 _LINES_IN_A_CELL = 1000
 _MOST_COLUMNS = 1000
 
@@ -40,6 +39,7 @@ class Start:
     name: str
     files: Sequence[Path]
     is_cut: bool
+    encoding: str | None
 
     @property
     def is_delimited(self) -> bool:
@@ -54,16 +54,6 @@ class Survey:
     is_whole: bool
 
 
-@dataclass(frozen=True)
-class Sample:
-    examples: list[Any]
-    rows: int
-    is_whole: bool
-    unused_columns: Sequence[str]
-    class_names: Sequence[str] | None
-    skips: frozenset[str]
-
-
 class _AllColumns(ColumnSpec):
     """Takes the columns as they come."""
 
@@ -71,39 +61,43 @@ class _AllColumns(ColumnSpec):
     def needs_names(self) -> bool:
         return any(isinstance(choice, str) for choice in self.chosen.values())
 
+    def wants(self, name: str) -> bool:
+        return normalised(name) not in ID.usual_names
+
     def find(self, present: Sequence[str], file: str) -> dict[str, str]:
         # A row of a CSV file may leave out its last cells, unless they are asked for.
         return {name: name for name in (present[:1] if format_of(Path(file)) in _DELIMITED else present)}
 
 
 @contextmanager
-def start_of(name: str, files: Sequence[Path]) -> Iterator[Start]:
+def start_of(name: str, files: Sequence[Path], encoding: str | None) -> Iterator[Start]:
     """The reader of a TSV file goes through all of it to learn how it quotes, so it is given a short copy."""
     suffix = format_of(files[0])
-    text = _first_lines(files[0]) if suffix in _DELIMITED else None
+    text = _first_lines(files[0], encoding) if suffix in _TEXT else None
     if text is None:
-        yield Start(name, files, is_cut=False)
+        yield Start(name, files, is_cut=False, encoding=encoding)
         return
     with tempfile.TemporaryDirectory(prefix="finetune-") as folder:
         copy = Path(folder, f"start{suffix}")
         copy.write_text(text, encoding="utf-8")
         try:
-            yield Start(name, [copy], is_cut=True)
+            yield Start(name, [copy], is_cut=True, encoding=None)
         except InvalidInput as error:
             raise InvalidInput(str(error).replace(str(copy), str(files[0]))) from None
 
 
-def wanted_for(task: TaskName, chosen: Choices, header: bool | None) -> ColumnSpec:
-    return ColumnSpec.by_options(READERS[task].columns, chosen, header)
+def wanted_for(task: TaskName, chosen: Choices, header: bool | None, encoding: str | None = None) -> ColumnSpec:
+    return ColumnSpec.by_options(READERS[task].columns, chosen, header, encoding)
 
 
 def survey(start: Start, chosen: Choices, header: bool | None) -> Survey:
     """Reads every column, for when their names do not say what they are."""
     # Two are required, so that a separator is looked for.
     usual = [column for reader in READERS.values() for column in reader.columns]
-    wanted = _AllColumns([replace(column, required=i < 2) for i, column in enumerate(usual)], chosen, header)
+    columns = [replace(column, required=i < 2) for i, column in enumerate(usual)]
+    wanted = _AllColumns.by_options(columns, chosen, header, start.encoding)
     for file in start.files:
-        rows, is_whole = _bounded(record.fields for record in read_table(file, wanted).records)
+        rows, is_whole = _bounded(read_table(file, wanted).records, MAX_ROWS)
         if rows:
             values = _by_column(rows)
             has_names = not start.is_delimited or header or list(values) != list(map(str, range(len(values))))
@@ -117,18 +111,9 @@ def survey(start: Start, chosen: Choices, header: bool | None) -> Survey:
 def first_values(start: Start, wanted: ColumnSpec) -> dict[str, list[Any]]:
     """Finds the table as training does, by the names of its columns."""
     for file in start.files:
-        if head := [record.fields for record in itertools.islice(read_table(file, wanted).records, 1000)]:
+        if head := _bounded(read_table(file, wanted).records, 1000)[0]:
             return _by_column(head)
     raise InvalidInput(f"{start.name} has no rows.")
-
-
-def read_sample(start: Start, task: TaskName, chosen: Choices, header: bool | None) -> Sample:
-    values, counts = ValueReader(wanted_for(task, chosen, header)), RowCounts()
-    rows, is_whole = _bounded(values.read(start.files, start.name))
-    examples = list(parse_rows(rows, READERS[task], counts, file_count=len(start.files), for_training=True))
-    is_whole = is_whole and not start.is_cut
-    counts.check(start.name if is_whole else f"The start of {start.name}", len(examples))
-    return Sample(examples, len(rows), is_whole, values.unused_columns, values.class_names, counts.skips)
 
 
 def _by_column(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -136,29 +121,28 @@ def _by_column(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     return {name: [row.get(name) for row in rows] for name in names[:_MOST_COLUMNS]}
 
 
-def _bounded(rows: Iterable[Row]) -> tuple[list[Row], bool]:
-    """Also returns whether those are all."""
-    taken: list[Row] = []
+def _bounded(records: Iterable[Record], most: int) -> tuple[list[JsonObject], bool]:
+    """Returns the fields of the first rows that fit their columns, and whether those are all."""
+    taken: list[JsonObject] = []
     size = 0
-    for row in rows:
-        if len(taken) == MAX_ROWS or size > MAX_CHARACTERS:
+    for record in records:
+        if len(taken) == most or size > MAX_CHARACTERS:
             return taken, False
-        taken.append(row)
-        size += len(str(row))
+        taken += [record.fields] * (not (record.misfit and taken))
+        size += record.size
     return taken, True
 
 
-def _first_lines(path: Path) -> str | None:
+def _first_lines(path: Path, encoding: str | None) -> str | None:
     """Returns None if the file is short."""
     lines: list[str] = []
     size = quotes = extra = 0
-    with open_text(path) as file:
-        for _, line in file.lines(MAX_CELL_CHARACTERS):
-            if size > MAX_CHARACTERS or len(lines) > 5 * MAX_ROWS:
-                extra += 1
-                # An odd number of quotes may mean that a cell is still open.
-                if quotes % 2 == 0 or extra > _LINES_IN_A_CELL:
-                    return "".join(lines)
-            lines.append(line)
-            size, quotes = size + len(line), quotes + line.count('"')
+    for _, line in read_lines(path, ColumnSpec.by_options([], {}, None, encoding), MAX_ROW_CHARACTERS):
+        if size > MAX_CHARACTERS or len(lines) > 5 * MAX_ROWS:
+            extra += 1
+            # An odd number of quotes may mean that a cell is still open.
+            if quotes % 2 == 0 or extra > _LINES_IN_A_CELL or size > 2 * MAX_CHARACTERS:
+                return "".join(lines)
+        lines.append(line)
+        size, quotes = size + len(line), quotes + line.count('"')
     return None

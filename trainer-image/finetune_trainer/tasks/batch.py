@@ -64,9 +64,9 @@ class Batch:
         types = {} if self.rows["type_ids"].null_count else {"token_type_ids": self.flat("type_ids")}
         return {"input_ids": self.flat("input_ids")} | types
 
-    def padded_inputs(self, pad_id: int) -> dict[str, torch.Tensor]:
+    def padded_inputs(self, pad_id: int, *, on_the_left: bool = False) -> dict[str, torch.Tensor]:
         """The model's arguments, each of shape (rows, longest), for a model that cannot be packed."""
-        mask = self.is_token.to(self.device)
+        mask = (self.is_token.flip(1) if on_the_left else self.is_token).to(self.device)
         padded = {
             name: values.new_full(mask.shape, pad_id if name == "input_ids" else 0).masked_scatter_(mask, values)
             for name, values in self.inputs().items()

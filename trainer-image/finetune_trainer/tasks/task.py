@@ -1,6 +1,5 @@
 """The interface of a task: examples to rows, model outputs to a loss and to predictions, and those to metrics."""
 
-import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,32 +7,28 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import pyarrow as pa
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject
-from finetune_api.recipe import Recipe
-from finetune_trainer.data.arrow_dataset import T
-from finetune_trainer.data.examples import Examples
+from finetune_api.status import JobWarning
+from finetune_trainer.data.arrow_dataset import ArrowDataset, T
+from finetune_trainer.data.fitness import Facts, Truncation
 from finetune_trainer.data.reader import Reader
 from finetune_trainer.tasks.batch import Batch, Row
 
 Prediction = TypeVar("Prediction")
 
-
-class Head(enum.Enum):
-    """What became of the pretrained model's head. Each value completes "Loaded the model, with ..."."""
-
-    KEPT = "its own head"
-    REORDERED = "its own head, put in the order of these labels"
-    NEW = "a new head"
-    REPLACED = "a new head, because its own is for other labels"
+BASELINE_ADVICE = "Train for more steps, try another training.learningRate, or check the labels."
+_CHARACTERS_FOR_A_TOKEN = 8
+# Cutting a text changes the tokens of its last word, of which there are fewer than this.
+_TOKENS_AT_A_CUT = 128
 
 
 @dataclass(frozen=True)
 class Encoded:
     rows: list[Row]
-    warnings: Mapping[str, int]
-    """The number of examples for each preprocessing warning. A key completes "12% ..."."""
+    truncations: Mapping[Truncation, int]
+    """The number of examples that lost something, by what they lost."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +46,17 @@ class Task(ABC, Generic[T, Prediction]):
 
     @classmethod
     @abstractmethod
-    def for_recipe(
-        cls,
-        recipe: Recipe,
-        examples: Examples[T],
-        tokenizer: PreTrainedTokenizerBase,
-        config: PreTrainedConfig,
-        max_length: int,
-    ) -> Self: ...
+    def for_data(cls, facts: Facts, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Self:
+        """The facts have passed `fitness.check`."""
+
+    @classmethod
+    def head_rows(cls, facts: Facts) -> Sequence[int | None] | None:
+        """For each output, the row of the pretrained head to start from. None keeps any such head as it is."""
+        return None
+
+    def fitted_to(self, train_rows: ArrowDataset[Row]) -> Self:
+        """Fills in the settings that depend on the tokenised training data."""
+        return self
 
     @classmethod
     @abstractmethod
@@ -87,9 +85,10 @@ class Task(ABC, Generic[T, Prediction]):
     def config_changes(self) -> JsonObject:
         return {}
 
-    def adapt_head(self, model: PreTrainedModel, trained_as: PreTrainedConfig) -> Head:
-        """Fits a head that was trained before, and has the right shape, to this task."""
-        return Head.KEPT
+    @property
+    def positive_label(self) -> str | None:
+        """The class that a binary F1 is about."""
+        return None
 
     @abstractmethod
     def example_from(self, inputs: Mapping[str, str]) -> T:
@@ -109,6 +108,10 @@ class Task(ABC, Generic[T, Prediction]):
         """The number of terms in `loss_sum`: rows by default, or else labelled tokens or summed class weights."""
         return len(batch)
 
+    @abstractmethod
+    def chance_loss(self, batch: Batch) -> float:
+        """The mean loss of a model that finds all answers equally likely."""
+
     def step_losses(
         self, forward: Callable[[Batch], Any], micro_batches: Sequence[Batch], global_batch: Batch
     ) -> Iterator[torch.Tensor]:
@@ -126,5 +129,21 @@ class Task(ABC, Generic[T, Prediction]):
     def metrics(self, examples: Iterable[T], predictions: Sequence[Any]) -> dict[str, float]:
         """Returns the metrics that the task's entry in the API lists."""
 
+    @abstractmethod
+    def compare_with_baseline(self, examples: Iterable[T], metrics: Mapping[str, float]) -> JobWarning | None:
+        """Warns if the model is no better than one that ignores its input."""
+
 
 AnyTask = Task[Any, Any]
+
+
+def clipped(text: str, tokenizer: PreTrainedTokenizerBase, max_length: int) -> str:
+    """Drops what truncation would drop anyway, since tokenising takes hundreds of bytes for each character."""
+    enough = max_length + _TOKENS_AT_A_CUT
+    size = enough * _CHARACTERS_FOR_A_TOKEN
+    while 3 * size < len(text):
+        part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
+        if len(tokenizer(part, add_special_tokens=False, truncation=True, max_length=enough)["input_ids"]) == enough:
+            return part
+        size *= 4
+    return text

@@ -164,6 +164,8 @@ class MlflowRun:
             return
         self._final = self._final or final_point(ending.result, self._queue.last_step)
         self._log([self._final])
+        if (positive := ending.result.positive_label) is not None:
+            self._client.set_tag(self._id, "finetune.positiveLabel", positive, synchronous=True)
         try:
             if ending.result.model:
                 self._log_model(ending.result.model)

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from finetune_api.status import metric_title
 from finetune_trainer.data.arrow_dataset import chunks
+from finetune_trainer.data.columns import shown
 from finetune_trainer.models.packing.model import BatchModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, Stopped
@@ -22,6 +24,10 @@ from finetune_trainer.training.sampler import micro_batches, partition_by_tokens
 log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 30
+# A model has diverged at this many times its first loss and that of chance.
+_DIVERGED_FACTOR = 2
+# A few rows clear most models, and many must confirm a suspicion.
+_ROWS_FOR_DIVERGENCE = (32, 512)
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,33 @@ class Evaluator:
             by_example[example].append(by_row[index])
         predictions = [task.decode(*pair)["prediction"] for pair in zip(examples, by_example, strict=True)]
         metrics = {"loss": loss} | task.metrics(examples, predictions)
-        log.info(", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        positive = task.positive_label and shown(task.positive_label)
+        log.info("%s", ", ".join(f"{metric_title(name, positive)} {value:.4f}" for name, value in metrics.items()))
         return Scores({name: round(value, 6) for name, value in metrics.items()}, predictions)
+
+    @property
+    def has_rows(self) -> bool:
+        return len(self.data.eval_rows) > 0
+
+    def check_for_divergence(self, first_loss: float, scores: Scores | None) -> None:
+        """All ranks must call this. Training rows decide, since overfitting alone can double the evaluation loss."""
+        task, rows, world = self.data.task, self.data.train_rows, self.world
+        for count in _ROWS_FOR_DIVERGENCE:
+            chosen = np.random.default_rng(0).choice(len(rows), min(count, len(rows)), replace=False).tolist()
+            sample = Batch(rows.take(chosen), world.device)
+            chance = task.chance_loss(sample)
+            limit = _DIVERGED_FACTOR * max(first_loss, chance)
+            if scores and scores.metrics["loss"] <= limit:
+                return
+            own = partition_by_tokens(np.arange(len(sample)), np.array(sample.lengths), world.size)[world.rank]
+            outputs = infer(self.model, sample[own], self.micro_batch_size) if own else iter(())
+            total = math.fsum(float(task.loss_sum(output, batch)) for batch, output in outputs)
+            if (loss := math.fsum(world.gather(total)) / task.loss_count(sample)) <= limit:
+                return
+        raise Diverged(
+            f"The training loss rose from {first_loss:.3g} to {loss:.3g}, where chance would give {chance:.3g}. "
+            "Lower training.learningRate."
+        )
 
     def _score_own_rows(self, wants_stop: Callable[[], bool]) -> Iterator[tuple[float, float, dict[int, Any]]]:
         """Yields each micro-batch's loss as a sum and a count, and its predictions by row."""

@@ -32,11 +32,15 @@ class History(Record):
     train_seconds: float = 0
     losses: list[LossPoint] = Field(default_factory=list)
     evaluations: list[Evaluation] = Field(default_factory=list)
+    first_loss: float | None = None
+    """Of the weights that training began with."""
     precisions: dict[int, str] = Field(default_factory=dict)
     """The precision of the steps, from each of these steps on."""
 
     def add_step(self, loss: float, learning_rate: float, seconds: float, total_steps: int) -> None:
         earlier = self.step % math.ceil(total_steps / _MOST_LOSS_POINTS)
+        if self.step == 0:
+            self.first_loss = loss
         self.step += 1
         self.train_seconds += seconds
         if earlier:

@@ -1,6 +1,7 @@
 """Tokenises a recipe's data into one folder of Arrow files, which is then copied to a cache and to the nodes."""
 
 import hashlib
+import itertools
 import json
 import logging
 import shutil
@@ -17,14 +18,17 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
 from finetune_api.recipe import HUB_SCHEME, Recipe, Training
-from finetune_trainer.data import locations
-from finetune_trainer.data.arrow_dataset import CHUNK, ArrowDataset, chunks
-from finetune_trainer.data.examples import Files, load_examples
+from finetune_api.status import JobWarning
+from finetune_trainer.data import fitness, locations
+from finetune_trainer.data.arrow_dataset import ArrowDataset, chunks, size_of
+from finetune_trainer.data.examples import Examples, Files, load_examples
 from finetune_trainer.data.files import explaining_read_errors
-from finetune_trainer.models.loading import ModelSource
+from finetune_trainer.models.source import ModelSource
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.manifest import file_digest, json_digest
 from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.batch import Row, row_schema
@@ -33,6 +37,7 @@ from finetune_trainer.tasks.task import AnyTask
 log = logging.getLogger(__name__)
 
 _KIND = "prepared"
+_READS = 3
 _SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES = "summary.json", "train-rows.arrow", "eval-rows.arrow", "eval.arrow"
 
 
@@ -41,6 +46,9 @@ class Summary(Record):
     train_examples: int
     train_digest: str
     eval_digest: str
+    tokens_digest: str
+    head_rows: Sequence[int | None] | None
+    warnings: list[JobWarning]
     report: list[tuple[int, str]]
     """What was logged, with its level."""
 
@@ -69,6 +77,7 @@ class PreparedData:
         return {
             "task": self.task.name,
             "vocabulary": json_digest(self.task.tokenizer.get_vocab()),
+            "tokens": self.summary.tokens_digest,
             "trainData": self.summary.train_digest,
             # Scores are compared across attempts only to find the best model.
             "evalData": self.summary.eval_digest if training.best_metric else None,
@@ -78,7 +87,9 @@ class PreparedData:
         }
 
 
-def find_files(recipe: Recipe, downloads: Cache, output: Storage | None = None, scratch: Path | None = None) -> Files:
+def find_files(
+    recipe: Recipe, downloads: Downloads, output: Storage | None = None, scratch: Path | None = None
+) -> Files:
     """Data in a bucket needs a `scratch` folder from `locations.downloads`."""
 
     def find(location: str, purpose: locations.Purpose) -> list[Path]:
@@ -86,61 +97,105 @@ def find_files(recipe: Recipe, downloads: Cache, output: Storage | None = None, 
             return locations.fetch_from_hub(location, purpose, downloads)
         if scratch and is_bucket_url(location):
             return locations.fetch_from_bucket(location, purpose, scratch, output)
-        written = [folder for folder in (downloads.root, output.local_path if output else None) if folder]
+        written = [folder for folder in (downloads.cache.root, output.local_path if output else None) if folder]
         return locations.find_files(location, purpose, written)
 
     given: dict[locations.Purpose, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
     return {purpose: find(location, purpose) for purpose, location in given.items() if location}
 
 
-def prepare(recipe: Recipe, files: Files, source: ModelSource, cache: Cache, folder: Path) -> None:
-    max_length = source.fit_length(recipe.training.max_length, task_type(recipe.task).default_max_length)
-    key = _key(recipe, files, source, max_length) if cache.root else None
-    if entry := cache.get(_KIND, key):
-        shutil.copytree(entry, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        log.info("The data is tokenised already, in %s", entry)
-        for level, line in Summary.model_validate_json((folder / _SUMMARY).read_bytes()).report:
-            log.log(level, "%s", line)
+def prepare(
+    recipe: Recipe, files: Files, source: ModelSource, cache: Cache, folder: Path, *, legacy: bool = False
+) -> None:
+    """Refuses data that is not fit to train on. `legacy` asks for the rows that release 0.3.0 made of it."""
+    kind, training = task_type(recipe.task), recipe.training
+    exported = source.export_for(recipe.task).get("maxLength") if training.only_evaluates else None
+    max_length = source.fit_length(training.max_length or exported, kind.default_max_length)
+    for _ in range(_READS):
+        versions = _versions(files)
+        key = _key(recipe, files, source, max_length, legacy=legacy) if cache.root else None
+        if _versions(files) == versions and (entry := cache.get(_KIND, key)):
+            shutil.copytree(entry, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+            log.info("The data is tokenised already, in %s", entry)
+            for level, line in Summary.model_validate_json((folder / _SUMMARY).read_bytes()).report:
+                log.log(level, "%s", line)
+            return
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, collected_logs() as report:
+            try:
+                examples = load_examples(recipe, files, kind.reader, Path(scratch), legacy=legacy)
+            except InvalidInput:
+                if _versions(files) == versions:
+                    raise
+            if changed := [path for path, version in _versions(files).items() if version != versions[path]]:
+                log.info("%s changed while it was read", changed[0])
+                continue
+            summary = _tokenise(examples, source, max_length, folder).replace(report=report)
+        (folder / _SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
+        cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
         return
-    _tokenise(recipe, files, source, max_length, folder)
-    cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
+    raise InvalidInput(f"{changed[0]} changed each of the {_READS} times that it was read. Train on a copy of it.")
 
 
-def _tokenise(recipe: Recipe, files: Files, source: ModelSource, max_length: int, folder: Path) -> None:
+def _versions(files: Files) -> dict[Path, tuple[int, int, int, int]]:
+    """A file is read several times, and the rows and their cache key must be of one version of it."""
+    versions = {}
+    for path in itertools.chain(*files.values()):
+        with explaining_read_errors(path):
+            stat = path.stat()
+        versions[path] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return versions
+
+
+def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, folder: Path) -> Summary:
+    recipe = examples.facts.recipe
     kind = task_type(recipe.task)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, collected_logs() as report:
-        examples = load_examples(recipe.data, files, kind.reader, recipe.training.seed, Path(scratch))
-        task = kind.for_recipe(recipe, examples, source.tokenizer, source.config, max_length)
-        train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
-        _write_rows(task, train, folder / _TRAIN_ROWS, for_training=True)
-        _write_rows(task, examples.eval, folder / _EVAL_ROWS, for_training=False)
-        ArrowDataset.write(task.reader.example, examples.eval, folder / _EVAL_EXAMPLES, task.reader.example.schema)
-        summary = Summary(
-            task_settings={"maxLength": max_length} | task.settings(),
-            train_examples=len(examples.train),
-            train_digest=digest_of(train, task.reader.content),
-            eval_digest=digest_of(examples.eval, task.reader.content),
-            report=report,
-        )
-    (folder / _SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
+    facts = source.facts_with(examples, kind.reader.inputs)
+    warnings = fitness.check(facts, kind.reader.rules)
+    task = kind.for_data(facts, source.tokenizer, max_length)
+    train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
+    truncations: Counter[fitness.Truncation] = Counter()
+    train_rows = _write_rows(task, train, folder / _TRAIN_ROWS, truncations, for_training=True)
+    _write_rows(task, examples.eval, folder / _EVAL_ROWS, truncations, for_training=False)
+    ArrowDataset.write(task.reader.example, examples.eval, folder / _EVAL_EXAMPLES, task.reader.example.schema)
+    return Summary(
+        task_settings={"maxLength": max_length} | task.fitted_to(train_rows).settings(),
+        train_examples=len(examples.train),
+        train_digest=digest_of(train, task.reader.content),
+        eval_digest=digest_of(examples.eval, task.reader.content),
+        tokens_digest=train_rows.digest("input_ids"),
+        head_rows=kind.head_rows(facts),
+        warnings=[*warnings, *fitness.about_truncation(truncations, len(train) + len(examples.eval), max_length)],
+        report=[],
+    )
 
 
-def _write_rows(task: AnyTask, examples: ArrowDataset[Any], target: Path, *, for_training: bool) -> None:
-    warnings: Counter[str] = Counter()
+def _write_rows(
+    task: AnyTask,
+    examples: ArrowDataset[Any],
+    target: Path,
+    all_truncations: Counter[fitness.Truncation],
+    *,
+    for_training: bool,
+) -> ArrowDataset[Row]:
+    truncations: Counter[fitness.Truncation] = Counter()
 
     def rows() -> Iterator[Row]:
-        for number, chunk in enumerate(chunks(examples)):
+        done = 0
+        for number, chunk in enumerate(chunks(examples, size_of)):
             sys.audit("finetune_trainer.tokenise", number)  # where tests inject faults
-            encoded = task.encode(chunk, first_index=number * CHUNK)
-            warnings.update(encoded.warnings)
+            encoded = task.encode(chunk, first_index=done)
+            done += len(chunk)
+            truncations.update(encoded.truncations)
             # Only a prediction points back into the text.
-            yield from (replace(row, offsets=[]) for row in encoded.rows) if for_training else encoded.rows
+            yield from (replace(row, offsets=[]) if for_training and row.offsets else row for row in encoded.rows)
 
     stored = ArrowDataset.write(Row, rows(), target, row_schema(task.target_type))
     if len(examples):
-        shares = "".join(f"; {count / len(examples):.1%} {text}" for text, count in warnings.items() if count)
+        shares = "".join(f"; {count / len(examples):.1%} {kind.what}" for kind, count in truncations.items() if count)
         purpose = "training" if for_training else "evaluation"
         log.info("%d %s rows of at most %d tokens%s", len(stored), purpose, task.max_length, shares)
+    all_truncations.update(truncations)
+    return stored
 
 
 def digest_of(examples: ArrowDataset[Any], fields: Sequence[str]) -> str:
@@ -151,19 +206,20 @@ def digest_of(examples: ArrowDataset[Any], fields: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def _key(recipe: Recipe, files: Files, source: ModelSource, max_length: int) -> JsonObject:
-    def content(path: Path) -> str:
+def _key(recipe: Recipe, files: Files, source: ModelSource, max_length: int, *, legacy: bool) -> JsonObject:
+    def content(path: Path) -> list[str]:
         with explaining_read_errors(path):
-            return file_digest(path)
+            return [path.name, file_digest(path)]
 
-    training, tokenizer = recipe.training, source.tokenizer
+    training = recipe.training
     code = sorted(Path(__file__).parents[1].rglob("*.py"))
     return {
         "task": recipe.task,
         "data": recipe.data.model_dump(mode="json", exclude={"cache_dir"}),
         "files": json_digest({purpose: list(map(content, paths)) for purpose, paths in files.items()}),
-        "settings": [max_length, training.doc_stride, training.seed, training.only_evaluates],
-        "tokenizer": json_digest([tokenizer.backend_tokenizer.to_str(), tokenizer.model_input_names]),
-        "head": json_digest(source.config.id2label) if training.only_evaluates else None,
+        "settings": [max_length, training.doc_stride, training.max_answer_length, training.seed],
+        "purpose": [training.only_evaluates, legacy and [training.best_metric]],
+        "tokenizer": source.tokenizer_digest(),
+        "model": json_digest([source.location.name, source.head_labels, source.export]),
         "code": json_digest([*map(file_digest, code), version("tokenizers"), version("transformers")]),
     }

@@ -24,7 +24,7 @@ class Trainer:
     """Every rank runs this loop and takes the same branches, so their collectives always match."""
 
     train_step: TrainStep
-    evaluator: Evaluator | None
+    evaluator: Evaluator
     checkpoints: CheckpointManager
     metrics: MetricsLogger
     sampler: BatchSampler
@@ -90,7 +90,7 @@ class Trainer:
             self._save()  # the other ranks wait for rank 0 in their next step
 
     def _evaluate(self) -> Scores | None:
-        if self.evaluator is None or self.history.is_evaluated:
+        if not self.evaluator.has_rows or self.history.is_evaluated:
             return None
         scores = self.evaluator.evaluate(self._wants_stop)
         self.history.add_evaluation(scores.metrics)
@@ -101,16 +101,20 @@ class Trainer:
 
     def _choose_model(self, last_scores: Scores | None) -> tuple[int, Scores | None]:
         ranking = self.history.ranking(self.settings.best_metric)
-        if ranking and not self.checkpoints.is_enabled:  # no model is exported, so the numbers are enough
+        # No model is exported, so the numbers are enough.
+        if ranking and not self.checkpoints.is_enabled and ranking[0].step != self.history.step:
             return ranking[0].step, Scores(ranking[0].metrics, [])
         step = self.checkpoints.restore_best([evaluation.step for evaluation in ranking], self.history.step)
         if not self.train_step.has_finite_weights():
             raise Diverged(f"The weights are not finite after step {step}. Lower training.learningRate.")
         if ranking:
             log.info("The model of step %d has the best %s", step, self.settings.best_metric)
-        if self.evaluator and (step != self.history.step or not last_scores):
-            return step, self.evaluator.evaluate(self._wants_stop)
-        return step, last_scores
+        scores = last_scores
+        if self.evaluator.has_rows and (step != self.history.step or not last_scores):
+            scores = self.evaluator.evaluate(self._wants_stop)
+        if step:  # a checkpoint of release 0.3.0 has only the mean loss of its first steps
+            self.evaluator.check_for_divergence(self.history.first_loss or self.history.losses[0].loss, scores)
+        return step, scores
 
     def _save(self) -> None:
         best_step = self.history.best_step(self.settings.best_metric)

@@ -258,4 +258,4 @@ def _ask_progress(pod: Pod) -> Report | None:
             answer = ProgressReport.decode(connection.getresponse().read())
         except (OSError, http.client.HTTPException):
             return None
-    return Report(pod.name, answer.progress) if answer and answer.progress else None
+    return Report(pod.name, answer.progress, answer.warnings) if answer and answer.progress else None

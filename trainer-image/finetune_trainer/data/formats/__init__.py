@@ -8,6 +8,7 @@ from finetune_trainer.data.files import COMPRESSED_SUFFIXES, inner_name
 from finetune_trainer.data.formats.arrow_files import read_arrow, read_parquet
 from finetune_trainer.data.formats.delimited import read_delimited
 from finetune_trainer.data.formats.json_files import read_json
+from finetune_trainer.data.formats.workbook import read_workbook
 from finetune_trainer.runtime.errors import InvalidInput
 
 _READERS: dict[str, Callable[[Path, ColumnSpec], Table]] = {
@@ -17,6 +18,7 @@ _READERS: dict[str, Callable[[Path, ColumnSpec], Table]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".txt": read_delimited,
+    ".xlsx": read_workbook,
     ".parquet": read_parquet,
     ".pq": read_parquet,
     ".arrow": read_arrow,

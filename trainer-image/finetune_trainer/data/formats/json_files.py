@@ -1,49 +1,67 @@
 """JSON Lines, a JSON list, and nested SQuAD JSON. The content tells them apart, since names often lie."""
 
+import functools
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from finetune_trainer.data.columns import ColumnSpec, Record, Table
-from finetune_trainer.data.files import TextFile, open_text
+from finetune_api.base import JsonObject
+from finetune_trainer.data.columns import ColumnSpec, Record, Table, match
+from finetune_trainer.data.files import inner_name, read_lines
 from finetune_trainer.runtime.errors import InvalidInput
 
-# One JSON value is parsed in memory, where it takes several times its size.
-MAX_VALUE_CHARACTERS = 256 * 2**20
+# One JSON value is parsed in memory, where a character takes up to 8 bytes and an item about 100.
+MAX_VALUE_CHARACTERS = 2**27
+MAX_VALUE_ITEMS = 8_000_000
+_DEEPEST_NESTING = 8
 
 
-def read_json(path: Path, _: ColumnSpec) -> Table:
-    def records() -> Iterator[Record]:
-        with open_text(path) as file:
-            yield from _read(file, path)
-            file.report_encoding()
-
-    return Table(records(), is_ordered=False)
+def read_json(path: Path, wanted: ColumnSpec) -> Table:
+    return Table(_read(path, wanted), is_ordered=False)
 
 
-def _read(file: TextFile, path: Path) -> Iterator[Record]:
-    lines = ((number, line) for number, line in file.lines(MAX_VALUE_CHARACTERS) if line.strip())
+def _read(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
+    unnest = _Unnester(path, wanted)
+    all_lines = read_lines(path, wanted, MAX_VALUE_CHARACTERS)
+    lines = ((number, line) for number, line in all_lines if line and not line.isspace())
     number, first = next(lines, (0, ""))
     if not first:
         return
+    is_row = first.startswith("{") and not inner_name(path).lower().endswith(".json")
     try:
-        value = _parse(first, path, number)
+        value = _parse(first, path, number, is_row=is_row)
     except InvalidInput:
-        if _is_whole_value(first):
+        if _is_too_large(first) or _is_whole_value(first):
             raise
-        rest = file.read(MAX_VALUE_CHARACTERS + 1 - len(first))
-        yield from _records(_parse(first + rest, path, number), "", path)
+        yield from unnest.records(_parse(_joined(first, all_lines), path, number, is_row=False), "", 0)
         return
-    yield from _records(value, f"line {number}", path)
+    if not (isinstance(value, dict) and value.keys() == {"header"}):  # as MRQA's files begin
+        yield from unnest.records(value, f"line {number}", len(first))
     for number, line in lines:
-        yield from _records(_parse(line, path, number), f"line {number}", path)
+        yield from unnest.records(_parse(line, path, number, is_row=True), f"line {number}", len(line))
+
+
+def _joined(first: str, rest: Iterator[tuple[int, str]]) -> str:
+    """Stops once it is past the limit."""
+    text = io.StringIO()
+    size = text.write(first)
+    for _, line in rest:
+        if (size := size + text.write(line[: MAX_VALUE_CHARACTERS + 1 - size])) > MAX_VALUE_CHARACTERS:
+            break
+    return text.getvalue()
+
+
+def _is_too_large(text: str) -> bool:
+    """Items are counted by their punctuation, which is quick and errs upwards."""
+    return len(text) > MAX_VALUE_CHARACTERS or (
+        len(text) > MAX_VALUE_ITEMS / 2 and text.count(",") + text.count("[") + 2 * text.count("{") > MAX_VALUE_ITEMS
+    )
 
 
 def _is_whole_value(line: str) -> bool:
     """A row that is broken or cut short counts as whole, so that the error stays on its line."""
-    if len(line) > MAX_VALUE_CHARACTERS:
-        return True
     try:
         json.loads(line)
     except json.JSONDecodeError as error:
@@ -54,14 +72,15 @@ def _is_whole_value(line: str) -> bool:
     return True
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
-    if len(text) > MAX_VALUE_CHARACTERS:
+def _parse(text: str, path: Path, first_line: int, *, is_row: bool) -> Any:
+    if _is_too_large(text):
+        advice = "Shorten or remove that row." if is_row else "Write the file as JSON Lines, with one row on each line."
         raise InvalidInput(
-            f"{path}, line {first_line}: one JSON value has more than {MAX_VALUE_CHARACTERS:,} characters. "
-            "Write the file as JSON Lines, which has no limit."
+            f"{path}, line {first_line}: one JSON value has more than {MAX_VALUE_CHARACTERS:,} characters "
+            f"or {MAX_VALUE_ITEMS:,} items. {advice}"
         )
     try:
-        return json.loads(text.rstrip())
+        return json.loads(text if len(text) > MAX_VALUE_ITEMS else text.rstrip())  # a long one is not worth a copy
     except json.JSONDecodeError as error:
         found = text[error.pos : error.pos + 20].strip()
         raise InvalidInput(
@@ -74,16 +93,6 @@ def _parse(text: str, path: Path, first_line: int) -> Any:
         raise InvalidInput(f"{path}, line {first_line}: a number has too many digits.") from None
 
 
-def _records(value: Any, place: str, path: Path) -> Iterator[Record]:
-    if _is_wrapper(value):
-        value = value["data"]
-    if not isinstance(value, list):
-        yield from _flatten(value, place or "the file", path)
-        return
-    for position, item in enumerate(value, 1):
-        yield from _flatten(item, f"item {position}", path)
-
-
 def _is_wrapper(value: Any) -> bool:
     """Tells `{"data": [rows or articles]}` from a row that happens to have a column called `data`."""
     if not (isinstance(value, dict) and isinstance(value.get("data"), list)):
@@ -92,15 +101,50 @@ def _is_wrapper(value: Any) -> bool:
     return has_articles or value.keys() <= {"data", "version", "schema"}
 
 
-def _flatten(item: Any, place: str, path: Path) -> Iterator[Record]:
-    if not isinstance(item, dict):
-        raise InvalidInput(f"{path}, {place}: expected an object with columns, found {json.dumps(item)[:40]}.")
-    inner = next((key for key in ("paragraphs", "qas") if isinstance(item.get(key), list)), None)
-    if inner is None:
-        yield Record(place, item)
-        return
-    # SQuAD nests questions in paragraphs in articles. A question inherits its paragraph's context.
-    inherited = {"context": item["context"]} if "context" in item else {}
-    for position, child in enumerate(item[inner], 1):
-        where = f"{place}, {'paragraph' if inner == 'paragraphs' else 'question'} {position}"
-        yield from _flatten(inherited | child if isinstance(child, dict) else child, where, path)
+class _Unnester:
+    """SQuAD nests questions in paragraphs in articles. A question inherits its context from them."""
+
+    def __init__(self, path: Path, wanted: ColumnSpec) -> None:
+        self._path = path
+        self._wants = functools.lru_cache(1000)(wanted.wants)
+        required = [wanted.names_of(c) for c in wanted.columns if c.required and not wanted.positions]
+        self._count_missing = functools.lru_cache(1000)(lambda keys: sum(not match(names, keys) for names in required))
+
+    def records(self, value: Any, place: str, size: int) -> Iterator[Record]:
+        if _is_wrapper(value):
+            value = value["data"]
+        if not isinstance(value, list):
+            yield from self._flatten(value, {}, place or "the file", size)
+            return
+        for position, item in enumerate(value, 1):
+            yield from self._flatten(item, {}, f"item {position}", size // len(value))
+
+    def _flatten(self, item: Any, outer: JsonObject, place: str, size: int) -> Iterator[Record]:
+        if not isinstance(item, dict):
+            raise InvalidInput(
+                f"{self._path}, {place}: expected an object with columns, found {json.dumps(item)[:40]}."
+            )
+        if outer:  # positions count from the context, then the question's own fields
+            item = {name: outer[name] for name in outer.keys() & {"context"}} | item | outer | item
+        inner = next((key for key in ("paragraphs", "qas") if isinstance(item.get(key), list)), None)
+        if (inner := inner or self._completing_list(item, ())) is None:
+            yield Record(place, item, size)
+            return
+        inherited = {
+            name: value for name, value in item.items() if name != inner and (name == "context" or self._wants(name))
+        }
+        unit = {"paragraphs": "paragraph", "qas": "question"}.get(inner, "item")
+        for position, child in enumerate(item[inner], 1):
+            yield from self._flatten(child, inherited, f"{place}, {unit} {position}", size // len(item[inner]))
+
+    def _completing_list(self, item: JsonObject, outer: tuple[str, ...], depth: int = 0) -> str | None:
+        """The field whose objects have the required columns that `item` lacks, whatever it is called."""
+        keys = (*outer, *item)
+        if depth == _DEEPEST_NESTING or not self._count_missing(keys):
+            return None
+        for name, value in item.items():
+            if isinstance(value, list) and value and isinstance(child := value[0], dict):
+                others = tuple(key for key in keys if key != name)
+                if not self._count_missing((*others, *child)) or self._completing_list(child, others, depth + 1):
+                    return name
+        return None

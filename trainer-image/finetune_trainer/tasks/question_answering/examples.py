@@ -4,7 +4,6 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,7 +11,8 @@ import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column, normalised
-from finetune_trainer.data.reader import BadValue, Reader, SuspectRow, as_text
+from finetune_trainer.data.reader import BadValue, Parsing, Reader, UnlabelledRow, UnusableRow, as_text
+from finetune_trainer.tasks.question_answering.fitness import BLANK, UNANSWERABLE, rules
 
 # An offset this close is taken for a slip in counting, also where the text occurs again elsewhere.
 _NEAR = 3
@@ -20,6 +20,8 @@ _NEAR = 3
 _STRUCTURE = re.compile(r"""\s*(\[\s*\]\s*$|\[\s*["'].*["']\s*\]\s*$|\[?\s*\{\s*["'])""", re.DOTALL)
 _STRING = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(\s+(?=["']))?""", re.DOTALL)
 _LONGEST_CELL = 100_000
+# All of a context is tokenised at once.
+MAX_CONTEXT_CHARACTERS = 2**20
 
 
 @dataclass(frozen=True)
@@ -63,25 +65,28 @@ class _WithoutArrays(ast.NodeTransformer):
 
 
 def _answers(value: Any) -> list[tuple[str, int | None]]:
-    """Takes a list of objects, an object of lists, one object, or bare texts."""
+    """Takes a list of objects, an object of lists, one object, or bare texts. An offset of -1 marks no answer."""
     found = []
     for item in _as_list(value):
         fields = {normalised(key): field for key, field in item.items()} if isinstance(item, dict) else {"text": item}
         if fields and "text" not in fields:
             raise BadValue(f"an answer needs a text, but is {json.dumps(item, default=str)[:60]}")
         starts = _as_list(fields.get("answerstart", fields.get("start")))
+        if spans := _as_list(fields.get("charspans")):  # MRQA's
+            starts = _as_list(spans[0])[:1]
         for position, text in enumerate(_as_list(fields.get("text"))):
             start = str(starts[position]).strip().removesuffix(".0") if position < len(starts) else ""
             is_offset = start.isdecimal() and len(start) < 10
-            found.append((as_text(text, "answer") or "", int(start) if is_offset else None))
-    return [(text, start) for text, start in found if text.strip()]
+            if (answer := as_text(text, "answer") or "").strip() or start != "-1":
+                found.append((answer, int(start) if is_offset else None))
+    return found
 
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _place(text: str, start: int | None, context: str) -> int | None:
+def _place(text: str, start: int | None, context: str, *, legacy: bool) -> int | None:
     """Returns where the answer is, unless that is ambiguous."""
     if start is not None:
         if context.startswith(text, start):
@@ -89,47 +94,63 @@ def _place(text: str, start: int | None, context: str) -> int | None:
         # Reading a CSV file turns each CRLF into one character, and the offset counted two.
         breaks = (found.start() + number for number, found in enumerate(re.finditer("\n", context), 2))
         shortened = start - sum(end <= start for end in breaks)
-        for place in (shortened, *(start + shift for shift in sorted(range(-_NEAR, _NEAR + 1), key=abs))):
+        # JavaScript counts an emoji as two units of UTF-16, and Go or Rust count the bytes of UTF-8.
+        units = () if legacy or context.isascii() else (("utf-16-le", 2), ("utf-8", 1))
+        converted = (len(context.encode(name)[: start * size].decode(name, errors="ignore")) for name, size in units)
+        for place in (shortened, *converted, *(start + shift for shift in sorted(range(-_NEAR, _NEAR + 1), key=abs))):
             if place >= 0 and context.startswith(text, place):
                 return place
     first = context.find(text)
     return first if first >= 0 and context.find(text, first + 1) < 0 else None
 
 
-def _parse(name: str, values: JsonObject, repaired: Callable[[str], None]) -> Question:
+def _parse(name: str, values: JsonObject, parsing: Parsing) -> Question:
     question, context = as_text(values["question"], "question"), as_text(values["context"], "context")
     if question is None or not question.strip() or context is None:
-        raise SuspectRow("with no question or no context")
-    if values["answers"] is None:
-        raise SuspectRow("with no answers (a question that has none needs an empty list)")
+        raise UnusableRow("with no question or no context")
+    if len(context) > MAX_CONTEXT_CHARACTERS:
+        raise BadValue(f"the context has more than {MAX_CONTEXT_CHARACTERS:,} characters. Split it into several rows")
     given_answers = _from_cell(values["answers"])
-    if values.get("answerStart") is not None and isinstance(given_answers, str | int | float):
-        given_answers = {"text": given_answers, "answer_start": values["answerStart"]}
-    answers = _answers(given_answers)
+    if not isinstance(given_answers, list | dict):
+        offset = values.get("answerStart") if (as_text(given_answers, "answer") or "").strip() else None
+        given_answers = {"text": [given_answers], "answer_start": offset}
+    written = _answers(given_answers)
+    answers = [(text, start) for text, start in written if text.strip()]
     texts = [text.strip() for text, _ in answers]
+    if written and not answers and parsing.data.blank_answers != "unanswerable":
+        raise UnlabelledRow(BLANK)
     if not answers:
+        parsing.counts.note(UNANSWERABLE)
         return Question(name, question.strip(), context, [], 0, 0)
-    for (text, given), bare in zip(answers, texts, strict=True):
+    # MRQA lists the accepted texts, and beside them those that it found in the context, in any letter case.
+    detected = [(text, at) for text, at in _answers(values.get("answerSpans")) if at is not None and text.strip()]
+    spans = [(found, at) for text, at in detected if (found := context[at : at + len(text)]).lower() == text.lower()]
+    for text, given in (*spans, *answers):
+        bare = text.strip()
         expected = None if given is None else given + text.index(bare)
-        if (start := _place(bare, expected, context)) is not None:
+        if (start := _place(bare, expected, context, legacy=parsing.legacy)) is not None:
             if start != expected:
-                repaired("whose answer_start is off or missing")
+                parsing.counts.note("whose answer was found by its text")
             return Question(name, question.strip(), context, texts, start, start + len(bare))
     if not context.strip():
-        raise SuspectRow("with an answer but no context")
+        raise UnusableRow("with an answer but no context")
     # Exact match and F1 need only the text.
     unplaced = Question(name, question.strip(), context, texts, 0, 0)
-    raise SuspectRow("whose answer has no plain place in the context", scorable=unplaced)
+    raise UnusableRow("whose answer has no plain place in the context", scorable=unplaced)
 
 
 READER = Reader(
     Question,
     (
-        Column("question", ("question", "query")),
-        Column("context", ("context", "passage", "paragraph")),
+        Column("question", ("question", "query"), is_text=True),
+        Column("context", ("context", "passage", "paragraph"), is_text=True),
         Column("answers", ("answers", "answer", "answer_text")),
         Column("answerStart", ("answer_start",), required=False),
+        Column("answerSpans", ("detected_answers",), required=False, newer_names=("detected_answers",)),
     ),
     _parse,
+    rules,
     content=("question", "context", "start", "end"),
+    inputs=("question", "context"),
+    split_by=("context",),
 )

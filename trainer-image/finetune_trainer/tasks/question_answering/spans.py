@@ -3,6 +3,7 @@
 import math
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from finetune_trainer.data.fitness import Truncation
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Row
 from finetune_trainer.tasks.question_answering.examples import Question
@@ -19,7 +21,12 @@ NO_ANSWER = 0  # the first token stands for "not in this window"
 OUTSIDE = -1  # the offset of a token that is not part of the context
 _DEFAULT_STRIDE = 128
 _LEAST_ROOM = 8
-MAX_ANSWER_TOKENS = 30
+_MOST_CHARACTERS_IN_A_TOKEN = 100
+USUAL_ANSWER_TOKENS = 30
+SHORTENED = Truncation(
+    "of the questions are cut", "QuestionsCut", 0.05, "Raise training.maxLength, or lower docStride."
+)
+UNREACHABLE = Truncation("of the answers fit no window", "AnswersCut", 0.02, "Raise training.maxLength and docStride.")
 _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:the|an?)\b")
 
@@ -44,7 +51,7 @@ def encode_windows(
 ) -> Encoded:
     # A quarter of the room stays for the context, or the windows would hardly move on.
     longest = _room(tokenizer, max_length, stride) * 3 // 4
-    asked = [example.question for example in examples]
+    asked = [example.question[: max_length * _MOST_CHARACTERS_IN_A_TOKEN] for example in examples]
     spans = tokenizer(asked, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     questions = [text[: at[longest][0]] if at[longest:] else text for text, at in zip(asked, spans, strict=True)]
     tokens = tokenizer(
@@ -69,7 +76,7 @@ def encode_windows(
     answered = {row.example - first_index for row in rows if row.targets[0] != NO_ANSWER}
     unreachable = sum(bool(example.answers) and i not in answered for i, example in enumerate(examples))
     shortened = sum(question != whole for question, whole in zip(questions, asked, strict=True))
-    return Encoded(rows, {"of the questions are shortened": shortened, "of the answers fit no window": unreachable})
+    return Encoded(rows, {SHORTENED: shortened, UNREACHABLE: unreachable})
 
 
 def _answer_tokens(example: Question, offsets: Sequence[tuple[int, int]]) -> list[int]:
@@ -91,16 +98,17 @@ class Span:
     no_answer_score: float
 
 
-def best_span(start_logits: torch.Tensor, end_logits: torch.Tensor, offsets: Sequence[int]) -> Span:
-    """Considers every span that lies in the context, runs forward and is not too long."""
+def best_span(start_logits: torch.Tensor, end_logits: torch.Tensor, offsets: Sequence[int], longest: int) -> Span:
+    """Considers every span that lies in the context, runs forward and has at most `longest` tokens."""
     bounds = torch.tensor(offsets).view(-1, 2)  # (tokens, 2)
     length = len(bounds)
+    longest = min(longest, length)
     usable = bounds[:, 1] > bounds[:, 0]
     starts = start_logits[:length].masked_fill(~usable, -math.inf)
     ends = end_logits[:length].masked_fill(~usable, -math.inf)
-    following = torch.nn.functional.pad(ends, (0, MAX_ANSWER_TOKENS - 1), value=-math.inf)
-    scores = starts[:, None] + following.unfold(0, MAX_ANSWER_TOKENS, 1)  # (first token, further tokens)
-    first, further = divmod(int(scores.argmax()), MAX_ANSWER_TOKENS)
+    following = torch.nn.functional.pad(ends, (0, longest - 1), value=-math.inf)
+    scores = starts[:, None] + following.unfold(0, longest, 1)  # (first token, further tokens)
+    first, further = divmod(int(scores.argmax()), longest)
     no_answer = float(start_logits[NO_ANSWER] + end_logits[NO_ANSWER])
     if not usable.any():
         return Span(0, 0, -math.inf, no_answer)
@@ -119,6 +127,11 @@ def _words(text: str) -> list[str]:
     return _ARTICLE.sub(" ", text.lower().translate(_WITHOUT_PUNCTUATION)).split()
 
 
+def _characters(text: str) -> list[str]:
+    """Scripts that are written without spaces also have punctuation of their own."""
+    return [c for c in "".join(_words(text)) if not unicodedata.category(c).startswith("P")]
+
+
 def _overlap(predicted: list[str], right: list[str]) -> float:
     if not predicted and not right:
         return 1.0
@@ -126,10 +139,12 @@ def _overlap(predicted: list[str], right: list[str]) -> float:
 
 
 def squad_metrics(answers: Iterable[Sequence[str]], predictions: Sequence[str]) -> dict[str, float]:
-    exact = f1 = 0.0
+    exact = f1 = character_f1 = 0.0
     for accepted, prediction in zip(answers, predictions, strict=True):
         options = [words for words in map(_words, accepted) if words] or [[]]
         predicted = _words(prediction)
         exact += predicted in options
         f1 += max(_overlap(predicted, option) for option in options)
-    return {"exact_match": 100 * exact / len(predictions), "f1": 100 * f1 / len(predictions)}
+        character_f1 += max(_overlap(_characters(prediction), _characters(" ".join(option))) for option in options)
+    sums = {"exact_match": exact, "f1": f1, "character_f1": character_f1}
+    return {name: 100 * total / len(predictions) for name, total in sums.items()}

@@ -1,6 +1,7 @@
 """The text-classification task."""
 
 import logging
+import math
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,36 +10,26 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject
-from finetune_api.recipe import Recipe
-from finetune_trainer.data.examples import Examples
+from finetune_api.status import JobWarning
+from finetune_trainer.data.columns import listed
+from finetune_trainer.data.fitness import Facts, Truncation, warning
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Batch, Row
-from finetune_trainer.tasks.task import Encoded, Head, Task
-from finetune_trainer.tasks.text_classification.examples import (
-    MINUS_ONE,
-    READER,
-    Label,
-    LabelledText,
-    head_order,
-    label_key,
-    listed,
-    lookalikes,
-    looks_like_score,
-    names_for_part,
-    positive_class,
-    settle_labels,
-)
+from finetune_trainer.tasks.task import BASELINE_ADVICE, Encoded, Task, clipped
+from finetune_trainer.tasks.text_classification.examples import READER, LabelledText
+from finetune_trainer.tasks.text_classification.labels import Label, classes_of, label_key, positive_class
 
 log = logging.getLogger(__name__)
 
 _PROBLEM_TYPE = "single_label_classification"
-
-
-def _head_labels(config: PreTrainedConfig) -> list[str]:
-    return [str(name) for _, name in sorted((config.id2label or {}).items())]
+_CUT = Truncation(
+    "of the texts are cut", "TextsCut", 0.5, "Raise training.maxLength, or choose a model for longer texts."
+)
+# With rare classes, a useful model can be less accurate than always giving the commonest one.
+_USEFUL_CORRELATION = 0.2
 
 
 @dataclass(frozen=True)
@@ -61,43 +52,19 @@ class Classification(Task[LabelledText, LabelPrediction]):
     reader = READER
 
     @classmethod
-    def for_recipe(
-        cls,
-        recipe: Recipe,
-        examples: Examples[LabelledText],
-        tokenizer: PreTrainedTokenizerBase,
-        config: PreTrainedConfig,
-        max_length: int,
-    ) -> Self:
-        known = examples.known
-        if "question" in examples.unused_columns and "textPair" not in recipe.data.columns.as_written():
-            log.warning("The column question is not used. For pairs, set data.columns.text and textPair")
-        spellings: dict[str, str] = {}
-        for key, spelling in zip(known.values("label"), known.values("spelling"), strict=True):
-            spellings.setdefault(key, spelling)
-        names = recipe.data.label_names or examples.class_names
-        if recipe.training.only_evaluates and not names:
-            names = names_for_part(spellings.keys(), _head_labels(config))
-        labels = settle_labels(
-            spellings,
-            names,
-            has_minus_one=MINUS_ONE in examples.skips,
-            by_position=bool(examples.class_names and not recipe.data.label_names),
-            needs_no_training=recipe.training.only_evaluates,
-        )
-        if alike := lookalikes(labels):
-            log.warning("These labels look alike, but each is a class of its own: %s", listed(alike))
-        if any(map(looks_like_score, spellings)):
-            log.warning("Some labels look like scores. Each of the %d values is taken for a class", len(labels))
-        if unseen := sorted(set(examples.eval.values("label")) - {label.key for label in labels}):
-            raise InvalidInput(f"The evaluation data has labels that the training data lacks: {listed(unseen)}.")
-        pairs = known[0].text_pair is not None
-        if len(examples.eval) and (examples.eval[0].text_pair is not None) != pairs:
-            raise InvalidInput("Only one of the training and evaluation files has a column for a second text.")
-        for purpose, part in (("Training", examples.train), ("Evaluation", examples.eval)):
-            if counts := Counter(part.values("label")):
-                log.info("%s labels: %s", purpose, listed([f"{x.name[:30]} ({counts[x.key]})" for x in labels]))
-        return cls(tokenizer, max_length, labels, positive_class(labels, recipe.data.positive_label), pairs)
+    def for_data(cls, facts: Facts, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Self:
+        classes = classes_of(facts)
+        assert classes
+        for purpose, counts in (("Training", facts.train), ("Evaluation", facts.eval)):
+            if counts:
+                log.info("%s labels: %s", purpose, listed([f"{x.name[:30]} ({counts[x.key]})" for x in classes.labels]))
+        pairs = "textPair" in facts.first.columns
+        return cls(tokenizer, max_length, classes.labels, positive_class(classes, facts), pairs)
+
+    @classmethod
+    def head_rows(cls, facts: Facts) -> Sequence[int | None] | None:
+        classes = classes_of(facts)
+        return classes.head_rows if classes and facts.model and facts.model.head_labels and not facts.legacy else None
 
     @classmethod
     def from_settings(cls, settings: JsonObject, tokenizer: PreTrainedTokenizerBase) -> Self:
@@ -109,7 +76,7 @@ class Classification(Task[LabelledText, LabelPrediction]):
         cls, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, max_length: int, columns: Collection[str]
     ) -> Self | None:
         is_classifier = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
-        names = _head_labels(config)
+        names = [str(name) for _, name in sorted((config.id2label or {}).items())]
         if not is_classifier or len(names) < 2 or config.problem_type not in (None, _PROBLEM_TYPE):
             return None
         # A config.json does not say whether the model reads pairs of texts, so the input decides.
@@ -134,20 +101,9 @@ class Classification(Task[LabelledText, LabelPrediction]):
             "problem_type": _PROBLEM_TYPE,
         }
 
-    @torch.no_grad()
-    def adapt_head(self, model: PreTrainedModel, trained_as: PreTrainedConfig) -> Head:
-        theirs = _head_labels(trained_as)
-        order = head_order([label.name for label in self.labels], theirs)
-        if order == list(range(len(theirs))):
-            return Head.KEPT
-        last = [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
-        if order is None:
-            last.reset_parameters()
-            log.info("The model's own labels are %s", listed(theirs))
-            return Head.REPLACED
-        for parameter in last.parameters():
-            parameter.copy_(parameter[order])
-        return Head.REORDERED
+    @property
+    def positive_label(self) -> str | None:
+        return None if self.positive is None else self.labels[self.positive].name
 
     @cached_property
     def _index_of(self) -> dict[str, int]:
@@ -160,20 +116,24 @@ class Classification(Task[LabelledText, LabelPrediction]):
 
     def encode(self, examples: Sequence[LabelledText], first_index: int) -> Encoded:
         tokens = self.tokenizer(
-            [example.text for example in examples],
-            [example.text_pair or "" for example in examples] if self.pairs else None,
+            [clipped(example.text, self.tokenizer, self.max_length) for example in examples],
+            [clipped(x.text_pair or "", self.tokenizer, self.max_length) for x in examples] if self.pairs else None,
             truncation=True,
             max_length=self.max_length,
+            return_attention_mask=False,
         )
         types = tokens.get("token_type_ids")
         rows = [
             Row(first_index + i, len(ids), ids, types[i] if types else None, [self._index_of[example.label]])
             for i, (example, ids) in enumerate(zip(examples, tokens["input_ids"], strict=True))
         ]
-        return Encoded(rows, {"of the texts are cut": sum(row.length == self.max_length for row in rows)})
+        return Encoded(rows, {_CUT: sum(row.length == self.max_length for row in rows)})
 
     def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(output.logits.float(), batch.flat("targets"), reduction="sum")
+
+    def chance_loss(self, batch: Batch) -> float:
+        return math.log(len(self.labels))
 
     def predict(self, output: Any, batch: Batch) -> list[LabelPrediction]:
         probabilities, labels = output.logits.float().softmax(-1).max(-1)
@@ -188,6 +148,26 @@ class Classification(Task[LabelledText, LabelPrediction]):
         truth = [self._index_of[example.label] for example in examples]
         predicted = [self._index_of[label_key(prediction)] for prediction in predictions]
         return classification_metrics(truth, predicted, self.positive)
+
+    def compare_with_baseline(
+        self, examples: Iterable[LabelledText], metrics: Mapping[str, float]
+    ) -> JobWarning | None:
+        counts = Counter(example.label for example in examples)
+        ((label, count),) = counts.most_common(1)
+        share = count / counts.total()
+        standard_error = math.sqrt(share * (1 - share) / counts.total())
+        if (
+            share == 1
+            or metrics["accuracy"] > share + standard_error
+            or metrics["matthews_correlation"] > _USEFUL_CORRELATION
+        ):
+            return None
+        name = listed([self.labels[self._index_of[label]].name])
+        return warning(
+            "NoBetterThanBaseline",
+            f"The accuracy is {metrics['accuracy']:.3f}, and always answering {name} would give {share:.3f}. "
+            f"{BASELINE_ADVICE}",
+        )
 
 
 def classification_metrics(truth: Sequence[int], predicted: Sequence[int], positive: int | None) -> dict[str, float]:

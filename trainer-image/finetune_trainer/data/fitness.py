@@ -1,0 +1,224 @@
+"""Decides whether data is fit to train on. Every rule is a pure function of what the readers counted.
+
+A rule gives a `Problem` where the result would be wrong or the data is ambiguous, and the job is then refused.
+It gives a `JobWarning` where the result will be right, but disappointing. The rules for all tasks are here, and
+each task's reader brings its own.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from finetune_api.base import JsonObject
+from finetune_api.kubectl_yaml import dump_line
+from finetune_api.recipe import Recipe
+from finetune_api.status import MAX_WARNING_LENGTH, JobWarning
+from finetune_trainer.data.columns import Column, listed, match, shown
+from finetune_trainer.data.counts import RowCounts, rows
+from finetune_trainer.data.locations import Purpose
+from finetune_trainer.runtime.errors import InvalidInput
+
+MAX_SKIPPED_SHARE = 0.1
+MAX_UNKNOWN_SHARE = 0.5
+# Past these shares, the job warns.
+MANY_ROWS = 0.05
+MANY_TOKENS = 0.05
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """What the config and the tokenizer say of the model that a job starts from."""
+
+    name: str
+    has_offsets: bool
+    head_labels: Sequence[str]
+    """The config's `id2label`. Empty if the config is not of a model that has a head for classification."""
+    export: JsonObject
+    """Its `finetune.json`, if a job of the same task exported it."""
+    unknown_share: Mapping[Purpose, float] = field(default_factory=dict)
+    """By purpose: the share of unknown tokens in a sample of the texts."""
+
+
+@dataclass(frozen=True)
+class Facts:
+    recipe: Recipe
+    columns: Sequence[Column]
+    counts: Mapping[Purpose, RowCounts]
+    """By purpose, with `train` first."""
+    train: Counter[str]
+    eval: Counter[str]
+    """The examples that will be used, by label."""
+    shared: Counter[str]
+    """The training rows that the evaluation data has too."""
+    unlabelled: Collection[str]
+    """The labels whose rows were left out."""
+    legacy: bool = False
+    """The rows are those of a checkpoint of release 0.3.0, and include the shared ones."""
+    model: Pretrained | None = None
+
+    @property
+    def first(self) -> RowCounts:
+        """Of the training data, or without any of the evaluation data."""
+        return next(iter(self.counts.values()))
+
+    def labels_in(self, counts: RowCounts) -> Counter[str]:
+        return Counter({label: count for label, count in counts.labels.items() if label not in self.unlabelled})
+
+
+@dataclass(frozen=True)
+class Fix:
+    condition: str
+    """Completes "If ..."."""
+    fields: JsonObject
+    """Of `recipe.data`."""
+
+    def __str__(self) -> str:
+        return f"If {self.condition}, set:\n    {dump_line({'data': self.fields})}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    message: str
+    fixes: Sequence[Fix] = ()
+    """The likeliest first."""
+    can_guess: bool = True
+    """Whether `finetune init` may write the first fix, and say so."""
+
+
+Finding = Problem | JobWarning
+
+
+class Unfit(InvalidInput):
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        texts = ["\n  ".join([problem.message, *map(str, problem.fixes)]) for problem in problems]
+        numbered = "".join(f"\n({number}) {text}" for number, text in enumerate(texts, 1))
+        super().__init__(f"The data has {len(texts)} problems.{numbered}" if texts[1:] else texts[0])
+        self.problems = problems
+
+
+def warning(reason: str, message: str) -> JobWarning:
+    """Keeps the end of a long message, which says what to change."""
+    if len(message) > MAX_WARNING_LENGTH:
+        message = f"{message[: MAX_WARNING_LENGTH - 303]}...{message[-300:]}"
+    return JobWarning(reason=reason, message=message)
+
+
+def check(facts: Facts, task_rules: Callable[[Facts], Iterable[Finding]]) -> list[JobWarning]:
+    """Raises Unfit with all the problems at once, or returns the warnings."""
+    findings = [
+        found for counts in facts.counts.values() for found in (*about_cells(counts), *_about_rows(counts, facts))
+    ]
+    return settle([*findings, *task_rules(facts), *_about_sides(facts), *_about_tokens(facts)])
+
+
+def settle(findings: Sequence[Finding]) -> list[JobWarning]:
+    if problems := [found for found in findings if isinstance(found, Problem)]:
+        raise Unfit(problems)
+    return [found for found in findings if isinstance(found, JobWarning)]
+
+
+def about_cells(counts: RowCounts) -> Iterator[Finding]:
+    """The rules that also hold for a file to predict on."""
+    if counts.misfits:
+        yield Problem(
+            f"{counts.name} has {rows(counts.misfits.count)} whose cells do not match its columns. The first is at "
+            f"{counts.misfits.first}. A text that holds the separator or a line break needs quotes, "
+            "and a column needs a name."
+        )
+    if counts.odd_ids:
+        yield warning(
+            "AmbiguousIds",
+            f"{counts.name} has {' and '.join(counts.odd_ids.described())}. Predictions cannot be matched to rows by "
+            f"such ids. Make the column {shown(counts.columns.get('id', 'id'))} unique, or rename it to get positions.",
+        )
+
+
+def _about_rows(counts: RowCounts, facts: Facts) -> Iterator[Finding]:
+    data, skipped = facts.recipe.data, [*counts.unlabelled.described(), *counts.unusable.described()]
+    columns = {column.role: column for column in facts.columns}
+    for (role, key), tally in list(counts.elsewhere.items())[:3]:
+        # A user who expects rows without a label may also give them a field of their own, such as a note.
+        is_expected = not columns[role].is_text and (data.unlabelled is not None or data.blank_answers)
+        if not is_expected or match(columns[role].usual_names, [key]):
+            yield Problem(
+                f"{counts.name} has {rows(tally.count)} with no {shown(counts.columns[role])} but with {shown(key)} "
+                f"(first at {tally.first}). Use one name for the {role} in all rows."
+            )
+    if not counts.kept and not counts.misfits:
+        yield Problem(f"{counts.name} has no usable rows: it has {' and '.join(skipped)}.")
+    elif counts.unusable.total > max(1, MAX_SKIPPED_SHARE * (counts.kept + counts.unusable.total)):
+        yield Problem(
+            f"{counts.name} has too many rows that cannot be used: {' and '.join(counts.unusable.described())}, "
+            f"of {counts.total:,}. Fix or remove them."
+        )
+    elif lost := sorted(counts.unusable_labels - counts.labels.keys() - set(facts.unlabelled)):
+        yield Problem(
+            f"{counts.name} would lose the class {listed(lost)}, which is only among the "
+            f"{' and '.join(counts.unusable.described())}. Fix or remove them."
+        )
+    elif counts.total - counts.kept > MANY_ROWS * counts.total:
+        message = f"{counts.name} has {' and '.join(skipped)}, of {counts.total:,}. Complete them to have them used."
+        yield warning("RowsLeftOut", message)
+
+
+def _about_sides(facts: Facts) -> Iterator[Finding]:
+    data, shared = facts.recipe.data, facts.shared.total()
+    if not facts.first.kept:
+        return
+    if data.eval_fraction and not facts.eval:
+        yield Problem(
+            f"data.evalFraction cannot split {data.train}: equal texts or contexts stay together, and each class keeps "
+            "one for training. Add rows, or give data.eval."
+        )
+    if not shared:
+        return
+    overlap = f"{rows(shared)} of {data.train} {'is' if shared == 1 else 'are'} also in the evaluation data"
+    if facts.legacy:
+        yield warning(
+            "EvaluationOverlap",
+            f"{overlap}, and the checkpoint of release 0.3.0 was trained on that. The scores are too high. "
+            "Choose another output to train without.",
+        )
+        return
+    lost = [label for label, count in facts.shared.items() if count == facts.first.labels[label]]
+    if not facts.train or lost:
+        loss = f"no row of the class {listed(lost)}" if facts.train else "no row"
+        yield Problem(
+            f"{overlap}, {data.eval}, which leaves {loss} to train on. "
+            "Give data.eval rows of its own, or replace it with:\n    data: {evalFraction: 0.1}"
+        )
+    elif shared > MANY_ROWS * facts.first.kept:
+        yield warning(
+            "RowsLeftOut", f"{overlap}, and so left out of training. Keep the rows of data.train and data.eval apart."
+        )
+
+
+def _about_tokens(facts: Facts) -> Iterator[Finding]:
+    if facts.model and facts.model.unknown_share:
+        purpose, share = max(facts.model.unknown_share.items(), key=lambda item: item[1])
+        message = (
+            f"The tokenizer of {facts.model.name} does not know {share:.0%} of the tokens in "
+            f"{facts.counts[purpose].name}. Choose a model for that language, "
+            "such as FacebookAI/xlm-roberta-base, or check data.encoding."
+        )
+        if share > MANY_TOKENS:
+            yield Problem(message) if share > MAX_UNKNOWN_SHARE else warning("UnknownTokens", message)
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """A way in which an example can lose something when it is tokenised."""
+
+    what: str
+    """Completes "12% ..."."""
+    reason: str
+    tolerated: float
+    advice: str
+
+
+def about_truncation(counts: Mapping[Truncation, int], total: int, max_length: int) -> Iterator[JobWarning]:
+    for kind, count in counts.items():
+        if count > kind.tolerated * total:
+            yield warning(
+                kind.reason, f"{count / total:.0%} {kind.what}, at a maxLength of {max_length}. {kind.advice}"
+            )

@@ -1,0 +1,44 @@
+"""The rules of `data.fitness` for question answering: what a missing answer means."""
+
+from collections.abc import Iterator
+
+from finetune_trainer.data.columns import match
+from finetune_trainer.data.counts import rows
+from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, warning
+
+BLANK = "with a blank answer"
+UNANSWERABLE = "with no answer in the context"
+
+
+def may_abstain(facts: Facts) -> bool:
+    """An export that is only evaluated answers as it does in `finetune predict`."""
+    export = facts.model.export if facts.model and facts.recipe.training.only_evaluates else {}
+    return bool(export.get("mayAbstain", UNANSWERABLE in facts.first.noted))
+
+
+def rules(facts: Facts) -> Iterator[Finding]:
+    if facts.model and not facts.model.has_offsets:
+        yield Problem(
+            f"The tokenizer of {facts.model.name} does not say where its tokens lie in the text, "
+            "which question answering needs. Choose a model that has a tokenizer.json."
+        )
+    for counts in facts.counts.values():
+        if BLANK in counts.unlabelled and facts.recipe.data.blank_answers is None:
+            blank = counts.unlabelled[BLANK]
+            fixes = [
+                Fix("nobody has answered them yet", {"blankAnswers": "unlabelled"}),
+                Fix("their contexts hold no answer", {"blankAnswers": "unanswerable"}),
+            ]
+            yield Problem(
+                f"{counts.name} has {rows(blank.count)} {BLANK}, of {counts.total:,} (first at {blank.first}). "
+                "data.blankAnswers says what that means.",
+                fixes[::-1] if match(["is_impossible"], counts.unused_columns) else fixes,
+            )
+        if 0 < counts.kept == counts.noted.count(UNANSWERABLE):
+            yield Problem(f"No question in {counts.name} has an answer, so it cannot be scored or learnt from.")
+    if (held_out := facts.counts.get("eval")) and UNANSWERABLE in held_out.noted and not may_abstain(facts):
+        yield warning(
+            "ClassMissing",
+            f"{held_out.name} has {rows(held_out.noted.count(UNANSWERABLE))} {UNANSWERABLE}, and the model gets those "
+            "wrong, as it is trained on no such question. Add some to the training data.",
+        )
