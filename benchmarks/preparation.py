@@ -1,4 +1,4 @@
-"""Reads and tokenises IMDB reviews at one and at ten times the rows, beside `datasets` doing the same.
+"""Reads and tokenises data at one and at ten times the rows, beside `datasets` and the previous release.
 
 Each measurement is a new process with one thread. Its peak memory is the system's figure, mapped pages included.
 """

@@ -19,7 +19,7 @@ from benchmarks.training import multiplies
 from finetune_api.recipe import Recipe
 from finetune_trainer.models import source as models
 from finetune_trainer.models.loading import load_model
-from finetune_trainer.models.packing.model import maybe_pack
+from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
@@ -59,7 +59,7 @@ def measure(recipe: Recipe, folder: Path) -> Limit:
     sampler = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
     world = World(0, 1, torch.device("cpu"))
     train_step = TrainStep(
-        model, maybe_pack(model, data.task), data.task, data.train_rows, sampler, settings, settings.precision, world
+        model, batch_model(model, data.task), data.task, data.train_rows, sampler, settings, settings.precision, world
     )
 
     def necessary(step: int) -> Counter[multiplies.Multiply]:

@@ -44,6 +44,13 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
         pytest.param(b"[" * 5000, "nested more than 32", id="deep"),
         pytest.param(b"a: &a [*a]", "nested more than 32", id="endless"),
         pytest.param(LAUGHS.encode(), "more than 100,000 values", id="aliases"),
+        pytest.param(
+            b"a: &a " + b"x" * 10**5 + b"\nb: [" + b"*a," * 99 + b"]", "4,194,304 characters", id="long alias"
+        ),
+        pytest.param(b"---\n" * 1001, "more than 1,000 documents", id="documents"),
+        pytest.param(
+            b"---\n".join([LAUGHS[: LAUGHS.index("a5")].encode()] * 9), "100,000 values", id="in each document"
+        ),
         pytest.param(b"#" * (MAX_BYTES + 1), "larger than 1 MiB", id="large"),
         pytest.param(b"a: {{ name }}", "a key must be plain text", id="template"),
         pytest.param(b"a: !!python/name:os.getcwd", "could not determine a constructor", id="tag"),

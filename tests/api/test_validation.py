@@ -1,10 +1,14 @@
+import json
+import re
+
 import pytest
 
 from finetune_api import FineTuneJob
+from finetune_api.base import PATTERN_MEANINGS
 from finetune_api.pod_template import parse_quantity
 from finetune_api.validation import InvalidResource, parse
 from job_cases import INVALID, VALID
-from jobs import document
+from jobs import document, script
 
 
 def refusal(changes):
@@ -45,3 +49,18 @@ def test_every_problem_is_listed():
 )
 def test_quantities(quantity, value):
     assert parse_quantity(quantity) == pytest.approx(value)
+
+
+def test_no_pattern_is_quoted_as_a_regular_expression():
+    assert refusal(script(source="pass", packages=["-r requirements.txt"])) == [
+        "spec.script.packages[0]: should be one requirement such as peft==0.22, and no option of pip. "
+        "For a requirements file, list its lines (found '-r requirements.txt')"
+    ]
+    patterns = re.findall(r'"pattern": ("(?:[^"\\]|\\.)*")', json.dumps(FineTuneJob.model_json_schema()))
+    assert len(patterns) > 5
+    # A quantity is checked by code, which has a message of its own.
+    assert [
+        text
+        for text in map(json.loads, patterns)
+        if text not in PATTERN_MEANINGS and "Ki" not in text.replace("KMGTPE]i", "Ki")
+    ] == []

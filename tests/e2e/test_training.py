@@ -38,8 +38,9 @@ def test_step_and_loss_move_until_two_nodes_complete_the_job(bench):
     assert "2 processes with 1 CPU thread each" in bench.log(pods[0])  # by the limit, since a node has more cores
 
     result = bench.status()["result"]
-    assert (result["metrics"]["accuracy"], result["evalExamples"]) == (1, 40)
-    assert len(bench.run("cat", "/data/test/out/predictions.jsonl").splitlines()) == 40
+    assert (result["metrics"]["accuracy"], result["trainExamples"] + result["evalExamples"]) == (1, 200)
+    assert (result["positiveLabel"], bench.status().get("warnings")) == ("1", None)
+    assert len(bench.run("cat", "/data/test/out/predictions.jsonl").splitlines()) == result["evalExamples"]
     assert bench.run("finetune", "predict", result["model"], "--text", "the film was superb").split()[0] == "1"
 
 
@@ -65,3 +66,10 @@ def test_two_processes_in_one_pod_answer_questions(bench):
     assert "WORLD_SIZE=2 RANK=1 LOCAL_RANK=1" in bench.log(*bench.pods(1))
     asked = ["--question", "Where does she live?", "--context", "It rained. She lives in Oslo.", "--json"]
     assert json.loads(bench.run("finetune", "predict", result["model"], *asked))["prediction"] == "Oslo"
+
+
+def test_a_warning_about_the_data_is_in_the_status_and_an_event_while_the_job_trains(bench):
+    rows = [*reviews(40), *[{"text": "not labelled yet", "label": -1}] * 10]
+    bench.apply(bench.job(rows, data={"unlabelled": [-1, "n/a"]}, training={"maxSteps": 100_000}))
+    assert [warning["reason"] for warning in bench.await_training(1)["warnings"]] == ["RowsLeftOut"]
+    bench.await_described("Warning RowsLeftOut", "10 rows with the label -1")

@@ -15,7 +15,8 @@ from equivalence import (
     same_rows,
     small_model,
 )
-from finetune_trainer.models.packing.model import PackedModel, PaddedModel, maybe_pack
+from finetune_trainer.models.packing.model import PackedModel, maybe_pack
+from finetune_trainer.models.packing.padded import PaddedModel
 from jobs import questions, reviews
 from local_runs import job_file
 from training import finetune, recipe_for

@@ -188,3 +188,16 @@ def test_a_node_that_was_told_to_stop_is_not_charged_before_its_eviction_can_sho
     sim.settle()
     sim.change(0, disruption="low on memory")
     assert (sim.run().status.phase, sim.status.attempts[0].reason) == ("Running", "Disrupted")
+
+
+@pytest.mark.parametrize(("second_step", "phase"), [(5, "Failed"), (6, "Restarting")])
+def test_locally_an_error_that_comes_back_at_the_same_step_is_final(second_step, phase):
+    sim = Simulation()
+    sim.policy = None
+    for node, step in enumerate((5, second_step)):
+        sim.run()
+        sim.report = Report(sim.pod(0).name, Progress(step=step, total_steps=9, epoch=0))
+        sim.step()
+        sim.fail(node, "TrainerError", f"rank {node} raised KeyError: 'x'.")
+        sim.step()
+    assert sim.status.phase == phase

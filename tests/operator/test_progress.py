@@ -63,7 +63,7 @@ def ask(start, endless=None, pause=0.0):
 
     async def main():
         async with pod_that_answers(parts, pause) as address:
-            return await ask_for_progress(address)
+            return (await ask_for_progress(address)).progress
 
     return asyncio.run(main())
 

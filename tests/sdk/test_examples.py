@@ -5,20 +5,21 @@ import yaml
 
 from finetune_client.backends.local.backend import adapt
 from finetune_client.job_input import read_job_file
-from jobs import ROOT, questions, reviews, write_lines
+from jobs import ROOT, distinct_reviews, questions, write_lines
 from shrunk_models import FAMILIES, shrink
 from training import predictions, run_here
 
 UNANSWERABLE = {"id": "none", "question": "Who?", "context": "It rained.", "answers": []}
-EVALUATED = {"squad": 2, "squad2": 10, "imdb": 2, "imdb-tiny": 10, "cola": 10}
 
 
-def write_data(name, path):
+def write_data(name, path, start):
+    reviews, asked = distinct_reviews(10, start), questions(10, seed=start)
     if name == "cola":
         path.parent.mkdir(exist_ok=True)
-        path.write_text("".join(f"source\t{row['label']}\t\t{row['text']}\n" for row in reviews(10)))
+        path.write_text("".join(f"source\t{row['label']}\t\t{row['text']}\n" for row in reviews))
     else:
-        write_lines(path, {"squad": questions(10), "squad2": [*questions(9), UNANSWERABLE]}.get(name, reviews(10)))
+        unanswerable = UNANSWERABLE | {"question": f"Who is {start}?"}
+        write_lines(path, {"squad": asked, "squad2": [*asked[1:], unanswerable]}.get(name, reviews))
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
@@ -29,9 +30,11 @@ def test_an_example_runs(tmp_path, example):
         text = text.replace(model, shrink(model, tmp_path / "shrunk"))
     job = tmp_path / example.name
     job.write_text(text)
-    for file in filter(None, map(spec["recipe"]["data"].get, ("train", "eval"))):
-        write_data(example.stem, tmp_path / file.removeprefix("/data/"))
+    data = spec["recipe"]["data"]
+    for number, file in enumerate(filter(None, map(data.get, ("train", "eval")))):
+        write_data(example.stem, tmp_path / file.removeprefix("/data/"), 10 * number)
     with job.open("rb") as file:
         local = adapt(read_job_file(file), {volume["name"]: tmp_path for volume in spec["volumes"]}).job.spec
-    run_here(tmp_path, local.recipe.as_written(), local.output)
-    assert len(predictions(tmp_path / spec["output"].split("/", 2)[2])) == EVALUATED[example.stem]
+    result = run_here(tmp_path, local.recipe.as_written(), local.output)
+    evaluated = 10 if "eval" in data else 10 - result.train_examples
+    assert len(predictions(tmp_path / spec["output"].split("/", 2)[2])) == result.eval_examples == evaluated > 0

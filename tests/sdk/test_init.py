@@ -25,6 +25,7 @@ from finetune_trainer.suggest import sample
 TEXTS = [f"This is the review of film {n}, and it is not long" for n in range(30)]
 LABELS = ["good", "bad", "dull"] * 10
 REVIEWS = [["text", "label"], *zip(TEXTS, LABELS, strict=True)]
+OTHERS = [["text", "label"], *((f"{text}!", label) for text, label in REVIEWS[1:])]
 CONTEXTS = [f"The tower of town {n} was built by mason{n} in a year that is not known." for n in range(30)]
 QUESTIONS = [f"Who built tower {n}?" for n in range(30)]
 ANSWERS = [f"mason{n}" for n in range(30)]
@@ -132,8 +133,8 @@ def test_what_it_cannot_tell_an_option_settles():
     said = refusal("a.csv")
     assert "mood: 3 different, such as 'good', 'bad'" in said
     assert "Add --column label=COLUMN." in said
-    job, _ = job_for("a.csv", "--column", "label=shop", "--model", "my/model", "--name", "shops")
-    assert (job.metadata.name, job.spec.recipe.model) == ("shops", "my/model")
+    job, _ = job_for("a.csv", "--column", "label=shop", "--model", "s3://my/model", "--name", "shops")
+    assert (job.metadata.name, job.spec.recipe.model) == ("shops", "s3://my/model")
     assert {row.label for row in trained_on(job)} == {"north", "south"}
 
 
@@ -147,11 +148,12 @@ def test_a_first_row_that_may_be_names_or_data_is_asked_about():
 @pytest.mark.parametrize(
     ("beside", "chosen"),
     [
-        ({"films_test.csv": REVIEWS, "films_dev.csv.gz": REVIEWS, "books_dev.csv": REVIEWS}, "films_dev.csv.gz"),
-        ({"films_test.csv": REVIEWS, "films_dev.csv": table(["text", "label"], TEXTS, [-1] * 30)}, "films_test.csv"),
+        ({"films_test.csv": OTHERS, "films_dev.csv.gz": OTHERS, "books_dev.csv": OTHERS}, "films_dev.csv.gz"),
+        ({"films_test.csv": OTHERS, "films_dev.csv": table(["text", "label"], TEXTS, [-1] * 30)}, "films_test.csv"),
         ({"films_test.csv": table(["text"], TEXTS)}, None),
         ({"films_test.csv": table(["text", "label"], TEXTS, BITS)}, None),
-        ({"films_extra.csv": REVIEWS, "books_dev.csv": REVIEWS}, None),
+        ({"films_test.csv": REVIEWS}, None),
+        ({"films_extra.csv": OTHERS, "books_dev.csv": OTHERS}, None),
     ],
 )
 def test_evaluation_is_on_a_neighbour_that_fits_or_else_on_a_share(beside, chosen):
@@ -167,7 +169,7 @@ def test_evaluation_is_on_a_neighbour_that_fits_or_else_on_a_share(beside, chose
 def test_a_folder_gives_its_splits():
     write("My Films/train.csv", REVIEWS)
     assert job_for("My Films")[0].spec.recipe.data.eval is None
-    write("My Films/test.csv", REVIEWS)
+    write("My Films/test.csv", OTHERS)
     job, _ = job_for("My Films")
     assert (job.metadata.name, job.spec.recipe.data.eval) == ("my-films", str(Path.cwd() / "My Films"))
 
@@ -191,14 +193,71 @@ def test_the_model_and_the_length_fit_the_text(text, model, length):
 
 
 @pytest.mark.parametrize("name", ["a.tsv", "a.jsonl"])
-def test_only_the_start_of_a_long_file_is_read_though_it_has_one_class(name, monkeypatch):
+def test_the_start_of_a_long_file_settles_the_columns_and_all_of_it_is_checked(name, monkeypatch):
     monkeypatch.setattr(sample, "MAX_ROWS", 50)
-    write(name, table(["text", "y"], [f'"{text}"\nagain' for text in TEXTS] * 1000, [0] * 15_000 + [1] * 15_000))
-    with Path(name).open("ab") as file:
-        file.write(b"\x00 is never reached")
-    job, said = job_for(name)
-    assert "the first 50 rows" in said
-    assert job.spec.recipe.data.columns.label == "y"
+    texts = [f'"{text}"\nagain' for text in TEXTS] * 100
+    job, said = job_for(write(name, table(["text", "y"], texts, [0] * 1500 + [1] * 1499 + ["?"])))
+    assert "Read 3,000 rows" in said
+    assert (job.spec.recipe.data.columns.label, job.spec.recipe.data.unlabelled) == ("y", ["?"])
+
+
+@pytest.mark.parametrize(
+    ("rows", "field", "value"),
+    [
+        (table(["text", "label"], TEXTS, [-1, 0, 1] * 10), "unlabelled", []),
+        (table(["text", "label"], TEXTS, [*LABELS[1:], "N/A"]), "unlabelled", ["N/A"]),
+        (table(["text", "label"], TEXTS, [*LABELS[6:], *[""] * 6]), "unlabelled", [""]),
+        (table(["text", "category", "target"], TEXTS, LABELS, BITS), "columns", {"text": "text", "label": "category"}),
+        (
+            table(["question", "context", "answer"], QUESTIONS, CONTEXTS, ["", *ANSWERS[1:]]),
+            "blankAnswers",
+            "unlabelled",
+        ),
+    ],
+)
+def test_the_field_that_settles_ambiguous_data_is_written_and_pointed_out(rows, field, value):
+    job, said = job_for(write("a.csv", rows))
+    assert job.spec.recipe.data.as_written()[field] == value
+    assert ("Check this" in said, "# a guess" in Path("job.yaml").read_text()) == (True, True)
+    assert len(trained_on(job)) >= 24
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy", "cp1250"),
+        ("Pijamalı hasta yağız şoföre çabucak güvendi", "cp1254"),  # noqa: RUF001
+        ("The café cost £5, and that’s naïve", "cp1252"),  # noqa: RUF001
+        ("Съешь ещё этих мягких французских булок", "cp1251"),
+        ("この映画は思ったよりずっと良かった", "cp932"),
+    ],
+)
+def test_a_code_page_is_worked_out_and_a_line_is_shown(text, encoding):
+    Path("a.csv").write_bytes(("text,label\n" + "".join(f'"{text} {n}",{n % 2}\n' for n in range(30))).encode(encoding))
+    job, said = job_for("a.csv")
+    assert (trained_on(job)[0].text, text in said) == (f"{text} 0", True)
+
+
+def test_utf_8_with_a_stray_byte_is_not_taken_for_a_code_page():
+    Path("a.csv").write_bytes("text,label\nthé à la crème,0\n".encode() + b"so \xff,1\n")
+    assert "line 3: the byte 0xFF is not UTF-8 text. The rest of it is" in refusal("a.csv")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (table(None, TEXTS, CONTEXTS, [n / 7 for n in range(30)]), "text regression, which no task"),
+        (table(["text", "label"], TEXTS, ["2", "8", "2,8"] * 10), "multi-label classification, which no task"),
+        (table(["question", "answer"], QUESTIONS, CONTEXTS), "no task of this release fits it"),
+        (table(["text", "label"], TEXTS, ["good", "Good", "bad"] * 10), "differ only in letter case"),
+    ],
+)
+def test_no_job_is_written_where_a_guess_would_be_wrong(rows, message):
+    assert message in refusal(write("a.csv", rows))
+
+
+def test_a_model_that_is_named_is_checked_against_the_data(small):
+    assert "does not know" in refusal(write("a.csv", REVIEWS), "--model", small)
 
 
 @pytest.mark.parametrize(

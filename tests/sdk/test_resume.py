@@ -15,7 +15,7 @@ import pytest
 from safetensors.torch import load_file
 
 from injected_faults import slow_steps
-from jobs import reviews
+from jobs import distinct_reviews, reviews, write_lines
 from local_runs import job_file, started, workers
 from training import changed, checkpoints, finetune, history, recipe_for, run_here, weights_digest
 from waiting import eventually
@@ -37,8 +37,9 @@ def largest_difference(one, other):
 def exact(tmp_path_factory, small):
     """A recipe with nothing random but its seed, and its run in one process. The last batch has two rows."""
     folder = tmp_path_factory.mktemp("exact")
+    held_out = str(write_lines(folder / "eval.jsonl", distinct_reviews(2, start=42)))
     settings = {"maxSteps": 40, "globalBatchSize": 8, "dropout": 0, "precision": "fp32", "learningRate": 1e-4}
-    recipe = recipe_for(folder, small, reviews(44), data={"evalFraction": 0.05}, bestMetric="loss", **settings)
+    recipe = recipe_for(folder, small, distinct_reviews(42), data={"eval": held_out}, bestMetric="loss", **settings)
     return recipe, run_here(folder, recipe), folder / "out"
 
 

@@ -223,3 +223,25 @@ print(urllib.request.urlopen(f"http://{os.environ['FINETUNE_PROGRESS_ADDRESS']}/
     assert (status.progress.checkpoint_step, status.progress.loss is None) == (12, False)
     assert (status.result.model, list(status.result.metrics)) == (f"{bucket.url}/run/model", ["loss"])
     assert "[node-0] finetune_trainer_tokens_per_second " in str(log)
+
+
+@pytest.mark.parametrize(
+    ("source", "attempts", "ending"),
+    [
+        ("import argparse; argparse.ArgumentParser().parse_args(['--lr'])", 1, "unrecognized arguments: --lr."),
+        ("raise KeyError('x')", 2, "It happened twice at the same step."),
+        ("import os; raise KeyError(os.environ['FINETUNE_ATTEMPT'])", 2, "No retry is left (backoffLimit is 1)."),
+    ],
+    ids=["usage error", "the same error", "other errors"],
+)
+def test_what_a_retry_cannot_fix_here_fails_at_once_and_says_nothing_of_run_id(source, attempts, ending):
+    status, _ = run_script({"source": source}, backoffLimit=1 if "retry" in ending else 3)
+    assert (status.phase, len(status.attempts), status.cause.message[-len(ending) :]) == ("Failed", attempts, ending)
+
+
+def test_numbers_that_json_cannot_hold_warn():
+    status, _ = run_script(
+        {"source": "import finetune_trainer as t; t.report_result({'a': 1e999}, [float('nan'), 'NaN'])"}
+    )
+    assert status.result.value == '[null,"NaN"]'
+    assert [warning.reason for warning in status.warnings] == ["MetricsLeftOut", "ValueNotFinite"]

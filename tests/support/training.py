@@ -14,13 +14,13 @@ import torch
 from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
 from finetune_trainer.data import fitness
-from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.run_recipe import RunConfig, run_recipe
 from finetune_trainer.runtime.channel import RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Stopped
 from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.lock import Writer
 from finetune_trainer.tasks import task_type
 from finetune_trainer.training.preparation import find_files
@@ -60,14 +60,15 @@ def watching(channel, on_progress):
     return Watched(channel.folder)
 
 
-def examples_of(location, task="text-classification", training=None, legacy=False, **data):
+def examples_of(location, task="text-classification", training=None, check=True, **data):
     """Reads the data, and applies the rules that hold for every task."""
     written = {"task": task, "model": "none", "data": {"train": str(location), **data}, "training": training or {}}
     recipe, reader = parse(Recipe, written), task_type(task).reader
     with tempfile.TemporaryDirectory() as scratch:
         files = find_files(recipe, Downloads(Cache(None)))
-        examples = load_examples(recipe, files, reader, Path(scratch), legacy=legacy)
-    fitness.check(examples.facts, lambda _: ())
+        examples = load_examples(recipe, files, reader, Path(scratch))
+    if check:
+        fitness.check(examples.facts, lambda _: ())
     return examples
 
 

@@ -1,7 +1,11 @@
+import json
+import shutil
+
 import pytest
 
 import tiny_model
-from jobs import reviews
+from finetune_trainer.runtime.errors import InvalidInput
+from jobs import reviews, write_lines
 from training import recipe_for, run_here, weights_digest
 
 REUSED = "tokenised already"
@@ -46,3 +50,45 @@ def test_a_damaged_entry_is_skipped(run, tmp_path):
 
 def test_a_cache_that_cannot_be_written_fails_no_job(run):
     assert "Continuing without the cache" in run(cache="train.jsonl/cache")
+
+
+def test_a_tokenizer_that_cuts_on_the_other_side_gets_rows_of_its_own(tmp_path, small, caplog):
+    model = shutil.copytree(small, tmp_path / "base")
+    rows = [row | {"text": "the film " * 20 + row["text"]} for row in reviews(8)]
+    recipe = recipe_for(
+        tmp_path, str(model), rows, data={"cacheDir": str(tmp_path / "cache")}, maxSteps=1, maxLength=16
+    )
+    run_here(tmp_path, recipe, "right")
+    (model / "tokenizer_config.json").write_text(json.dumps({"truncation_side": "left"}))
+    run_here(tmp_path, recipe, "left")
+    assert (REUSED in caplog.text, weights_digest(tmp_path / "left") == weights_digest(tmp_path / "right")) == (
+        False,
+        False,
+    )
+
+
+@pytest.fixture
+def replacing(tmp_path, caplog):
+    """Replaces the data as soon as the log says that it was read, as many times as the list has rows."""
+    replacements = []
+
+    def replace(record):
+        if record.getMessage().startswith("Read ") and replacements:
+            write_lines(tmp_path / "train.jsonl", replacements.pop())
+        return True
+
+    caplog.handler.addFilter(replace)
+    yield replacements
+    caplog.handler.removeFilter(replace)
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_read_again_and_poisons_no_entry(tmp_path, small, replacing):
+    def examples_in(rows):
+        recipe = recipe_for(tmp_path, small, rows, data={"cacheDir": str(tmp_path / "cache")}, maxSteps=1)
+        return run_here(tmp_path, recipe, None).train_examples
+
+    replacing.append(reviews(6))
+    assert [examples_in(reviews(count)) for count in (8, 8, 6)] == [6, 8, 6]
+    replacing.extend(map(reviews, (3, 4, 5)))
+    with pytest.raises(InvalidInput, match="changed each of the 3 times that it was read"):
+        examples_in(reviews(2))

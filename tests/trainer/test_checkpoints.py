@@ -1,6 +1,7 @@
 """Saving and resuming, in one process. tests/sdk/test_resume.py has several."""
 
 import json
+import math
 import resource
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ from training import (
     recipe_for,
     run_here,
     run_until_checkpoint,
+    warnings_of,
     weights_digest,
 )
 
@@ -123,7 +125,7 @@ def test_checkpoints_of_another_run_are_refused_with_the_difference(runs, stoppe
     before = files_in(stopped)
     for other, difference in [
         (changed(recipe, learningRate=2e-5), r"training.learningRate: 0.001 there, 2e-05 here"),
-        (changed(recipe, maxSteps=0), "steps: 9 there, 0 here"),
+        (changed(recipe, maxSteps=10), "steps: 9 there, 10 here"),
         (recipe | {"data": other_data}, "the training examples differ"),
         (recipe | {"model": str(unbroken / "model")}, "the model's weights differ"),
     ]:
@@ -164,7 +166,9 @@ def test_a_checkpoint_that_has_replaced_all_others_is_kept_when_the_job_diverges
 @pytest.fixture
 def worsening(tmp_path, small):
     """The evaluation labels are the opposite of the training labels, so the first evaluation is the best."""
-    contrary = write_lines(tmp_path / "eval.jsonl", [row | {"label": 1 - row["label"]} for row in reviews(8)])
+    contrary = write_lines(
+        tmp_path / "eval.jsonl", [{"text": f"film {row['text']}", "label": 1 - row["label"]} for row in reviews(8)]
+    )
     settings = {"maxSteps": 40, "learningRate": 1e-3, "evalEverySteps": 5, "saveEverySteps": 5, "keepCheckpoints": 1}
     return recipe_for(tmp_path, small, reviews(16), data={"eval": str(contrary)}, bestMetric="loss", **settings)
 
@@ -219,3 +223,57 @@ def test_format_1_resumes_with_the_rows_that_eval_fraction_held_out(tmp_path, mo
     for line, expected in zip(history(output), history(then), strict=True):
         assert line.get("metrics", line) == pytest.approx(expected.get("metrics", expected), abs=1e-5)
     assert "on 6 examples, in fp32 from step 5." in (output / "model/README.md").read_text()
+
+
+@pytest.fixture
+def earlier_rows(tmp_path, monkeypatch):
+    """Release 0.3.0 wrote `earlier-rows`. It ignored text_b, trained on an evaluation row, and scored the class ok."""
+    monkeypatch.chdir(Path(__file__).with_name("format-1") / "earlier-rows")
+    shutil.copytree("checkpoints", tmp_path / "out/checkpoints")
+    return json.loads(Path("recipe.json").read_text())
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_format_1_resumes_with_rows_that_a_new_run_would_not_use(earlier_rows, tmp_path, caplog, overwrite):
+    run_until_checkpoint(tmp_path, changed(earlier_rows, saveEverySteps=1), 3, overwrite=overwrite)
+    result = run_here(tmp_path, earlier_rows, overwrite=overwrite)
+    assert ("Resuming from step 2" in caplog.text, "Resuming from step 4" in caplog.text) == (True, True)
+    assert (result.train_examples, result.positive_label) == (6, "ok")
+    expected = map(json.loads, Path("expected-history.jsonl").read_text().splitlines())
+    for line, then in zip(history(tmp_path / "out"), expected, strict=True):
+        assert line.get("metrics", line) == pytest.approx(then.get("metrics", then), abs=1e-5)
+    assert (
+        "1 row of train.csv is also in the evaluation data" in warnings_of(tmp_path, earlier_rows)["EvaluationOverlap"]
+    )
+
+
+def test_a_run_that_overwrites_format_1_inherits_none_of_its_rows(earlier_rows, tmp_path):
+    other = changed(earlier_rows, learningRate=0.02)
+    with pytest.raises(InvalidInput, match=r"another run \(training.learningRate: 0.01 there, 0.02 here\)"):
+        run_here(tmp_path, other)
+    result = run_here(tmp_path, other, overwrite=True)
+    assert (result.train_examples, result.positive_label) == (5, "fraud")
+
+
+def test_a_tokenizer_that_splits_the_texts_differently_is_another_run(tmp_path, small):
+    model = shutil.copytree(small, tmp_path / "model")
+    rows = [row | {"text": f"The {row['text']}"} for row in reviews(8)]
+    recipe = recipe_for(tmp_path, str(model), rows, **SETTINGS)
+    run_until_checkpoint(tmp_path, recipe, 2)
+    (model / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    with pytest.raises(InvalidInput, match="the tokenizer splits the texts differently"):
+        run_here(tmp_path, recipe)
+
+
+@pytest.mark.parametrize("data", [{}, {"evalFraction": 0.2}], ids=["alone", "evaluated"])
+def test_a_finite_loss_far_above_the_first_and_above_chance_has_diverged(tmp_path, tiny, data):
+    rows = [row | {"label": number % 7} for number, row in enumerate(reviews(70))]
+    recipe = recipe_for(tmp_path, tiny, rows, data=data, learningRate=0.5, maxSteps=3, schedule="constant")
+    with pytest.raises(Diverged, match=r"loss rose from 1\.9\d? to .* chance would give 1\.95\. Lower training"):
+        run_here(tmp_path, recipe)
+    assert not (tmp_path / "out/model").exists()
+
+
+def test_a_model_that_only_fails_on_the_evaluation_data_has_not_diverged(tmp_path, worsening):
+    result = run_here(tmp_path, changed(worsening, bestMetric=None, learningRate=5e-3, maxSteps=60, evalEverySteps=60))
+    assert result.metrics["loss"] > 2 * math.log(2)

@@ -1,20 +1,20 @@
+"""Classification's metrics, and what becomes of a head that is trained already."""
+
 import json
+from pathlib import Path
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
+from finetune_trainer.data.fitness import Unfit
+from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.text_classification.examples import (
-    head_order,
-    label_key,
-    lookalikes,
-    positive_class,
-    settle_labels,
-)
+from finetune_trainer.tasks.text_classification.labels import Label, head_rows, label_key
 from finetune_trainer.tasks.text_classification.task import classification_metrics
-
-
-def labels(values, names=None, has_minus_one=False):
-    return settle_labels({label_key(value): json.dumps(value) for value in values}, names, has_minus_one=has_minus_one)
+from jobs import distinct_reviews, questions, reviews, write_lines
+from training import recipe_for, run_here, warnings_of
 
 
 @pytest.mark.filterwarnings("error")
@@ -32,74 +32,110 @@ def test_metrics(truth, predicted, positive, expected):
     assert classification_metrics(truth, predicted, positive) == pytest.approx(named)
 
 
-@pytest.mark.parametrize(
-    ("values", "names", "expected"),
-    [
-        ([10, 2, 1], None, [("1", 1), ("2", 2), ("10", 10)]),
-        ([True, False], None, [("false", False), ("true", True)]),
-        ([1.0, 0.0], None, [("0", 0.0), ("1", 1.0)]),
-        (["pos", "neg"], None, [("neg", "neg"), ("pos", "pos")]),
-        (["pos", "neg"], ["pos", "neg"], [("pos", "pos"), ("neg", "neg")]),
-        (["none", "some"], None, [("none", "none"), ("some", "some")]),
-        ([1, "none"], ["none", "1"], [("none", "none"), ("1", 1)]),
-        ([2, 0], ["low", "mid", "high"], [("low", 0), ("mid", 1), ("high", 2)]),
-    ],
-)
-def test_labels_keep_their_spelling(values, names, expected):
-    assert repr([(label.name, label.spelling) for label in labels(values, names)]) == repr(expected)
-
-
-@pytest.mark.parametrize(
-    ("values", "names", "message"),
-    [
-        ([0, 1, "N/A"], None, "numbers, but for N/A"),
-        ([1], None, "Two classes"),
-        ([1, 2], ["a", "b"], "0 to 1, but the data has 1, 2"),
-        ([0, 1], ["a", "a"], "twice"),
-    ],
-)
-def test_labels_that_do_not_fit(values, names, message):
-    with pytest.raises(InvalidInput, match=message):
-        labels(values, names)
-
-
-def test_a_class_label_column_indexes_its_names_even_if_they_are_digits():
-    settled = settle_labels({"0": "0", "2": "2"}, ["2", "10", "0"], has_minus_one=False, by_position=True)
-    assert [(label.name, label.spelling) for label in settled] == [("2", 0), ("10", 1), ("0", 2)]
-
-
-def test_the_positive_class():
-    two = labels([0, 1], ["spam", "ham"])
-    assert [positive_class(two, choice) for choice in (None, "spam", 0, "1")] == [1, 0, 0, 1]
-    assert positive_class(labels([0, 1, 2]), None) is None
-    with pytest.raises(InvalidInput, match="but the labels are spam, ham"):
-        positive_class(two, "eggs")
-
-
-@pytest.mark.parametrize(("values", "names"), [([1], ["neg", "pos"]), ([0, 1], ["neg", "neutral", "pos"])])
-def test_minus_one_as_a_class_is_refused(values, names):
-    with pytest.raises(InvalidInput, match="number the classes from 0"):
-        labels(values, names, has_minus_one=True)
-
-
 def test_true_is_one_label_however_it_is_written():
     assert label_key(True) == label_key("True") == label_key("TRUE")
     assert label_key(1) == label_key("1.0") == label_key("1.000000000000000000e+00")
 
 
-def test_labels_that_may_be_slips_of_the_pen_are_pointed_out():
-    assert lookalikes(labels(["pos", "Pos.", "neg"])) == ["Pos.", "pos"]
+def labels(text):
+    """`neg=0` is the label 0 under the name neg."""
+    return [Label(word.partition("=")[0], word.rpartition("=")[2]) for word in text.split()]
 
 
 @pytest.mark.parametrize(
-    ("ours", "theirs", "order"),
+    ("ours", "theirs", "is_order_stated", "rows"),
     [
-        (["a", "b", "c"], ["C", "A", "B"], [1, 2, 0]),
-        (["Pos", "pos"], ["pos", "Pos"], [1, 0]),
-        (["0", "1"], ["bad", "good"], [0, 1]),
-        (["bad", "good"], ["LABEL_0", "LABEL_1"], [0, 1]),
-        (["ham", "spam"], ["bad", "good"], None),
+        ("a b c", "C A B", False, [1, 2, 0]),
+        ("Pos pos", "pos Pos", True, [1, 0]),
+        ("b d", "a b c", False, [1, None]),
+        ("0 2", "0 1 2", False, [0, 2]),
+        ("1 2 3", "0 1", False, [None] * 3),
+        ("ham spam", "bad good", True, [None] * 2),
+        ("good poor", "0 1", False, [None] * 2),
+        ("poor good", "0 1", True, [0, 1]),
+        ("0 1", "bad good", False, [None] * 2),
+        ("good=0 bad=1", "bad good", True, [1, 0]),
+        ("0 1", "bad=0 good=1", False, [0, 1]),
+        ("cheerful=0 gloomy=1", "bad=0 good=1", True, [None] * 2),
     ],
 )
-def test_head_order(ours, theirs, order):
-    assert head_order(ours, theirs) == order
+def test_which_rows_of_a_trained_head_are_kept(ours, theirs, is_order_stated, rows):
+    assert head_rows(labels(ours), labels(theirs), is_order_stated=is_order_stated) == rows
+
+
+def relabelled(rows, names):
+    return [row | {"label": names[row["label"]]} for row in rows]
+
+
+def scoring(folder, model, rows, **data):
+    held_out = str(write_lines(folder / "eval.jsonl", rows))
+    return {"task": "text-classification", "model": model, "data": {"eval": held_out} | data, "training": {"epochs": 0}}
+
+
+@pytest.fixture(scope="module")
+def numbered(tmp_path_factory, small):
+    """Trained on 0 and 1, with rows of 24 tokens, and with 0 as its positive class."""
+    folder = tmp_path_factory.mktemp("numbered")
+    settings = {"maxSteps": 50, "learningRate": 3e-3, "maxLength": 24}
+    return run_here(folder, recipe_for(folder, small, reviews(60), data={"positiveLabel": 0}, **settings)).model
+
+
+def test_words_get_a_numbered_head_only_in_a_stated_order(numbered, tmp_path):
+    rows = relabelled(reviews(20), ["weak", "fine"])
+    with pytest.raises(Unfit, match=r"(?s)labels 0, 1, and nothing says .*labelNames: \[weak, fine\]"):
+        run_here(tmp_path, scoring(tmp_path, numbered, rows))
+    assert (
+        run_here(tmp_path, scoring(tmp_path, numbered, rows, labelNames=["weak", "fine"]), None).metrics["accuracy"]
+        == 1
+    )
+
+    assert (
+        "So a new head is trained"
+        in warnings_of(tmp_path, recipe_for(tmp_path, numbered, rows, maxSteps=1))["HeadReplaced"]
+    )
+    before, after = (
+        load_file(f"{model}/model.safetensors")["classifier.weight"] for model in (numbered, tmp_path / "out/model")
+    )
+    assert not torch.allclose(after, before, atol=1e-3)
+
+
+@pytest.mark.parametrize("names", ["acd", "bcde", "dx", "abcdx"])
+def test_the_rows_of_known_classes_are_kept(tmp_path, small, names):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(small, id2label=dict(enumerate("dcba")))
+    for part in (model, transformers.AutoTokenizer.from_pretrained(small)):
+        part.save_pretrained(tmp_path / "base")
+    rows = [row | {"label": names[number % len(names)]} for number, row in enumerate(distinct_reviews(10))]
+    assert (
+        warnings_of(tmp_path, recipe_for(tmp_path, str(tmp_path / "base"), rows, maxSteps=1, learningRate=1e-12)) == {}
+    )
+    after = load_file(tmp_path / "out/model/model.safetensors")["classifier.weight"]
+    sources = [
+        [old for old, row in zip("dcba", model.classifier.weight, strict=True) if new.allclose(row)] for new in after
+    ]
+    assert sources == [[name] * (name in "abcd") for name in names]
+
+
+def test_an_export_is_evaluated_with_its_own_settings(numbered, tmp_path):
+    result = run_here(tmp_path, scoring(tmp_path, numbered, reviews(20)))
+    settings = json.loads(Path(result.model, "finetune.json").read_text())
+    assert (settings["maxLength"], result.positive_label, result.metrics["accuracy"]) == (24, "0", 1)
+    with pytest.raises(Unfit, match="trained on single texts, and .* has pairs"):
+        run_here(tmp_path, scoring(tmp_path, numbered, [row | {"text_b": "film"} for row in reviews(4)]), None)
+
+
+def test_an_untrained_head_is_not_evaluated(numbered, small, tmp_path):
+    with pytest.raises(Unfit, match="has no head for classification"):
+        run_here(tmp_path, scoring(tmp_path, small, reviews(4)))
+    with pytest.raises(InvalidInput, match="no trained head for question-answering"):
+        run_here(tmp_path, scoring(tmp_path, numbered, questions(4)) | {"task": "question-answering"})
+    assert not (tmp_path / "out/model").exists()
+
+
+def test_the_exported_tokenizer_cuts_where_training_did_and_a_later_job_may_go_further(numbered, tmp_path):
+    text = "the film was dull " * 6 + "the cast was superb " * 200
+    (plain,) = transformers.pipeline("text-classification", numbered)(text, truncation=True)
+    ours = Predictor(Path(numbered)).for_inputs({"text": text})
+    assert (plain["label"], plain["score"]) == (ours["label"], pytest.approx(ours["score"], abs=1e-4))
+    assert ours["label"] == "0"
+    longer = run_here(tmp_path, recipe_for(tmp_path, numbered, reviews(4), maxSteps=1, maxLength=64)).model
+    assert transformers.AutoTokenizer.from_pretrained(longer).model_max_length == 64

@@ -57,7 +57,7 @@ BAD = {
     "broken line": (LINES + '{"text": oops}\n', {}, r"line 3, column 10: not valid JSON: .*oops"),
     "broken first line": ('{"text": oops}\n' + LINES, {}, "line 1, column 10"),
     "first line cut short": ('{"text": "a"\n' + LINES, {}, "line 1, .*found the end"),
-    "blank texts": ([{"text": " ", "label": 1}], {}, "no usable rows: skipped 1 row with no text"),
+    "blank texts": ([{"text": " ", "label": 1}], {}, "no usable rows: it has 1 row with no text"),
     "two roles": (LINES, {"columns": {"text": 1, "label": "label"}}, "'label' two roles"),
     "cut short": (LINES + '{"text": "a", ', {}, "line 3, .*found the end"),
     "broken document": ('[\n{"text": "a"},\n}', {}, "line 3, column 1"),
@@ -69,10 +69,13 @@ BAD = {
     "wrong column": (LINES, {"columns": {"label": "stars"}}, "no column 'stars', which data.columns.label names"),
     "wrong position": (LINES, {"columns": {"text": 2}}, "no column 2"),
     "list as text": ([{"text": ["a"], "label": 1}], {}, "line 1: the text should be text"),
-    "score as label": ([{"text": "a", "label": 3.8}], {}, "line 1: the label 3.8 is a score"),
-    "no labels": ([{"text": "a", "label": -1}], {}, "no usable rows: skipped 1 row with the label -1"),
+    "no labels": ([{"text": "a", "label": -1}], {}, "no usable rows: it has 1 row with the label -1"),
+    "endless text": ([{"text": "a" * (2**22 + 1), "label": 1}], {}, "line 1: the text has more than 4,194,304"),
+    "endless label": ([{"text": "a", "label": "a" * 1001}], {}, "line 1: the label has over 1,000 characters"),
+    "endless list": ("[" + "{}," * 3_000_000 + "{}]", {}, "8,000,000 items. Write the file as JSON Lines"),
+    "named column never comes": (LINES, {"columns": {"textPair": "reply"}}, "no column 'reply'"),
     "few texts": ([*ROWS, {"label": 1}, {"label": 0}], {}, r"too many rows .* no text \(first at line 3\)"),
-    "nothing to split": (ROWS[:1], {"evalFraction": 0.5}, "has one example"),
+    "nothing to split": (ROWS[:1], {"evalFraction": 0.5}, "evalFraction cannot split"),
 }
 
 
@@ -85,7 +88,15 @@ def test_bad_data_is_refused_with_its_cause(read, case):
 
 def test_an_unknown_format_is_refused(read):
     with pytest.raises(InvalidInput, match=r"must end in \.json"):
-        read("text,label\n", "data.xlsx")
+        read("text,label\n", "data.xls")
+
+
+def test_a_huge_line_of_json_lines_is_not_told_to_become_json_lines(read, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_VALUE_CHARACTERS", 50)
+    long = {"text": "a" * 50, "label": 1}
+    for rows in ([long, ROWS[1]], [ROWS[1], long]):
+        with pytest.raises(InvalidInput, match=r"more than 50 characters .*\. Shorten or remove that row\.$"):
+            read(rows)
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -130,6 +141,8 @@ NESTED = {
         flat([{"text": " Rome", "answer_start": 14}]),
         flat([{"text": "Rome", "answer_start": 2}]),
         flat("Rome"),
+        [{"header": {}}, {"context": CONTEXT, "qas": [{"qid": "q", "question": "Where?", "answers": ["Rome"]}]}],
+        [{"id": "story", "passage": CONTEXT, "questions": [{"qid": "q", "query": "Where?", "answer": "Rome"}]}],
     ],
 )
 def test_every_shape_of_answer_gives_the_same_question(read, content):
@@ -183,13 +196,46 @@ def test_an_answer_that_occurs_twice_needs_its_offset(read):
         read(flat("Ann"), task="question-answering")
 
 
-def test_a_missing_answers_key_is_not_an_unanswerable_question(read):
-    with pytest.raises(InvalidInput, match="2 rows with no answers"):
-        read(flat("Rome") + flat(None) * 2, task="question-answering")
-
-
 def test_the_evaluation_file_keeps_what_can_be_scored_and_the_training_files_columns(tmp_path):
-    train = write_lines(tmp_path / "train.jsonl", flat("Rome"))
+    train = write_lines(tmp_path / "train.jsonl", [flat("Rome")[0] | {"question": "Which city?"}])
     held_out = write_lines(tmp_path / "eval.jsonl", [dict(reversed(flat("Ann")[0].items()))])
     (example,) = examples_of(train, "question-answering", eval=str(held_out), columns={"question": 1}).eval
     assert (example.question, example.answers) == ("Where?", ["Ann"])
+
+
+@pytest.mark.parametrize("label", [["spam"], "['spam']", '["spam"]'], ids=str)
+def test_a_list_of_one_label_is_that_label(read, label):
+    assert [x.label for x in read([{"text": "a", "label": label}, {"text": "b", "label": "ham"}])] == ["spam", "ham"]
+
+
+@pytest.mark.parametrize(("name", "data"), [("text_b", {}), ("reply", {"columns": {"textPair": "reply"}})])
+def test_a_second_text_that_first_appears_far_down_is_used(read, name, data):
+    examples = read([ROWS[1]] * 1500 + [ROWS[1] | {name: "late"}], **data)
+    assert (examples[0].text_pair, examples[-1].text_pair) == (None, "late")
+
+
+def test_nested_questions_inherit_the_outer_fields_that_the_job_names(read):
+    story = {"id": 7, "title": "Trips", "story": CONTEXT, "qas": [{"ask": "Where?", "answers": [ROME]}]}
+    (example,) = read([story], task="question-answering", columns={"context": "story", "question": "ask"})
+    assert (example.id, example.question, example.context[example.start : example.end]) == ("0", "Where?", "Rome")
+
+
+def test_the_span_that_mrqa_detected_is_the_one_to_train_on(read):
+    asked = {
+        "question": "Who stayed?",
+        "answers": ["ann"],
+        "detected_answers": [{"text": "ann", "char_spans": [[21, 23]]}],
+    }
+    (example,) = read([{"context": CONTEXT, "qas": [asked]}], task="question-answering")
+    assert (example.answers, example.start, example.end) == (["ann"], 21, 24)
+
+
+@pytest.mark.parametrize(("encoding", "unit"), [("utf-16-le", 2), ("utf-8", 1)])
+def test_offsets_that_count_code_units(read, encoding, unit):
+    before = "🙂" * 5 + " Ann left. "
+    row = {
+        "question": "?",
+        "context": f"{before}Ann stayed.",
+        "answers": {"text": "Ann", "answer_start": len(before.encode(encoding)) // unit},
+    }
+    assert read([row], task="question-answering")[0].start == len(before)

@@ -11,7 +11,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 from jobs import questions, reviews, write_lines
 from training import examples_of
 
-ROWS = reviews(2500)
+ROWS = [row | {"text": f"{row['text']} {number}"} for number, row in enumerate(reviews(2500))]
 FEATURES = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
 
 
@@ -57,6 +57,7 @@ def test_a_folder_of_splits_gives_each_purpose_its_own(tmp_path):
     datasets.DatasetDict({name: saved(rows) for name, rows in parts.items()}).save_to_disk(tmp_path / "saved")
     for name, rows in parts.items():
         write_lines(tmp_path / f"plain/data/{name}-00000.jsonl", rows)
+    (tmp_path / "plain/labels.txt").write_text("bad\ngood")
     (tmp_path / "plain/README.txt").write_text("about")
     for folder in (tmp_path / "saved", tmp_path / "plain"):
         examples = examples_of(folder, eval=str(folder))
@@ -81,6 +82,7 @@ def test_parts_are_read_in_order_and_ids_run_through_them(tmp_path, location):
         ({"a.csv": ""}, "*.jsonl", r"No file matches .*\*\.jsonl\. .* holds a\.csv"),
         ({"a.png": ""}, ".", "holds no data files: a.png"),
         ({"test.csv": ""}, ".", "nothing named for data.train: test.csv"),
+        ({"train-fares.csv": "", "bus-fares.csv": ""}, ".", "train-fares.csv, which may be a split, and bus-fares.csv"),
         ({"a.csv": "", "a.jsonl": ""}, ".", r"holds \.csv and \.jsonl files"),
         ({"a.csv": "text,label\na,1", "b.csv": "text,text2,label\na,b,1"}, ".", "b.csv has other columns"),
         ({"a.parquet": "PAR1 cut short"}, "a.parquet", "a.parquet is damaged or cut short"),

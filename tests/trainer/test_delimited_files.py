@@ -1,6 +1,7 @@
 import io
 import zipfile
 
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -35,13 +36,33 @@ def zipped(**members):
         return buffer.getvalue()
 
 
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(list(row))
+    with io.BytesIO() as buffer:
+        book.save(buffer)
+        return buffer.getvalue()
+
+
 FORMS = {
     "clean.csv": CLEAN,
     "windows.csv": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "old-mac.csv": CLEAN.replace("\n", "\r"),
     "unicode.txt": TABLE.to_csv(index=False, sep="\t").encode("utf-16"),
     "unmarked.csv": CLEAN.encode("utf-16-le"),
-    "ansi.csv": CLEAN.encode("cp1252"),
+    "utf-32.csv": CLEAN.encode("utf-32"),
+    "single-quotes.csv": TABLE.to_csv(index=False, quotechar="'"),
+    "all-single-quotes.csv": TABLE.to_csv(index=False, quotechar="'", quoting=1, sep=";"),
+    "reordered.csv": TABLE[:3].to_csv(index=False)
+    + "Label,TEXT\n"
+    + TABLE[3:][["label", "text"]].to_csv(index=False, header=False),
+    "sheet.xlsx": workbook(data=[TABLE.columns, *((text, int(label)) for text, label in ROWS)]),
+    "sheets.xlsx": workbook(
+        notes=[["Read me"]], data=[["Reviews"], [], [None, "Text", "Label"], *((None, *row) for row in ROWS)]
+    ),
     "semicolons.csv": TABLE.to_csv(index=False, sep=";"),
     "hint.csv": "sep=|\n" + TABLE.to_csv(index=False, sep="|"),
     "tabs.csv": TABLE.to_csv(index=False, sep="\t"),
@@ -95,11 +116,21 @@ BAD = {
     "open quote": ('text,label\na,1\n"b,0\nc,1\n"d",0\n', "line 3: a cell opens with a quote"),
     "quote never closed": ('text,label\n"b,0\nc,1\n', "line 2: a cell opens with a quote"),
     "no header": ("good,1\nbad,0\n", "no text column. Its columns are: good, 1. Give its name, or its position"),
+    "spilled into unnamed columns": (
+        "label,text,,\n1,fine,,\n0,slow,dear,and rude\n1,good,,\n0,late,cold,\n",
+        "has 2 rows whose cells .* first is at line 3: 'dear' is in a column with no name",
+    ),
+    "spilled into a named column": ("label,text,by\n1,fine,Al\n0,slow, and rude\n", "1 row .* line 3: .*'and rude'"),
+    "spilled into the label": ("text,label,by\nfine,1,Al\nslow, and rude,0\n", "1 row .* line 3: .*'and rude'"),
+    "far down": (b"text,label\n" + b"a,1\n" * 9000 + b"\xa3,1\n", "line 9002: .* set data.encoding. `finetune init`"),
+    "NUL": ("text,label\na,1\n\0\0\0\n", "line 3: has a NUL character"),
+    "LFS": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    "endless row": ("text,label\n" + "," * 20_000 + "x\n", "line 2: has more than 16,384 cells"),
     "only a header": ("text,label\n", "has no rows"),
     "Cyrillic": (b"text,label\n" + "привет,1".encode("cp1251"), "line 2: the byte 0xEF is not UTF-8"),
     "Mac Roman": ("text,label\ncafé,1\n".encode("mac-roman"), "line 2: the byte 0x8E is not UTF-8"),
-    "two encodings": (b"text,label\n\xe9,1\n" + "é,0\n".encode(), "line 3: this is UTF-8, but earlier lines are not"),
-    "workbook": (zipped(a="", b=""), "archive of 2 files. Unpack it, or save a workbook as CSV"),
+    "two encodings": (b"text,label\n\xe9,1\n" + "é,0\n".encode(), "line 2: the byte 0xE9 is not UTF-8"),
+    "workbook": (zipped(a="", b=""), "archive of 2 files. Unpack it, or name a workbook .xlsx"),
     "endless line": ("text,label\n" + "a" * (2**24 + 1), "line 2: has more than 16,777,216 characters"),
 }
 
@@ -109,3 +140,67 @@ def test_a_bad_file_is_refused_with_its_cause(read, case):
     content, message = BAD[case]
     with pytest.raises(InvalidInput, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Příliš žluťoučký", "cp1250"), ("Iğdır'ın şişesi", "cp1254"), ("表示が遅い", "shift_jis")],  # noqa: RUF001
+)
+def test_a_code_page_is_never_guessed(read, text, encoding):
+    content = f"text,label\nplain,0\n{text},1\n"
+    with pytest.raises(InvalidInput, match="line 3: .*data.encoding"):
+        read(content.encode(encoding))
+    for saved in (encoding, "utf-8-sig", "utf-16"):
+        assert read(content.encode(saved), encoding=encoding) == [("plain", "0"), (text, "1")]
+
+
+def test_an_unknown_encoding_is_named(read):
+    with pytest.raises(InvalidInput, match="data.encoding is 'ansii', which is no encoding"):
+        read(CLEAN, encoding="ansii")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "label, text, by\n1, fine, Al\n0, slow, Bo\n",
+        "label,text,by\n1,fine,\n0,slow,Bo\n",
+        'label,text,by\n1,"fine", Al\n0,slow,Bo\n',
+        "text,label\nfine, 1\nslow,0\n",
+    ],
+)
+def test_spaces_and_sparse_columns_alone_are_no_sign_of_a_cut_text(read, content):
+    assert read(content) == [("fine", "1"), ("slow", "0")]
+
+
+def test_an_apostrophe_that_opens_a_text_is_text(read):
+    texts = ["'tis the season", "'quoted'", "plain", "it's", "the boys'"]
+    assert [text for text, _ in read("text,label\n" + "".join(f"{text},1\n" for text in texts))] == texts
+
+
+def test_single_quotes_that_first_appear_far_down(read):
+    assert read("text;label\n" + "plain;1\n" * 500 + "'a; b''s';0\n")[-1] == ("a; b's", "0")
+
+
+def test_fasttext(read):
+    assert read("__label__up it rose, a lot\n\nit fell __label__down\n", "a.txt") == [
+        ("it rose, a lot", "up"),
+        ("it fell", "down"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            workbook(may=[["text", "label"], ["a", 1]], june=[["text", "label"], ["b", 0]]),
+            "several sheets .*: may, june",
+        ),
+        (workbook(empty=[]), "has no rows"),
+        (CLEAN, "is not an .xlsx workbook"),
+        (zipped(a=""), "is damaged, or is no workbook"),
+    ],
+    ids=["two tables", "empty", "renamed CSV", "other archive"],
+)
+def test_a_bad_workbook_is_refused_with_its_cause(read, content, message):
+    with pytest.raises(InvalidInput, match=message):
+        read(content, "data.xlsx")

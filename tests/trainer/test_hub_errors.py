@@ -11,7 +11,7 @@ import pytest
 SCRIPT = """
 import time
 time.sleep = lambda seconds: None
-from finetune_trainer.models import loading as models
+from finetune_trainer.models import source as models
 for status in (404, 401, 429, 503):
     try:
         models.open_source(models.ModelLocation(f"owner/{status}", "v2"))

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from finetune_api.messages import Outcome
@@ -5,6 +7,7 @@ from finetune_api.status import Progress
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, worker_environment
 from finetune_trainer.launcher.watchdog import Limits, Rank, Stall, find_stall
 from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.errors import explain
 from finetune_trainer.runtime.heartbeat import State
 
 
@@ -79,3 +82,10 @@ def test_any_fault_fits_a_termination_message(tmp_path, character):
     channel.send_fault("rank-0", "TrainerError", "x" + character * 10_000)
     outcome = Outcome(fault=channel.first_fault(), progress=Progress(step=1, total_steps=2, epoch=0.5))
     assert Outcome.decode(outcome.encode().encode()).fault.message.startswith("x")
+
+
+def test_a_full_disk_is_explained():
+    with pytest.raises(OSError, match="No space") as caught, open("/dev/full", "wb", buffering=0) as full:  # noqa: PTH123
+        full.write(b"x")
+    _, message = explain(caught.value, "rank 0")
+    assert re.fullmatch(r"rank 0 cannot write .*: No space left on device\. Free some space there, .*", message)

@@ -87,8 +87,9 @@ def test_a_file_in_the_way_of_the_export_costs_neither_the_file_nor_the_training
     assert "Resuming from step 6" in caplog.text
 
 
-@pytest.mark.parametrize("other", [OTHER, changed(RECIPE, maxSteps=0)], ids=["other settings", "no training"])
-def test_a_finished_model_stays_when_its_checkpoints_are_gone(finished, other):
+@pytest.mark.parametrize("trains", [True, False], ids=["other settings", "no training"])
+def test_a_finished_model_stays_when_its_checkpoints_are_gone(finished, trains):
+    other = OTHER if trains else changed(RECIPE, maxSteps=0) | {"model": "held-out/recorded/model"}
     shutil.rmtree(finished / "checkpoints")
     before = state_of(finished)
     with pytest.raises(InvalidInput, match=r"holds (a|the) finished model.*ifOutputExists: Overwrite"):
@@ -106,7 +107,10 @@ def test_other_evaluation_data_or_label_names_are_another_run(recorded, tmp_path
 
 def test_corrected_evaluation_data_is_not_given_the_stored_scores(tmp_path, small):
     row = {"id": "a", "question": "who", "context": "the film was good", "answers": ["film"]}
-    data = {"train": str(write_lines(tmp_path / "train.jsonl", [row])), "eval": str(tmp_path / "eval.jsonl")}
+    data = {
+        "train": str(write_lines(tmp_path / "train.jsonl", [row | {"question": "where"}])),
+        "eval": str(tmp_path / "eval.jsonl"),
+    }
     recipe = {"task": "question-answering", "model": str(small), "data": data, "training": {"maxSteps": 1}}
     write_lines(tmp_path / "eval.jsonl", [row])
     run_here(tmp_path, recipe)

@@ -1,5 +1,6 @@
 """Who may write to an output."""
 
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,3 +83,16 @@ def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, small, step):
     with pytest.raises(Fenced, match="has taken over the output"):
         run_here(tmp_path, recipe, channel=watching(new_channel(tmp_path), overtake))
     assert (list(checkpoints(output)), (output / "model").exists()) == ([1, 2] if step == 2 else [3], False)
+
+
+def test_a_deleted_output_is_not_blamed_on_another_job(tmp_path, small):
+    def delete(_, progress):
+        if progress.step == 1:
+            shutil.rmtree(tmp_path / "out", ignore_errors=True)
+
+    with pytest.raises(Fenced, match="out was deleted during the run"):
+        run_here(
+            tmp_path,
+            recipe_for(tmp_path, small, reviews(8), maxSteps=2),
+            channel=watching(new_channel(tmp_path), delete),
+        )

@@ -19,7 +19,8 @@ from equivalence import (
 from finetune_trainer.models.packing import attention, cpu_layers
 from finetune_trainer.models.packing.cpu_layers import dropout
 from finetune_trainer.models.packing.layout import Layout, group_by_length
-from finetune_trainer.models.packing.model import PackedModel, PaddedModel, maybe_pack
+from finetune_trainer.models.packing.model import PackedModel, maybe_pack
+from finetune_trainer.models.packing.padded import PaddedModel
 from finetune_trainer.tasks.batch import Row
 
 # Attention takes another way with dropout than without. At this rate it takes that way, and drops nothing.

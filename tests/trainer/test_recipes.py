@@ -1,6 +1,7 @@
 """Whole recipes on a real model, in this process."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from uuid import uuid4
@@ -13,12 +14,15 @@ from matplotlib.image import imread
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
 
+from finetune_client import Client
 from finetune_client.cli import main
+from finetune_client.errors import Unusable
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput
 from jobs import questions, reviews, write_lines
 from training import history, predictions, recipe_for, run_here, weights_digest
 
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 QA = "question-answering"
 
 
@@ -30,7 +34,9 @@ def predict(model, inputs):
 def classifier(tmp_path_factory, tiny):
     folder = tmp_path_factory.mktemp("classifier")
     data = {"evalFraction": 0.2, "labelNames": ["negative", "positive"]}
-    recipe = recipe_for(folder, tiny, reviews(200), data=data, epochs=4, learningRate=1e-3, globalBatchSize=16)
+    recipe = recipe_for(
+        folder, tiny, reviews(200), data=data, maxSteps=40, evalEverySteps=10, learningRate=1e-3, globalBatchSize=16
+    )
     return run_here(folder, recipe), folder / "out"
 
 
@@ -46,7 +52,7 @@ def answerer(tmp_path_factory, tiny):
 
 def test_a_classifier_learns_and_plain_transformers_agrees_with_its_predictions(classifier):
     result, output = classifier
-    assert (result.train_examples, result.eval_examples, result.metrics["accuracy"]) == (160, 40, 1)
+    assert (result.train_examples + result.eval_examples, result.metrics["accuracy"]) == (200, 1)
     assert list(result.metrics) == ["loss", "accuracy", "f1", "matthews_correlation"]
     lines = predictions(output)
     assert [line["id"] for line in lines] == sorted(line["id"] for line in lines)
@@ -90,7 +96,7 @@ def test_format_1_of_an_exported_model(classifier, answerer, tmp_path):
     additions = {"files": ["README.md", *files], "hasRunRecord": True}
     assert [json.loads((output / "model/finetune.json").read_text()) for _, output in (classifier, answerer)] == [
         first | additions | {"positive": 1},
-        common | additions | {"task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False},
+        common | additions | {"task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False, "maxAnswerLength": 30},
     ]
 
     earlier = shutil.copytree(classifier[1] / "model", tmp_path / "model", ignore=shutil.ignore_patterns("README.md"))
@@ -104,9 +110,12 @@ def test_the_model_card_the_history_and_the_plot(classifier):
     assert (card.data.pipeline_tag, card.data.library_name) == ("text-classification", "transformers")
     assert f"| loss | {result.metrics['loss']:.4f} |" in card.text
     assert "learningRate: 0.001" in card.text
+    assert ("The positive class of f1 is `positive`." in card.text, "Warnings" in card.text) == (True, False)
 
     evaluations = [line for line in history(output) if "metrics" in line]
-    assert [(line["step"], line["epoch"]) for line in evaluations] == [(10, 1), (20, 2), (30, 3), (40, 4)]
+    assert [(line["step"], line["epoch"]) for line in evaluations] == [
+        (n, round(n / math.ceil(result.train_examples / 16), 4)) for n in (10, 20, 30, 40)
+    ]
     assert evaluations[-1]["metrics"] == result.metrics
     losses = [line["loss"] for line in history(output) if "learningRate" in line]
     assert (len(losses), losses[-1] < losses[0] / 2) == (40, True)
@@ -155,9 +164,10 @@ def test_both_texts_of_a_pair_are_read(tmp_path, tiny):
 
 
 def test_unanswerable_questions_are_learnt_without_a_flag(tmp_path, tiny):
-    silent = [{"question": "Where does she live?", "context": "Nobody came home. " * 3, "answers": []}] * 50
+    contexts = ["It rained all day. " * (n % 7) + "Nobody came home. " * (1 + n // 7) for n in range(50)]
+    silent = [{"question": "Where does she live?", "context": context, "answers": []} for context in contexts]
     recipe = recipe_for(
-        tmp_path, tiny, questions(50) + silent, QA, {"evalFraction": 0.2}, learningRate=1e-3, maxSteps=25
+        tmp_path, tiny, questions(50) + silent, QA, {"evalFraction": 0.2}, learningRate=1e-3, maxSteps=40
     )
     assert run_here(tmp_path, recipe).metrics["exact_match"] == 100
     assert "" in [line["prediction"] for line in predictions(tmp_path / "out")]
@@ -187,29 +197,19 @@ def test_a_setting_changes_the_weights_and_nothing_else_does(tmp_path, small, se
     assert first == second != changed
 
 
-def test_a_second_export_leaves_nothing_of_the_first(tmp_path, small):
-    run_here(tmp_path, recipe_for(tmp_path, small, reviews(8), data={"evalFraction": 0.5}, epochs=0))
+def test_a_second_export_leaves_nothing_of_the_first(tmp_path, classifier):
+    model = classifier[0].model
+    run_here(tmp_path, recipe_for(tmp_path, model, reviews(8), data={"evalFraction": 0.5}, epochs=0))
     (tmp_path / f"out/.export-{uuid4().hex}").mkdir()  # as a killed attempt leaves it
-    run_here(tmp_path, recipe_for(tmp_path, small, reviews(8), epochs=0), overwrite=True)
+    run_here(tmp_path, recipe_for(tmp_path, model, reviews(8), epochs=0), overwrite=True)
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".finetune-run.json", "model"]
 
 
 def test_the_output_and_the_cache_may_lie_among_the_data(tmp_path, small):
     data = {"train": str(write_lines(tmp_path / "data/part-0.jsonl", reviews(8)).parent), "evalFraction": 0.5}
     recipe = recipe_for(tmp_path, small, [], data=data | {"cacheDir": str(tmp_path / "data/cache")}, maxSteps=1)
-    assert [run_here(tmp_path, recipe, "data/out").train_examples for _ in range(2)] == [4, 4]
-
-
-@pytest.mark.parametrize(
-    ("names", "is_kept"), [(["Positive", "Negative"], True), (["cheerful", "gloomy"], False)], ids=["turned", "others"]
-)
-def test_a_trained_head_is_matched_to_the_labels_or_replaced(classifier, tmp_path, names, is_kept):
-    rows = [row | {"label": 1 - row["label"]} for row in reviews(40)]
-    recipe = recipe_for(tmp_path, classifier[0].model, rows, data={"labelNames": names, "evalFraction": 0.5}, epochs=0)
-    result = run_here(tmp_path, recipe)
-    before, after = (load_file(f"{r.model}/model.safetensors")["classifier.weight"] for r in (classifier[0], result))
-    assert (torch.equal(after, before.flip(0)), torch.equal(after, before)) == (is_kept, False)
-    assert result.metrics["accuracy"] == 1 or not is_kept
+    results = [run_here(tmp_path, recipe, "data/out") for _ in range(2)]
+    assert [result.train_examples + result.eval_examples for result in results] == [8, 8]
 
 
 def test_an_evaluation_file_without_answers_is_refused(tmp_path, tiny):
@@ -242,15 +242,8 @@ def test_settings_that_do_not_fit_the_model_or_the_data(tmp_path, tiny):
     with pytest.raises(InvalidInput, match="labels that the training data lacks: odd"):
         run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data=data))
     write_lines(tmp_path / "eval.jsonl", [{"text": "a", "label": -1}] * 2)
-    with pytest.raises(InvalidInput, match=r"eval\.jsonl has no usable rows: skipped 2 rows with the label -1"):
+    with pytest.raises(InvalidInput, match=r"eval\.jsonl has no usable rows: it has 2 rows with the label -1"):
         run_here(tmp_path, recipe_for(tmp_path, tiny, reviews(8), data=data))
-
-
-def test_a_head_with_another_number_of_labels_is_replaced(classifier, tmp_path, caplog):
-    rows = [row | {"label": 1 + number % 5} for number, row in enumerate(reviews(10))]
-    result = run_here(tmp_path, recipe_for(tmp_path, classifier[0].model, rows, maxSteps=1))
-    assert "with a new head" in caplog.text
-    assert list(AutoModelForSequenceClassification.from_pretrained(result.model).config.label2id) == list("12345")
 
 
 def cut_short_as_a_pickle(folder):
@@ -272,7 +265,9 @@ def drop_a_layer(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "cannot be loaded"),
         (lambda folder: (folder / "vocab.txt").unlink(), "has no tokenizer files"),
         (lambda folder: (folder / "model.safetensors").unlink(), "cannot be loaded"),
-        (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "cannot be loaded"),
+        (lambda folder: (folder / "model.safetensors").write_text("cut short"), "cannot be loaded"),
+        (lambda folder: (folder / "model.safetensors").write_text(LFS_POINTER), "safetensors is a Git LFS pointer"),
+        (lambda folder: (folder / "vocab.txt").write_text(LFS_POINTER), "vocab.txt is a Git LFS pointer"),
         (cut_short_as_a_pickle, "cannot be loaded"),
         (lambda folder: (folder / "vocab.txt").write_text("\n".join(map(str, range(40_000)))), "30522 embeddings"),
         (drop_a_layer, "lacks 16 weights"),
@@ -281,5 +276,49 @@ def drop_a_layer(folder):
 def test_a_damaged_model_folder_is_named(tmp_path, tiny, damage, message):
     folder = shutil.copytree(tiny, tmp_path / "source")
     damage(folder)
-    with pytest.raises(InvalidInput, match=f"source .*{message}"):
+    with pytest.raises(InvalidInput, match=f"source[ /].*{message}"):
         run_here(tmp_path, recipe_for(tmp_path, str(folder), reviews(8)))
+
+
+def test_the_longest_answer_follows_the_training_data_and_is_exported(tmp_path, small):
+    answer = "She lives in Lima. " * 9
+    rows = [
+        {"question": "Where?", "context": f"{'It rained. ' * n}{answer}Nobody came home.", "answers": [answer.strip()]}
+        for n in range(12)
+    ]
+    recipe = recipe_for(tmp_path, small, rows, QA, learningRate=5e-3, maxSteps=60, dropout=0)
+    model = Path(run_here(tmp_path, recipe).model)
+    assert json.loads((model / "finetune.json").read_text())["maxAnswerLength"] == 45
+    assert predict(model, {"question": "Where?", "context": rows[3]["context"]})["prediction"] == answer.strip()
+
+    scoring = recipe | {"model": str(model), "data": {"eval": recipe["data"]["train"]}}
+    assert run_here(tmp_path, scoring | {"training": {"epochs": 0}}, None).metrics["exact_match"] == 100
+    limited = run_here(tmp_path, scoring | {"training": {"epochs": 0, "maxAnswerLength": 44}}, None)
+    assert limited.metrics["exact_match"] == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("pandas.csv", 'text\nthe film was superb\n""\nthe film was awful\n'),
+        ("excel.csv", "text\r\nthe film was superb\r\n\r\nthe film was awful\r\n\r\n"),
+        ("two.csv", "text,note\nthe film was superb,a\n,\n\nthe film was awful,b\n"),
+        ("rows.jsonl", '{"text": "the film was superb"}\n{"text": null}\n{"text": "the film was awful"}\n'),
+    ],
+)
+def test_a_row_with_no_text_is_predicted_as_null(classifier, tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode())
+    arguments = ["predict", classifier[0].model, "--file", str(tmp_path / name)]
+    assert CliRunner().invoke(main, arguments).stdout == "positive\nnull\nnegative\n"
+    lines = CliRunner().invoke(main, [*arguments, "--json"]).stdout.splitlines()
+    assert [(json.loads(line)["id"], json.loads(line)["prediction"]) for line in lines] == [(0, 1), (1, None), (2, 0)]
+
+
+def test_predict_takes_an_encoding_and_only_strings(classifier, tmp_path):
+    (tmp_path / "texts.csv").write_bytes("text\nżal the film was awful\n".encode("cp1250"))
+    arguments = ["predict", classifier[0].model, "--file", str(tmp_path / "texts.csv")]
+    with pytest.raises(InvalidInput, match="line 2: the byte 0xBF is not UTF-8 text.* set --encoding"):
+        list(Predictor(Path(classifier[0].model)).for_file(arguments[-1], {}, None))
+    assert CliRunner().invoke(main, [*arguments, "--encoding", "cp1250"]).stdout == "negative\n"
+    with pytest.raises(Unusable, match="text must be one string, but is of the type int"):
+        Client.predict(classifier[0].model, text=5)

@@ -21,7 +21,7 @@ from finetune_trainer.data.locations import find_files
 from finetune_trainer.data.reader import BadValue, ValueReader, Values, as_text
 from finetune_trainer.export.model import read_settings
 from finetune_trainer.models.loading import load_model
-from finetune_trainer.models.packing.model import maybe_pack
+from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.models.source import ModelLocation, open_source
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import task_type
@@ -49,7 +49,7 @@ class Predictor:
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
                 "A model of a class of your own needs that class to load it."
             )
-        self._model = maybe_pack(loaded.model, task)
+        self._model = batch_model(loaded.model, task)
 
     def for_inputs(self, inputs: Mapping[str, str]) -> JsonObject:
         """`inputs` has the keys of `data.columns`, such as `text`, or `question` and `context`."""

@@ -21,7 +21,7 @@ from finetune_trainer.data.columns import shown
 from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.models.loading import LoadedModel, load_model
-from finetune_trainer.models.packing.model import maybe_pack
+from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
 from finetune_trainer.runtime.channel import HandlesStop, RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
@@ -121,7 +121,7 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         return
 
     precision = agree_on_precision(settings.precision, world)
-    model = maybe_pack(loaded.model.to(world.device), data.task)
+    model = batch_model(loaded.model.to(world.device), data.task)
     train_step = TrainStep(loaded.model, model, data.task, data.train_rows, sampler, settings, precision, world)
     train_step.wrap_in_ddp()
     metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
@@ -204,7 +204,7 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
     if not len(data.eval_rows):
         return None
     loaded = load_model(open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code)), data.task)
-    model, alone = maybe_pack(loaded.model.to(world.device), data.task), World(0, 1, world.device)
+    model, alone = batch_model(loaded.model.to(world.device), data.task), World(0, 1, world.device)
     return Evaluator(model, data, recipe.training.micro_batch_size, alone).evaluate(lambda: False).metrics
 
 

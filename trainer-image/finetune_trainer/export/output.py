@@ -158,9 +158,10 @@ class RunOutput:
         if history.precisions and not self._has_lost_record():  # the checkpoint is newer than the export
             return False
         losses = [(point.step, point.loss) for point in history.losses]
-        with contextlib.suppress(ValueError, TypeError, KeyError):
+        with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             lines = map(json.loads, (self._folder.read(HISTORY) or b"").splitlines())
             exported = {"export": json.loads(self._folder.read(_MODEL + SETTINGS_FILE) or b"")}
+            exported["export"].pop("positive", None)  # it shapes only the scores, and those are computed again
             is_same_training = losses == [(line["step"], line["loss"]) for line in lines if "loss" in line]
             return is_same_training and not self._compare(prefixed(exported))
         return False

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from finetune_api.messages import MAX_VALUE_BYTES, PEER_LOST
-from finetune_api.status import MAX_METRICS, Progress, Result
+from finetune_api.status import MAX_METRICS, JobWarning, Progress, Result
 from finetune_trainer.runtime.channel import (
     FOLDER_VARIABLE,
     HandlesStop,
     ReturnValue,
     RunResult,
+    RunWarnings,
     StopRequested,
     TokenRate,
     UploadFinished,
@@ -105,8 +106,22 @@ def report_result(metrics: Mapping[str, SupportsFloat] | None = None, value: Any
         numbers = {str(name): _number(name, number) for name, number in metrics.items()}
         finite = [(name, number) for name, number in numbers.items() if math.isfinite(number)]
         channel.send(RunResult(result=Result(metrics=dict(finite[:MAX_METRICS]))))
+        left_out = [name[:40] for name in numbers if name not in dict(finite[:MAX_METRICS])]
+        message = f"The result lacks {', '.join(left_out[:10])}. Report at most {MAX_METRICS} metrics, all finite."
+        _set_warning(channel, "MetricsLeftOut", message if left_out else None)
     if value is not None:
-        channel.send(ReturnValue(as_json=_as_json(value)))
+        text, constants = _as_json(value), list[str]()
+        strict = json.loads(text, parse_constant=constants.append)  # which returns None
+        channel.send(ReturnValue(as_json=json.dumps(strict, separators=(",", ":")) if constants else text))
+        message = "JSON has no NaN or Infinity, so the result's value has null in their place. Report them as text."
+        _set_warning(channel, "ValueNotFinite", message if constants else None)
+
+
+def _set_warning(channel: WorkerChannel, reason: str, message: str | None) -> None:
+    earlier = channel.read(RunWarnings)
+    others = [warning for warning in earlier.warnings if warning.reason != reason] if earlier else []
+    if message or earlier:
+        channel.send(RunWarnings(warnings=[*others, JobWarning(reason=reason, message=message)] if message else others))
 
 
 def should_stop() -> bool:
@@ -174,12 +189,6 @@ def _as_json(value: Any) -> str:
         raise TypeError(f"the result must be JSON, but holds a {type(item).__name__}. {advice}")
 
     text = json.dumps(value, default=plain, separators=(",", ":"))
-    if "NaN" in text or "Infinity" in text:
-        constants: list[str] = []
-        strict = json.loads(text, parse_constant=constants.append)  # which returns None
-        if constants:
-            print(f"Warning: JSON cannot hold {constants[0]}, so the result has null in its place.", file=sys.stderr)
-            text = json.dumps(strict, separators=(",", ":"))
     if len(text) > MAX_VALUE_BYTES:
         raise ValueError(f"the result has {len(text)} bytes as JSON, and {MAX_VALUE_BYTES} is the limit. {advice}")
     return text

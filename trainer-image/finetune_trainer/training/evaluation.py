@@ -13,7 +13,7 @@ import torch
 from finetune_api.status import metric_title
 from finetune_trainer.data.arrow_dataset import chunks
 from finetune_trainer.data.columns import shown
-from finetune_trainer.models.packing.model import BatchModel
+from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, Stopped
 from finetune_trainer.runtime.heartbeat import heartbeat

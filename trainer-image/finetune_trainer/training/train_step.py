@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from finetune_api.recipe import Precision, Training
 from finetune_trainer.checkpoints.store import Tensors
 from finetune_trainer.data.arrow_dataset import ArrowDataset
-from finetune_trainer.models.packing.model import BatchModel
+from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged
 from finetune_trainer.runtime.heartbeat import heartbeat

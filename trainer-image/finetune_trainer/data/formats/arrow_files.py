@@ -19,7 +19,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 
 _Choose = Callable[[pa.Schema], list[str]]
 _BUFFER_BYTES = 2**20
-_BATCH_BYTES = 2**27
+_BATCH_BYTES = 2**25
 _FEWEST_ROWS = 8
 # Writers put at least 1,024 values in a page, and a page is unpacked in one piece.
 MAX_PAGE_BYTES = 2**29

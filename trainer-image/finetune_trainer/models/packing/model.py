@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -15,7 +15,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from finetune_trainer.models.packing.attention import FirstTokens, attend
 from finetune_trainer.models.packing.cpu_layers import Dropout, Linear, limit_kernel_caches
 from finetune_trainer.models.packing.layout import Layout
-from finetune_trainer.runtime.errors import InvalidInput, is_out_of_memory
+from finetune_trainer.models.packing.padded import BatchModel, PaddedModel, Padding, harmless_padding
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.task import AnyTask
 
@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 
 _SWITCH = "FINETUNE_PACKING"
 _TOLERANCE = 1e-3
-_PADDING_TOLERANCE = 1e-4
-Padding = Literal["right", "left", "none"]
 
 
 @dataclass(frozen=True)
@@ -45,50 +43,6 @@ FAMILIES = {
     "modernbert": Family(""),
 }
 _ATTENTION = "finetune_packed"
-
-
-class BatchModel(torch.nn.Module):
-    """Takes a `Batch`, and returns the output of transformers, with any per-token values padded on the right."""
-
-    is_packed = False
-
-    def expect_tokens_per_step(self, count: float) -> None:
-        """A hint for choosing how to store gradients."""
-
-
-class PaddedModel(BatchModel):
-    """The fallback, which works with any architecture. A row's output does not depend on the rows beside it."""
-
-    def __init__(self, model: PreTrainedModel, padding: Padding = "right") -> None:
-        super().__init__()
-        self.model, self._padding = model, padding
-
-    def forward(self, batch: Batch) -> Any:
-        groups = self._groups(batch)
-        if len(groups) == 1:
-            return self._run(batch)
-        outputs = [self._run(batch[group]) for group in groups]
-        order = torch.tensor([row for group in groups for row in group], device=batch.device).argsort()
-
-        def joined(name: str) -> torch.Tensor:
-            rows = [row for output in outputs for row in output[name]]
-            return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[order]
-
-        return type(outputs[0])(**{name: joined(name) for name in outputs[0] if name.endswith("logits")})
-
-    def _groups(self, batch: Batch) -> list[list[int]]:
-        """The rows that can share a pass."""
-        keys: list[object] = list(batch.lengths) if self._padding == "none" else [None] * len(batch)
-        if (
-            self.model.config.is_encoder_decoder
-        ):  # their heads want as many end tokens in each row, and a text can spell one
-            ends = [ids.count(self.model.config.eos_token_id) for ids in batch.rows["input_ids"].to_pylist()]
-            keys = list(zip(keys, ends, strict=True))
-        return [[row for row, key in enumerate(keys) if key == wanted] for wanted in dict.fromkeys(keys)]
-
-    def _run(self, batch: Batch) -> Any:
-        pad_id = getattr(self.model.config, "pad_token_id", None) or 0
-        return self.model(**batch.padded_inputs(pad_id, on_the_left=self._padding == "left"))
 
 
 class PackedModel(BatchModel):
@@ -134,10 +88,13 @@ class PackedModel(BatchModel):
         return torch.add((counted - (counted - is_word)[row_starts]) * is_word, embeddings.padding_idx)
 
 
-def maybe_pack(model: PreTrainedModel, task: AnyTask) -> BatchModel:
+def batch_model(model: PreTrainedModel, task: AnyTask) -> BatchModel:
+    return maybe_pack(model, harmless_padding(model, task))
+
+
+def maybe_pack(model: PreTrainedModel, padding: Padding = "right") -> BatchModel:
     """Returns the packed model if it gives the same results, and otherwise logs why it cannot be used."""
     limit_kernel_caches()
-    padding = _harmless_padding(model, task)
     if not (obstacle := _obstacle(model)):
         packed = PackedModel(model)
         if not (obstacle := _disagreement(model, packed)):
@@ -147,35 +104,6 @@ def maybe_pack(model: PreTrainedModel, task: AnyTask) -> BatchModel:
     if padding == "none":
         log.info("Padding changes this model's results, so only rows of one length share a pass")
     return PaddedModel(model, padding)
-
-
-@torch.no_grad()
-def _harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
-    """XLNet's head reads the last position, and FNet has no mask. This also shows that the model runs at all."""
-    examples = [task.example_from(dict.fromkeys(task.input_roles, " ".join(["the a"] * count))) for count in (1, 8)]
-    rows = task.encode(examples, 0).rows
-    batch = Batch.of([rows[0], rows[-1]], task.target_type, model.device)
-
-    def first_row(padding: Padding) -> torch.Tensor:
-        output = PaddedModel(model, padding).eval()(batch)
-        names = [name for name in output if name.endswith("logits")]
-        return torch.cat([output[name][0, : None if name == "logits" else rows[0].length].flatten() for name in names])
-
-    try:
-        alone = first_row("none")
-        # Values for each token are read from the left, so only a model that gives one value for a row is padded there.
-        sides: list[Padding] = (
-            ["right", "left"] if type(model).__name__.endswith("SequenceClassification") else ["right"]
-        )
-        limit = _PADDING_TOLERANCE * float(alone.abs().max()) + 1e-6
-        return next((side for side in sides if not _error(first_row(side), alone) > limit), "none")
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-        raise InvalidInput(
-            f"The model ({type(model).__name__}) cannot run on the output of its tokenizer for {task.name}: {cause}"
-        ) from None
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:

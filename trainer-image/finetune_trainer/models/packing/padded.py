@@ -1,0 +1,86 @@
+"""Runs any transformers model on a `Batch`, with the padding that leaves its results unchanged."""
+
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from finetune_trainer.runtime.errors import InvalidInput, is_out_of_memory
+from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.tasks.task import AnyTask
+
+Padding = Literal["right", "left", "none"]
+_TOLERANCE = 1e-4
+
+
+class BatchModel(torch.nn.Module):
+    """Takes a `Batch`, and returns the output of transformers, with any per-token values padded on the right."""
+
+    is_packed = False
+
+    def expect_tokens_per_step(self, count: float) -> None:
+        """A hint for choosing how to store gradients."""
+
+
+class PaddedModel(BatchModel):
+    """The fallback, which works with any architecture. A row's output does not depend on the rows beside it."""
+
+    def __init__(self, model: PreTrainedModel, padding: Padding = "right") -> None:
+        super().__init__()
+        self.model, self._padding = model, padding
+
+    def forward(self, batch: Batch) -> Any:
+        groups = self._groups(batch)
+        if len(groups) == 1:
+            return self._run(batch)
+        outputs = [self._run(batch[group]) for group in groups]
+        order = torch.tensor([row for group in groups for row in group], device=batch.device).argsort()
+
+        def joined(name: str) -> torch.Tensor:
+            rows = [row for output in outputs for row in output[name]]
+            return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[order]
+
+        return type(outputs[0])(**{name: joined(name) for name in outputs[0] if name.endswith("logits")})
+
+    def _groups(self, batch: Batch) -> list[list[int]]:
+        """The rows that can share a pass."""
+        keys: list[object] = list(batch.lengths) if self._padding == "none" else [None] * len(batch)
+        if (
+            self.model.config.is_encoder_decoder
+        ):  # their heads want as many end tokens in each row, and a text can spell one
+            ends = [ids.count(self.model.config.eos_token_id) for ids in batch.rows["input_ids"].to_pylist()]
+            keys = list(zip(keys, ends, strict=True))
+        return [[row for row, key in enumerate(keys) if key == wanted] for wanted in dict.fromkeys(keys)]
+
+    def _run(self, batch: Batch) -> Any:
+        pad_id = getattr(self.model.config, "pad_token_id", None) or 0
+        return self.model(**batch.padded_inputs(pad_id, on_the_left=self._padding == "left"))
+
+
+@torch.no_grad()
+def harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
+    """XLNet's head reads the last position, and FNet has no mask. This also shows that the model runs at all."""
+    examples = [task.example_from(dict.fromkeys(task.input_roles, " ".join(["the a"] * count))) for count in (1, 8)]
+    rows = task.encode(examples, 0).rows
+    batch = Batch.of([rows[0], rows[-1]], task.target_type, model.device)
+
+    def first_row(padding: Padding) -> torch.Tensor:
+        output = PaddedModel(model, padding).eval()(batch)
+        names = [name for name in output if name.endswith("logits")]
+        return torch.cat([output[name][0, : None if name == "logits" else rows[0].length].flatten() for name in names])
+
+    try:
+        alone = first_row("none")
+        # Values for each token are read from the left, so only a model that gives one value for a row is padded there.
+        sides: list[Padding] = (
+            ["right", "left"] if type(model).__name__.endswith("SequenceClassification") else ["right"]
+        )
+        limit = _TOLERANCE * float(alone.abs().max()) + 1e-6
+        return next((side for side in sides if (first_row(side) - alone).abs().max() <= limit), "none")
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        raise InvalidInput(
+            f"The model ({type(model).__name__}) cannot run on the output of its tokenizer for {task.name}: {cause}"
+        ) from None
