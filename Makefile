@@ -102,8 +102,8 @@ bench-recovery: $(CLUSTER_PARTS) ## The time from a deleted pod to the next trai
 bench-start: $(VENV) ## The time from `finetune run` to the first step, beside the previous release
 	$(BIN)/python -m benchmarks.start $(ARGS)
 
-bench-data: $(VENV) ## Time and memory of preparing data, at one and at ten times the rows; needs FINETUNE_DATA
-	$(BIN)/python -m benchmarks.preparation
+bench-data: $(VENV) ## Time and memory of preparing data, beside `datasets` and the previous release; needs FINETUNE_DATA
+	$(BIN)/python -m benchmarks.preparation $(ARGS)
 
 shell: $(CLUSTER_PARTS) ## A shell beside a throwaway cluster, which ends with it
 	$(CLUSTER) bash

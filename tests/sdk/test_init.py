@@ -227,7 +227,7 @@ def test_the_field_that_settles_ambiguous_data_is_written_and_pointed_out(rows, 
     [
         ("Příliš žluťoučký kůň úpěl ďábelské ódy", "cp1250"),
         ("Pijamalı hasta yağız şoföre çabucak güvendi", "cp1254"),  # noqa: RUF001
-        ("The café cost £5, and that’s naïve", "cp1252"),  # noqa: RUF001
+        ("The CAFÉ’S tea cost £5", "cp1252"),  # noqa: RUF001
         ("Съешь ещё этих мягких французских булок", "cp1251"),
         ("この映画は思ったよりずっと良かった", "cp932"),
     ],

@@ -119,7 +119,7 @@ def test_an_export_is_evaluated_with_its_own_settings(numbered, tmp_path):
     result = run_here(tmp_path, scoring(tmp_path, numbered, reviews(20)))
     settings = json.loads(Path(result.model, "finetune.json").read_text())
     assert (settings["maxLength"], result.positive_label, result.metrics["accuracy"]) == (24, "0", 1)
-    with pytest.raises(Unfit, match="trained on single texts, and .* has pairs"):
+    with pytest.raises(Unfit, match=r"trained on single texts, and .* has pairs"):
         run_here(tmp_path, scoring(tmp_path, numbered, [row | {"text_b": "film"} for row in reviews(4)]), None)
 
 

@@ -148,14 +148,14 @@ def test_a_bad_file_is_refused_with_its_cause(read, case):
 )
 def test_a_code_page_is_never_guessed(read, text, encoding):
     content = f"text,label\nplain,0\n{text},1\n"
-    with pytest.raises(InvalidInput, match="line 3: .*data.encoding"):
+    with pytest.raises(InvalidInput, match=r"line 3: .*data.encoding"):
         read(content.encode(encoding))
     for saved in (encoding, "utf-8-sig", "utf-16"):
         assert read(content.encode(saved), encoding=encoding) == [("plain", "0"), (text, "1")]
 
 
 def test_an_unknown_encoding_is_named(read):
-    with pytest.raises(InvalidInput, match="data.encoding is 'ansii', which is no encoding"):
+    with pytest.raises(InvalidInput, match=r"data.encoding is 'ansii', which is no encoding"):
         read(CLEAN, encoding="ansii")
 
 

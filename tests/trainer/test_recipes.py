@@ -317,7 +317,7 @@ def test_a_row_with_no_text_is_predicted_as_null(classifier, tmp_path, name, con
 def test_predict_takes_an_encoding_and_only_strings(classifier, tmp_path):
     (tmp_path / "texts.csv").write_bytes("text\nżal the film was awful\n".encode("cp1250"))
     arguments = ["predict", classifier[0].model, "--file", str(tmp_path / "texts.csv")]
-    with pytest.raises(InvalidInput, match="line 2: the byte 0xBF is not UTF-8 text.* set --encoding"):
+    with pytest.raises(InvalidInput, match=r"line 2: the byte 0xBF is not UTF-8 text.* set --encoding"):
         list(Predictor(Path(classifier[0].model)).for_file(arguments[-1], {}, None))
     assert CliRunner().invoke(main, [*arguments, "--encoding", "cp1250"]).stdout == "negative\n"
     with pytest.raises(Unusable, match="text must be one string, but is of the type int"):

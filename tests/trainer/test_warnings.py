@@ -47,7 +47,7 @@ def test_unknown_tokens_warn_and_past_half_are_refused(tmp_path, small):
     def recipe(words):
         return recipe_for(tmp_path, small, [r | {"text": r["text"] + " ሰላም" * words} for r in reviews(20)], maxSteps=1)
 
-    with pytest.raises(Unfit, match="does not know 5\\d% of the tokens"):
+    with pytest.raises(Unfit, match=r"does not know 5\d% of the tokens"):
         run_here(tmp_path, recipe(7))
     assert list(warnings_of(tmp_path, recipe(2))) == ["UnknownTokens"]
 

@@ -43,8 +43,9 @@ def is_utf8(path: Path) -> bool:
 
 
 def _is_mostly_utf8(sample: bytes) -> bool:
+    """Two bytes of a code page can be valid UTF-8 by chance, so a tie is not enough."""
     text = sample.decode(errors="replace")
-    return 2 * text.count("\ufffd") <= sum(not character.isascii() for character in text)
+    return 3 * text.count("\ufffd") <= sum(not character.isascii() for character in text)
 
 
 def _lines_beyond_ascii(path: Path) -> list[bytes]:
