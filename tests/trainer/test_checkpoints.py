@@ -189,7 +189,7 @@ def test_the_scores_are_those_of_the_exported_model_when_the_best_is_lost(tmp_pa
     run_until_checkpoint(tmp_path, worsening, 20)
     flip_a_bit(checkpoints(tmp_path / "out")[5] / "model.safetensors")
     result = run_here(tmp_path, worsening)
-    assert "step 5 scored better, but its checkpoint is gone or damaged" in caplog.text
+    assert "BestModelLost: Step 5 scored better, but its checkpoint is gone or damaged" in caplog.text
     assert (result.step, result.metrics) == (40, history(tmp_path / "out")[-1]["metrics"])
 
 

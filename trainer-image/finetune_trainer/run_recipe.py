@@ -18,6 +18,7 @@ from finetune_trainer.checkpoints.manager import CheckpointManager, differences,
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data import locations
 from finetune_trainer.data.columns import shown
+from finetune_trainer.data.fitness import warning
 from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.models.loading import LoadedModel, load_model
@@ -108,7 +109,7 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
-    warnings = (stored and output and output.stored_warnings) or data.summary.warnings
+    warnings = (output and output.stored_warnings) or data.summary.warnings
     _warn(warnings, [], world, channel)
     if stored:
         # Early stopping can end a run sooner, and then only the last checkpoint says when.
@@ -131,6 +132,13 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
     trainer.resume()
     channel.send(HandlesStop())
     step, scores = trainer.train()
+    if (best := trainer.history.best_step(settings.best_metric)) not in (None, step):
+        message = (
+            f"Step {best} scored better, but its checkpoint is gone or damaged, so this is the model of step {step}."
+        )
+        warnings = _warn(
+            [warning("BestModelLost", f"{message} Train again in another output.")], warnings, world, channel
+        )
     if scores and (baseline := data.task.compare_with_baseline(data.eval_examples, scores.metrics)):
         warnings = _warn([baseline], warnings, world, channel)
 
@@ -153,8 +161,8 @@ def _warn(
 ) -> list[JobWarning]:
     """Returns all of them, the new ones first, since a pod's report may have room for only some."""
     if world.is_rank_zero and new:
-        for warning in new:
-            log.warning("%s: %s", warning.reason, warning.message)
+        for one in new:
+            log.warning("%s: %s", one.reason, one.message)
         channel.send(RunWarnings(warnings=[*new, *earlier]))
     return [*new, *earlier]
 

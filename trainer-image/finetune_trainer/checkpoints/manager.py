@@ -135,7 +135,6 @@ class CheckpointManager:
                 break
             if found := self._store.load(step):
                 return found[1]
-            log.warning("The model of step %d scored better, but its checkpoint is gone or damaged", step)
         return None
 
 

@@ -16,6 +16,7 @@ from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.status import JobWarning, Result
 from finetune_trainer.checkpoints import store
 from finetune_trainer.checkpoints.manager import differences
+from finetune_trainer.data.fitness import warning
 from finetune_trainer.export.model import CARD, HAS_RUN_RECORD, HISTORY, PLOT, PREDICTIONS
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import UNFINISHED, Storage
@@ -55,6 +56,8 @@ class RunOutput:
     def __init__(self, folder: Storage, checkpoints: store.CheckpointStore, run: RunRecord, *, overwrite: bool) -> None:
         self._folder, self._checkpoints, self._run, self._overwrite = folder, checkpoints, run, overwrite
         self._record = read_record(folder)
+        self.stored_warnings: list[JobWarning] | None = None
+        """Set by `begin`, with a result that the run record holds."""
 
     def begin(self, writes: Collection[str], score_export: Callable[[Path], Result]) -> Result | None:
         """Returns the result if the output already holds this run's export. Otherwise it makes room for the run.
@@ -86,10 +89,6 @@ class RunOutput:
         if not has_export:
             self._write_record(replacing=own)
         return None
-
-    @property
-    def stored_warnings(self) -> list[JobWarning] | None:
-        return self._record.warnings if self._record and self._record.result else None
 
     @contextlib.contextmanager
     def publishing(self, result: Result, warnings: Sequence[JobWarning]) -> Iterator[Path]:
@@ -171,8 +170,11 @@ class RunOutput:
     ) -> Result:
         log.info("This run has already finished in %s. Nothing is trained, and nothing there is changed", self._folder)
         if self._record and self._record.result:
+            self.stored_warnings = self._record.warnings
             if changed := [name for name in self._record.files if name in present and name not in own]:
-                log.warning("The scores are those of the export, but these have changed since: %s", ", ".join(changed))
+                message = f"The scores are those of the export, but these have changed since: {', '.join(changed)}."
+                advice = "To score the model as it is now, give it to a job with epochs: 0."
+                self.stored_warnings = [warning("ExportChanged", f"{message} {advice}"), *self.stored_warnings]
             result = self._record.result
         else:  # no result is stored, so the exported model is evaluated again
             with self._folder.fetch(self._listed_files()) as copy:

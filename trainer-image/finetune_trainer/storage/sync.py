@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from pydantic import ValidationError
 
@@ -62,6 +63,7 @@ class BucketSync:
         self._bucket = Bucket.at(url)
         self._folder = folder
         self._synced: dict[str, _Stamp] = {}
+        self._paths: dict[str, Path] = {}
 
     def restore(self) -> None:
         """Fills the folder with what was last published. Refuses a bucket that could not be published to."""
@@ -98,9 +100,9 @@ class BucketSync:
         for marker in journal.markers():
             bucket.write(marker, b"")
         for name in journal.replaced:
-            bucket.upload(self._folder / name, _STAGING + name)
+            bucket.upload(self._paths[name], _STAGING + name)
         for name in in_write_order(journal.new):
-            bucket.upload(self._folder / name, name)
+            bucket.upload(self._paths[name], name)
         journal = journal.replace(is_committed=True)
         bucket.write(UNFINISHED, journal.model_dump_json().encode())
         self._synced = files
@@ -146,14 +148,14 @@ class BucketSync:
         # No link to a folder is followed, unless it is the model, which the status will point to.
         for path in sorted({*self._folder.rglob("*"), *(self._folder / MODEL_FOLDER).rglob("*")}):
             name = path.relative_to(self._folder).as_posix()
+            if not is_safe_path(name) or _NOT_UTF_8.search(name):  # no object can have that name
+                name = quote(name, errors="surrogateescape")
             try:
                 if path.is_file() and not _is_ours(name):
-                    files[name] = _stamp(path)
+                    files[name], self._paths[name] = _stamp(path), path
             except FileNotFoundError:
                 continue
-        if odd := [name for name in files if not is_safe_path(name) or _NOT_UTF_8.search(name)]:
-            log.warning("Leaving out %r, as no object can have that name", odd[0])
-        return {name: stamp for name, stamp in files.items() if name not in odd}
+        return files
 
 
 def _stamp(path: Path) -> _Stamp:

@@ -1,5 +1,6 @@
 """The text-classification task."""
 
+import itertools
 import logging
 import math
 import warnings
@@ -10,7 +11,12 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    TokenizersBackend,
+)
 
 from finetune_api.base import JsonObject
 from finetune_api.status import JobWarning
@@ -115,17 +121,12 @@ class Classification(Task[LabelledText, LabelPrediction]):
         return LabelledText("0", inputs["text"], inputs.get("textPair"), self.labels[0].key, "")
 
     def encode(self, examples: Sequence[LabelledText], first_index: int) -> Encoded:
-        tokens = self.tokenizer(
-            [clipped(example.text, self.tokenizer, self.max_length) for example in examples],
-            [clipped(x.text_pair or "", self.tokenizer, self.max_length) for x in examples] if self.pairs else None,
-            truncation=True,
-            max_length=self.max_length,
-            return_attention_mask=False,
-        )
-        types = tokens.get("token_type_ids")
+        sides = [[x.text for x in examples], *([[x.text_pair or "" for x in examples]] if self.pairs else [])]
+        sides = [[clipped(text, self.tokenizer, self.max_length) for text in side] for side in sides]
+        tokens = zip(examples, _tokenise(self.tokenizer, sides, self.max_length), strict=True)
         rows = [
-            Row(first_index + i, len(ids), ids, types[i] if types else None, [self._index_of[example.label]])
-            for i, (example, ids) in enumerate(zip(examples, tokens["input_ids"], strict=True))
+            Row(index, len(ids), ids, types, [self._index_of[example.label]])
+            for index, (example, (ids, types)) in enumerate(tokens, first_index)
         ]
         return Encoded(rows, {_CUT: sum(row.length == self.max_length for row in rows)})
 
@@ -168,6 +169,27 @@ class Classification(Task[LabelledText, LabelPrediction]):
             f"The accuracy is {metrics['accuracy']:.3f}, and always answering {name} would give {share:.3f}. "
             f"{BASELINE_ADVICE}",
         )
+
+
+def _tokenise(
+    tokenizer: PreTrainedTokenizerBase, sides: list[list[str]], max_length: int
+) -> list[tuple[list[int], list[int] | None]]:
+    """Returns each row's tokens and their types. `sides` has the texts, and for pairs also the second texts."""
+
+    def plainly(count: int | None) -> list[tuple[list[int], list[int] | None]]:
+        tokens = tokenizer(*(side[:count] for side in sides), truncation=True, max_length=max_length)
+        return list(itertools.zip_longest(tokens["input_ids"], tokens.get("token_type_ids", [])))
+
+    if not (isinstance(tokenizer, TokenizersBackend) and _encodes_as_its_backend(type(tokenizer))):
+        return plainly(None)
+    # The backend is a sixth faster when it keeps no offsets. A plain call sets its truncation up.
+    has_types = plainly(1)[0][1] is not None
+    encodings = tokenizer.backend_tokenizer.encode_batch_fast(list(zip(*sides, strict=True)) if sides[1:] else sides[0])
+    return [(one.ids, one.type_ids if has_types else None) for one in encodings]
+
+
+def _encodes_as_its_backend(kind: type) -> bool:
+    return all(getattr(kind, name) is getattr(TokenizersBackend, name) for name in ("__call__", "_encode_plus"))
 
 
 def classification_metrics(truth: Sequence[int], predicted: Sequence[int], positive: int | None) -> dict[str, float]:
