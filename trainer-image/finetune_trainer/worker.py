@@ -20,7 +20,7 @@ from unittest import mock
 from finetune_api.messages import PEER_LOST
 from finetune_api.names import PARENT_PID_VARIABLE
 from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
-from finetune_trainer.runtime.errors import ExplainedError, explain
+from finetune_trainer.runtime.errors import ExplainedError, explain, is_disk_full
 from finetune_trainer.runtime.heartbeat import State, heartbeat
 from finetune_trainer.runtime.logs import log_traceback, start_logging
 from finetune_trainer.runtime.process import (
@@ -141,7 +141,8 @@ def _wait_for_store() -> None:
 def _report(error: Exception, rank: int, channel: WorkerChannel) -> None:
     reason, message = explain(error, f"rank {rank}")
     channel.send_fault(f"rank-{rank}", reason, message)
-    if not isinstance(error, ExplainedError) and (reason != PEER_LOST or heartbeat.silent_seconds > _LONG_WAIT_SECONDS):
+    is_explained = isinstance(error, ExplainedError) or is_disk_full(error)
+    if not is_explained and (reason != PEER_LOST or heartbeat.silent_seconds > _LONG_WAIT_SECONDS):
         log_traceback()
     log.error(message)
 

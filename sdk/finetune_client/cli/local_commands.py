@@ -1,6 +1,7 @@
 """The commands that need no cluster: `init`, `run`, `render` and `predict`."""
 
 import dataclasses
+import errno
 import json
 import shlex
 import signal
@@ -55,6 +56,8 @@ def init(
     except InvalidInput as error:
         raise Unusable(str(error)) from None
     except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise Unusable("The temporary folder has no room for a copy of the data. Set TMPDIR to another.") from None
         raise Unusable(f"{data_file} cannot be read: {error.strerror}.") from None
     if output and str(output) != "-":
         _write(output, suggestion.text, data_file, force=force)

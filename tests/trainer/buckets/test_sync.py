@@ -108,3 +108,11 @@ def test_a_journal_cannot_name_objects_outside_the_output(bucket, tmp_path):
     bucket.write(".unfinished", b'{"new": ["../other"], "replaced": [], "removed": []}')
     with pytest.raises(InvalidInput, match="is damaged"):
         restored(bucket, tmp_path)
+
+
+def test_a_file_whose_name_no_object_can_have_is_kept_under_an_escaped_one(bucket, tmp_path):
+    sync = restored(bucket, tmp_path / "a")
+    (tmp_path / "a/caf\udce9.txt").write_bytes(b"1")
+    sync.publish()
+    restored(bucket, tmp_path / "b")
+    assert files_in(tmp_path / "b") == {"caf%E9.txt": b"1"}

@@ -78,6 +78,7 @@ def main() -> int:
         collector = NodeCollector(channel, int(os.environ["FINETUNE_ATTEMPT"]), bool(os.environ["FINETUNE_OUTPUT"]))
         with serving_status(collector, host, int(port)), tracking(channel, tracked, script) as finish_tracking:
             try:
+                channel.reserve_room()
                 code = _supervise(launcher_for(assignment, script, channel), channel, limits, stop)
             except Exception as error:
                 code, (reason, message) = 1, explain(error, "the launcher")

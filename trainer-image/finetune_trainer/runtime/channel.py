@@ -25,6 +25,7 @@ FOLDER_VARIABLE = "FINETUNE_SCRATCH"
 # With JSON's escapes and the progress beside it, a fault must still fit a termination message.
 _MAX_FAULT_BYTES = 1500
 _THROUGHPUT_STEPS = 10
+_RESERVE, _RESERVE_BYTES = "reserve", 2**16
 
 
 class ProgressUpdate(Record):
@@ -85,6 +86,10 @@ class WorkerChannel:
     def from_environment(cls) -> Self:
         return cls(Path(os.environ[FOLDER_VARIABLE]))
 
+    def reserve_room(self) -> None:
+        """The first fault frees it, so that a full disk can be reported too."""
+        (self.folder / _RESERVE).write_bytes(bytes(_RESERVE_BYTES))
+
     def send(self, message: Record, sender: str = "") -> None:
         # A script's own processes and threads may send at the same time.
         draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"
@@ -125,6 +130,7 @@ class WorkerChannel:
         """Keeps only a sender's first fault, since later ones are its consequences."""
         if self.has(Fault, sender):
             return
+        (self.folder / _RESERVE).unlink(missing_ok=True)
         one_line = " ".join("".join(c if c.isprintable() else " " for c in redacted(message, os.environ)).split())
         clipped = one_line.encode()[:_MAX_FAULT_BYTES].decode(errors="ignore")
         at = at or time.time()

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import signal
-import tempfile
 from collections.abc import Iterator
 
 from finetune_api import messages
@@ -12,7 +11,6 @@ from finetune_api import messages
 # gloo raises a plain RuntimeError when its peer goes away.
 LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Timed out waiting")
 LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError")  # by name, since the launcher does not import torch
-DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED")
 
 
@@ -75,8 +73,12 @@ def may_follow_lost_peer(exit_code: int) -> bool:
     return exit_code == -signal.SIGABRT and int(os.environ["PET_NNODES"]) > 1
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def is_storage_fault(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EIO, errno.ESTALE)
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
 def explain(error: BaseException, process: str) -> tuple[str, str]:
@@ -89,9 +91,9 @@ def explain(error: BaseException, process: str) -> tuple[str, str]:
     if is_out_of_memory(error):
         advice = "Lower training.microBatchSize or training.maxLength."
         return messages.OUT_OF_MEMORY, f"{process} ran out of memory. {advice}"
-    if isinstance(error, OSError) and error.errno in DISK_FULL:
-        place = error.filename or f"to the output or to the temporary folder {tempfile.gettempdir()}"
-        cause = f"{process} cannot write {place}: {os.strerror(error.errno)}."
+    if isinstance(error, OSError) and is_disk_full(error):
+        place = error.filename or "to the output or to the temporary folder (TMPDIR)"
+        cause = f"{process} cannot write {place}: {os.strerror(error.errno or 0)}."
         return messages.TRAINER_ERROR, f"{cause} Free some space there, or enlarge the volume."
     if is_lost_peer(error):
         return messages.PEER_LOST, f"{process} lost its connection to another node."

@@ -17,7 +17,7 @@ from finetune_trainer.storage.base import FileInfo, Storage, in_removal_order, i
 from finetune_trainer.storage.manifest import files_in, fsync, write_manifest
 
 _DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{32}")
-_IF_FULL = "If the volume is full, enlarge it or lower training.keepCheckpoints."
+_IF_FULL = "If the volume is full, free some space or enlarge it. A checkpoint takes three times the size of the model."
 
 
 @dataclass(frozen=True)
