@@ -49,6 +49,7 @@ def labels(text):
         ("Pos pos", "pos Pos", True, [1, 0]),
         ("b d", "a b c", False, [1, None]),
         ("0 2", "0 1 2", False, [0, 2]),
+        ("0 1", "0", False, [None] * 2),
         ("1 2 3", "0 1", False, [None] * 3),
         ("ham spam", "bad good", True, [None] * 2),
         ("good poor", "0 1", False, [None] * 2),

@@ -142,6 +142,14 @@ NESTED = {
         flat([{"text": "Rome", "answer_start": 2}]),
         flat("Rome"),
         [{"header": {}}, {"context": CONTEXT, "qas": [{"qid": "q", "question": "Where?", "answers": ["Rome"]}]}],
+        [
+            {
+                "documents": [
+                    {"passage": "", "questions": []},
+                    {"passage": CONTEXT, "questions": [{"qid": "q", "query": "?", "answer": "Rome"}]},
+                ]
+            }
+        ],
         [{"id": "story", "passage": CONTEXT, "questions": [{"qid": "q", "query": "Where?", "answer": "Rome"}]}],
     ],
 )

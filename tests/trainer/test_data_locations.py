@@ -83,6 +83,8 @@ def test_parts_are_read_in_order_and_ids_run_through_them(tmp_path, location):
         ({"a.png": ""}, ".", "holds no data files: a.png"),
         ({"test.csv": ""}, ".", "nothing named for data.train: test.csv"),
         ({"train-fares.csv": "", "bus-fares.csv": ""}, ".", "train-fares.csv, which may be a split, and bus-fares.csv"),
+        ({"train.csv": "", "test.csv": "", "bus-labels.csv": ""}, ".", r"alone:\s+data: {train: \S+/train.csv}$"),
+        ({"TestData.csv": "", "devset.csv": ""}, ".", "nothing named for data.train"),
         ({"a.csv": "", "a.jsonl": ""}, ".", r"holds \.csv and \.jsonl files"),
         ({"a.csv": "text,label\na,1", "b.csv": "text,text2,label\na,b,1"}, ".", "b.csv has other columns"),
         ({"a.parquet": "PAR1 cut short"}, "a.parquet", "a.parquet is damaged or cut short"),

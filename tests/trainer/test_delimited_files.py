@@ -59,6 +59,9 @@ FORMS = {
     "reordered.csv": TABLE[:3].to_csv(index=False)
     + "Label,TEXT\n"
     + TABLE[3:][["label", "text"]].to_csv(index=False, header=False),
+    "renamed.csv": TABLE[:3].to_csv(index=False)
+    + "Sentiment,Review\n"
+    + TABLE[3:][["label", "text"]].to_csv(index=False, header=False),
     "sheet.xlsx": workbook(data=[TABLE.columns, *((text, int(label)) for text, label in ROWS)]),
     "sheets.xlsx": workbook(
         notes=[["Read me"]], data=[["Reviews"], [], [None, "Text", "Label"], *((None, *row) for row in ROWS)]
@@ -122,6 +125,8 @@ BAD = {
     ),
     "spilled into a named column": ("label,text,by\n1,fine,Al\n0,slow, and rude\n", "1 row .* line 3: .*'and rude'"),
     "spilled into the label": ("text,label,by\nfine,1,Al\nslow, and rude,0\n", "1 row .* line 3: .*'and rude'"),
+    "an unknown header": ("text,label\na,1\nlabel,body\n0,b\n", "line 3: it looks like a header with other columns"),
+    "a bare apostrophe": ("text,label\n'fine','1'\n'it's bad','0'\n", "line 3: .* a quote inside it as ''"),
     "far down": (b"text,label\n" + b"a,1\n" * 9000 + b"\xa3,1\n", "line 9002: .* set data.encoding. `finetune init`"),
     "NUL": ("text,label\na,1\n\0\0\0\n", "line 3: has a NUL character"),
     "LFS": ("version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
@@ -152,6 +157,15 @@ def test_a_code_page_is_never_guessed(read, text, encoding):
         read(content.encode(encoding))
     for saved in (encoding, "utf-8-sig", "utf-16"):
         assert read(content.encode(saved), encoding=encoding) == [("plain", "0"), (text, "1")]
+    with pytest.raises(
+        InvalidInput, match=r"is UTF-8, which the encoding that is set would garble|remove it for UTF-8"
+    ):
+        read(content, encoding=encoding)
+
+
+def test_a_code_page_that_is_utf_8_by_accident_is_read(read):
+    text = "CAF\u00c9\u2019S"
+    assert read(f"text,label\n{text},1\n".encode("cp1252"), encoding="cp1252") == [(text, "1")]
 
 
 def test_an_unknown_encoding_is_named(read):
@@ -181,7 +195,21 @@ def test_single_quotes_that_first_appear_far_down(read):
     assert read("text;label\n" + "plain;1\n" * 500 + "'a; b''s';0\n")[-1] == ("a; b's", "0")
 
 
+def test_the_word_label_can_be_a_text(read):
+    assert read("text,label\nrun,verb\nlabel,verb\n")[-1] == ("label", "verb")
+
+
+def test_single_quotes_with_backslashes(read):
+    assert read("'text','label'\n'it\\'s, fine','1'\n") == [("it's, fine", "1")]
+
+
+def test_a_small_sheet_that_has_a_usual_name_is_not_taken_for_the_data(read):
+    book = workbook(codes=[["Label", "Meaning"], [1, "good"]], data=ROWS * 5)
+    assert read(book, "data.xlsx", **BY_POSITION) == ROWS * 5
+
+
 def test_fasttext(read):
+    assert read("__label__1,good film\n__label__2 , bad\n", "a.txt") == [("good film", "1"), ("bad", "2")]
     assert read("__label__up it rose, a lot\n\nit fell __label__down\n", "a.txt") == [
         ("it rose, a lot", "up"),
         ("it fell", "down"),
@@ -195,11 +223,12 @@ def test_fasttext(read):
             workbook(may=[["text", "label"], ["a", 1]], june=[["text", "label"], ["b", 0]]),
             "several sheets .*: may, june",
         ),
+        (workbook(may=[["text", "label"], ["a", 1]], june=[["body", "label"], ["b", 0]]), "several sheets"),
         (workbook(empty=[]), "has no rows"),
         (CLEAN, "is not an .xlsx workbook"),
         (zipped(a=""), "is damaged, or is no workbook"),
     ],
-    ids=["two tables", "empty", "renamed CSV", "other archive"],
+    ids=["two tables", "one with another name", "empty", "renamed CSV", "other archive"],
 )
 def test_a_bad_workbook_is_refused_with_its_cause(read, content, message):
     with pytest.raises(InvalidInput, match=message):

@@ -54,9 +54,20 @@ AMBIGUOUS = {
     "a rare minus one": (texts([0, 1] * 29 + [-1]), "1 row .* has the label -1", [["0", "1"], ["-1", "0", "1"]]),
     **{
         f"marker {marker}": (texts(["a", "b", marker]), re.escape(marker), [["a", "b"], sorted(["a", "b", marker])])
-        for marker in ("-", "?", "NA", "N/A", "n/a", "NaN", "null")
+        for marker in ("-", "?", "NA", "N/A", "n/a", "NaN", "null", "(null)", "\u2014", "#REF!")
     },
     "a word among numbers": (texts([0, 1, "None"]), "the label None", [["0", "1"], ["0", "1", "None"]]),
+    "a word among booleans": (
+        texts([True, False, "None"]),
+        "the label None",
+        [["false", "true"], ["None", "false", "true"]],
+    ),
+    "plus and minus one": (texts(["+1", "0", "-1"]), "the label -1", [["-1", "0", "+1"], ["0", "+1"]]),
+    "a rival of floats": (
+        texts(["x", "y", "z"], "class", stars=[1.0, 5.0]),
+        "or in stars",
+        [["x", "y", "z"], ["1", "5"]],
+    ),
     "many without a label": (texts(["a", "b", "a", "b", None]), "12 rows with no label, of 60", [["a", "b"]]),
     "letter case": (
         texts(["Spam", "spam", "ham"]),
@@ -102,7 +113,12 @@ WRONG = {
         {"unlabelled": [""]},
         "1 row with no label but with category",
     ),
-    "the text under another key": ([*texts(["a", "b"]), {"body": "x", "label": "a"}], {}, "no text but with body"),
+    "the text under another key": ([*texts(["a", "b"]), {"review": "x", "label": "a"}], {}, "no text but with review"),
+    "the second text under another key": (
+        texts(["a", "b"], text_b=["x"]) + texts(["a"], hypothesis=["y"]),
+        {},
+        "60 rows with no hypothesis but with text_b",
+    ),
     "a lost class": ([*texts(["a", "b"]), {"text": "", "label": "c"}], {}, "would lose the class c"),
     "lists": (texts([["a"], ["a", "b"], ["b"]]), {}, "20 rows with several labels"),
     "one class": (texts(["a"]), {}, "Every example has the label a"),
@@ -138,6 +154,15 @@ CLEAN = {
     "names for -1, 0 and 1": (texts([1, -1, 0]), {"labelNames": ["neg", "mid", "pos"]}, ["neg", "mid", "pos"]),
     "names that leave a marker out": (texts([0, 1] * 20 + [-1]), {"labelNames": ["no", "yes"]}, ["no", "yes"]),
     "a few without a label": (texts(["a", "b"] * 20 + [None], note=["x"]), {}, ["a", "b"]),
+    "a note on a skipped row": (
+        [
+            *texts(["a", "b"]),
+            {"text": "", "label": "a", "note": "a photo"},
+            {"text": "x", "label": None, "note": "not sure"},
+        ],
+        {},
+        ["a", "b"],
+    ),
     "the same classes twice": (texts(["a", "b"], "category", category_id=[7, 9]), {}, ["a", "b"]),
     "metadata": (texts(["a", "b"], "intent", lang=["en", "de", "fr"], user=list(range(60))), {}, ["a", "b"]),
     "a column called label": (texts(["a", "b"], category=["x", "y", "z"]), {}, ["a", "b"]),
@@ -237,7 +262,12 @@ def asked(answers):
     return [{"question": f"Who is {n}?", "context": "It is Ann.", "answer": answer} for n, answer in enumerate(answers)]
 
 
-@pytest.mark.parametrize("blank", ["", " ", None])
+def test_a_text_under_a_key_of_any_name_is_refused(tmp_path):
+    with pytest.raises(fitness.Unfit, match="1 row with no text but with body"):
+        examples_of(write_lines(tmp_path / "rows.jsonl", [*texts(["a", "b"]), {"body": "call me", "label": "a"}]))
+
+
+@pytest.mark.parametrize("blank", ["", " ", None, {"text": None}], ids=repr)
 def test_a_blank_answer_is_refused_until_the_job_says_what_it_means(judge, blank):
     rows = asked(["Ann"] * 30 + [blank])
     with pytest.raises(fitness.Unfit, match="1 row with a blank answer") as caught:

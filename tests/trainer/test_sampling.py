@@ -88,3 +88,9 @@ def test_many_rare_classes_do_not_crowd_out_the_common_one():
     classes = np.repeat(np.arange(101), [9500] + [5] * 100)
     for chosen in (sample(classes, 200, 0), split_texts(range(len(classes)), classes, 0.02)[1]):
         assert 0.9 < np.mean(classes[chosen] == 0) < 0.99
+
+
+def test_line_ends_do_not_hide_an_overlap(tmp_path):
+    (tmp_path / "train.csv").write_bytes(b'text,label\r\n"a\r\nb",0\r\nc,0\r\n')
+    held_out = write_lines(tmp_path / "eval.jsonl", [{"text": "a\r\nb", "label": 0}])
+    assert list(examples_of(tmp_path / "train.csv", eval=str(held_out)).train.values("text")) == ["c"]

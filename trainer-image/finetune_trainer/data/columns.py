@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 from finetune_api.base import JsonObject
@@ -70,11 +71,14 @@ class ColumnSpec:
         """Whether a field of this name holds one of the task's inputs."""
         return any(match(self.names_of(column), [name]) for column in self.columns if column is not ID)
 
+    @cached_property
+    def known_names(self) -> set[str]:
+        usual = (name for column in self.columns for name in column.usual_names)
+        return {normalised(name) for name in (*usual, *self.chosen.values()) if isinstance(name, str)}
+
     def names_among(self, cells: Sequence[str]) -> int:
         """Counts the cells that are the name of a wanted column."""
-        usual = (name for column in self.columns for name in column.usual_names)
-        names = {normalised(name) for name in (*usual, *self.chosen.values()) if isinstance(name, str)}
-        return len(names & set(map(normalised, cells)))
+        return len(self.known_names.intersection(map(normalised, cells)))
 
     @property
     def needs_names(self) -> bool:

@@ -15,6 +15,14 @@ class Tally:
     """Where it first happened, such as `line 7`, if that is known."""
 
 
+@dataclass
+class Misplaced(Tally):
+    value: object
+    """In the first such row."""
+    lacks_key: bool
+    """That row has no key for the role at all, where others only leave it blank."""
+
+
 class Tallies(dict[str, Tally]):
     """Rows by what is the matter with them. A key completes "3 rows ..."."""
 
@@ -46,8 +54,10 @@ class RowCounts:
     """Skipped for another cause than their label. Many of these mean that the file is misread."""
     noted: Tallies = field(default_factory=Tallies)
     """Rows that are kept."""
-    elsewhere: dict[tuple[str, str], Tally] = field(default_factory=dict)
+    elsewhere: dict[tuple[str, str], Misplaced] = field(default_factory=dict)
     """By role and key: rows that lack a value for the role, but fill a key that no complete row fills."""
+    utf8_files: list[str] = field(default_factory=list)
+    """Those that are UTF-8, though another encoding is set."""
     odd_ids: Tallies = field(default_factory=Tallies)
 
     columns: dict[str, str] = field(default_factory=dict)

@@ -15,6 +15,8 @@ from xopen import xopen
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.runtime.errors import InvalidInput
 
+_SAMPLE_BYTES = 200_000
+_LONGEST_LINE = 2**16
 _LFS_POINTER = b"version https://git-lfs"
 COMPRESSED_SUFFIXES = (".gz", ".xz", ".bz2", ".zst", ".zip")
 _ZIP = b"PK\x03\x04"
@@ -23,9 +25,9 @@ _CODEC_ERRORS = ("LZMAError", "IsalError", "ZstdError", "error")
 
 
 class Undecodable(InvalidInput):
-    def __init__(self, message: str, path: Path) -> None:
-        super().__init__(message)
-        self.path = path
+    def __init__(self, cause: str, advice: str, path: Path) -> None:
+        super().__init__(f"{cause} {advice}")
+        self.cause, self.path = cause, path
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -104,9 +106,33 @@ def read_lines(path: Path, wanted: ColumnSpec, limit: int) -> Iterator[tuple[int
         except UnicodeDecodeError as error:  # of a block that begins in the current line
             before = error.object[: error.start].decode(encoding, errors="ignore")
             number += before.count("\n") or before.count("\r")
-            raise Undecodable(
-                f"{path}, line {number}: the byte 0x{error.object[error.start]:02X} is not "
-                f"{encoding.removesuffix('-sig').upper()} text. Save the file as UTF-8, "
-                f"or set {wanted.encoding_setting}. `finetune init` works its value out.",
-                path,
-            ) from None
+            setting = wanted.encoding_setting
+            advice = (
+                f"Correct {setting}, or remove it for UTF-8"
+                if wanted.encoding
+                else f"Save the file as UTF-8, or set {setting}"
+            )
+            name = encoding.removesuffix("-sig").upper()
+            cause = f"{path}, line {number}: the byte 0x{error.object[error.start]:02X} is not {name} text."
+            raise Undecodable(cause, f"{advice}. `finetune init` works its value out.", path) from None
+
+
+def lines_beyond_ascii(path: Path) -> list[bytes]:
+    """The first ones, which are all that can show what a file is encoded in."""
+    lines: list[bytes] = []
+    size = 0
+    with open_bytes(path) as file:
+        while size < _SAMPLE_BYTES and (line := file.readline(_LONGEST_LINE)):
+            if not line.isascii():
+                lines.append(line)
+                size += len(line)
+    return lines
+
+
+def is_unmarked_utf8(path: Path) -> bool:
+    """Whether a code page would garble the file. It would not garble ASCII, and a byte-order mark overrides it."""
+    sample = b"".join(lines_beyond_ascii(path))
+    found = {character for character in sample.decode(errors="replace")[:-1] if not character.isascii()}
+    # One character can be an accident of two bytes in a code page, but not a letter of Latin-1 or a quotation mark.
+    is_telling = len(found) > 1 or any(one < "\u0180" or "\u2000" <= one < "\u2100" for one in found)
+    return is_telling and found.isdisjoint("\ufffd\ufeff")

@@ -5,6 +5,7 @@ It gives a `JobWarning` where the result will be right, but disappointing. The r
 each task's reader brings its own.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -125,6 +126,11 @@ def about_cells(counts: RowCounts) -> Iterator[Finding]:
             f"{counts.misfits.first}. A text that holds the separator or a line break needs quotes, "
             "and a column needs a name."
         )
+    if counts.utf8_files:
+        yield Problem(
+            f"{listed(counts.utf8_files)} is UTF-8, which the encoding that is set would garble. "
+            "Save all files as UTF-8, and set no encoding."
+        )
     if counts.odd_ids:
         yield warning(
             "AmbiguousIds",
@@ -133,17 +139,25 @@ def about_cells(counts: RowCounts) -> Iterator[Finding]:
         )
 
 
-def _about_rows(counts: RowCounts, facts: Facts) -> Iterator[Finding]:
-    data, skipped = facts.recipe.data, [*counts.unlabelled.described(), *counts.unusable.described()]
-    columns = {column.role: column for column in facts.columns}
-    for (role, key), tally in list(counts.elsewhere.items())[:3]:
-        # A user who expects rows without a label may also give them a field of their own, such as a note.
-        is_expected = not columns[role].is_text and (data.unlabelled is not None or data.blank_answers)
-        if not is_expected or match(columns[role].usual_names, [key]):
+def _about_keys(counts: RowCounts, facts: Facts) -> Iterator[Problem]:
+    """A row that lacks a value may well have a field of its own, such as a note, so that alone is no problem."""
+    data, columns = facts.recipe.data, {column.role: column for column in facts.columns}
+    for (role, key), found in counts.elsewhere.items():
+        if columns[role].is_text:
+            is_likely = found.lacks_key and isinstance(found.value, str) and " " in found.value.strip()
+        else:
+            is_expected = data.unlabelled is not None or data.blank_answers
+            is_likely = str(found.value) in counts.labels or (found.lacks_key and not is_expected)
+        if is_likely or match(columns[role].usual_names, [key]):
             yield Problem(
-                f"{counts.name} has {rows(tally.count)} with no {shown(counts.columns[role])} but with {shown(key)} "
-                f"(first at {tally.first}). Use one name for the {role} in all rows."
+                f"{counts.name} has {rows(found.count)} with no {shown(counts.columns[role])} but with {shown(key)} "
+                f"(first at {found.first}). Use one name for the {role} in all rows, with null where there is none."
             )
+
+
+def _about_rows(counts: RowCounts, facts: Facts) -> Iterator[Finding]:
+    skipped = [*counts.unlabelled.described(), *counts.unusable.described()]
+    yield from itertools.islice(_about_keys(counts, facts), 3)
     if not counts.kept and not counts.misfits:
         yield Problem(f"{counts.name} has no usable rows: it has {' and '.join(skipped)}.")
     elif counts.unusable.total > max(1, MAX_SKIPPED_SHARE * (counts.kept + counts.unusable.total)):

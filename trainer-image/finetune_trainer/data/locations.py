@@ -32,7 +32,10 @@ _NOT_DATA = re.compile(
     r"[._~].*|(readme|licen[cs]e)\.(txt|md)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
 )
 # What published data sets keep beside their splits.
-_BESIDE_SPLITS = re.compile(r"labels?|classes|vocab|meta|metadata|config|submission|unsupervised|unlabell?ed")
+_BESIDE_SPLITS = re.compile(
+    r"(?i)(.*/)?((label|class)(s|es|[-_]?(names|map))?|vocab|meta(data)?|config|(sample_?)?submission|unsupervised|unlabell?ed)"
+    r"(\..*|[-_][0-9].*|/.*)"
+)
 _READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
 _WILDCARD = re.compile(r"[*?\[]")
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")
@@ -71,7 +74,8 @@ def choose_split(names: Sequence[str], purpose: Purpose, place: str) -> list[str
 
 
 def _words(name: str) -> set[str]:
-    return set(re.split(r"[^a-z]+", name.lower()))
+    """Also of `TestData.csv` and `trainset.csv`."""
+    return {re.sub("(data)?(set)?$", "", word.lower()) for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)}
 
 
 def _names_a_split(name: str) -> bool:
@@ -94,12 +98,15 @@ def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[
     # A workbook beside its own export to CSV is the same rows twice.
     names = [name for name in names if not (name.lower().endswith(".xlsx") and name.rpartition(".")[0] in stems)]
     chosen = choose_split(names, purpose, str(folder))
-    strays = [name for name in names if not (_names_a_split(name) or any(map(_BESIDE_SPLITS.fullmatch, _words(name))))]
+    strays = [name for name in names if not (_names_a_split(name) or _BESIDE_SPLITS.fullmatch(name))]
     if strays and len(chosen) < len(names):
+        choices = {"For that file alone": chosen[0]} if len(chosen) == 1 else {}
+        if not any(map(_names_a_split, set(names) - set(chosen))):  # or the glob would take another split too
+            choices["For all of them"] = "**/*" if any("/" in name for name in names) else "*"
+        lines = (f"\n  {case}:\n    {dump_line({'data': {purpose: str(folder / at)}})}" for case, at in choices.items())
         raise InvalidInput(
             f"{folder} holds {_listing(chosen)}, which may be a split, and {_listing(strays)}, "
-            f"which may belong with it. Name the files in data.{purpose}. For all of them:\n    "
-            + dump_line({"data": {purpose: str(folder / ("**/*" if any("/" in name for name in names) else "*"))}})
+            f"which may belong with it. Name a file or a glob in data.{purpose}.{''.join(lines)}"
         )
     files = [folder / name for name in chosen]
     if len(formats := {str(format_of(file)) for file in files}) > 1:

@@ -15,9 +15,10 @@ from finetune_api.base import JsonObject
 from finetune_api.recipe import Data
 from finetune_trainer.data.arrow_dataset import T, take_chunk
 from finetune_trainer.data.columns import ID, Column, ColumnSpec, Record, Table, listed, match, normalised, shown
-from finetune_trainer.data.counts import RowCounts, Tally
+from finetune_trainer.data.counts import Misplaced, RowCounts, Tally
+from finetune_trainer.data.files import is_unmarked_utf8
 from finetune_trainer.data.fitness import Facts, Finding
-from finetune_trainer.data.formats import read_table
+from finetune_trainer.data.formats import is_text, read_table
 from finetune_trainer.runtime.errors import InvalidInput
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
@@ -109,7 +110,7 @@ class ValueReader:
 
     def __init__(self, wanted: ColumnSpec) -> None:
         self._wanted = replace(wanted, columns=[*wanted.columns, ID])
-        self._required = [column.role for column in wanted.columns if column.required]
+        self._inputs = [column.role for column in wanted.columns if column.required or column.is_text]
         self._columns: dict[str, str] = {}
         self._class_names: Sequence[str] | None = None
         self._uncertain: str | None = None
@@ -148,6 +149,8 @@ class ValueReader:
             return
         present = dict.fromkeys(name for record in head for name in record.fields)
         wanted = self._wanted_in(table, present)
+        if wanted.encoding and not re.fullmatch("(?i)u(tf)?[-_]?8.*", wanted.encoding) and is_text(file):
+            counts.utf8_files += [file.name] * is_unmarked_utf8(file)
         # An optional column that the user has named may still come.
         awaited = [c.role for c in wanted.columns if not (table.is_ordered or c.required) and c.role in wanted.chosen]
 
@@ -186,13 +189,15 @@ class ValueReader:
     def _inspect_unused(self, record: Record, by_role: JsonObject, counts: RowCounts, usually_filled: set[str]) -> None:
         """Looks for signs that a value which the task needs is in a column that it does not read."""
         filled = {name: value for name in counts.unused_columns if _is_filled(value := record.fields.get(name))}
-        missing = [role for role in self._required if not _is_filled(by_role[role])]
+        missing = [role for role in self._inputs if role in by_role and not _is_filled(by_role[role])]
         if not missing:
             usually_filled.update(filled)
-        for pair in itertools.product(missing, filled):
-            counts.elsewhere.setdefault(pair, Tally(0, counts.place)).count += 1
+        for role, name in itertools.product(missing, filled):
+            first = Misplaced(0, counts.place, filled[name], self._columns[role] not in record.fields)
+            counts.elsewhere.setdefault((role, name), first).count += 1
         for name, value in filled.items() if self._uncertain else ():
             if (pairs := counts.rivals.setdefault(name, set())) is not None:
+                value = value[0] if isinstance(value, list) and len(value) == 1 else value
                 is_short = not isinstance(value, list | dict) and len(text := str(value)) <= _LONGEST_CLASS
                 if is_short and len(pairs) * len(counts.rivals) < _MOST_RIVAL_PAIRS:
                     pairs.add((text, str(by_role[self._uncertain or ""])[:_LONGEST_CLASS]))

@@ -19,6 +19,7 @@ def hash_texts(examples: Iterable[Iterable[str | None]], seed: int) -> Hashes:
 
     def digest(texts: Iterable[str | None]) -> int:
         content = "\0".join([str(seed), *((text or "").strip() for text in texts)]).rstrip("\0")
+        content = content.replace("\r\n", "\n")  # as reading a CSV file does
         return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8])
 
     return np.fromiter(map(digest, examples), np.uint64)

@@ -18,7 +18,8 @@ from finetune_api.validation import InvalidResource, M, parse
 from finetune_trainer.data import fitness
 from finetune_trainer.data.columns import listed, normalised, shown
 from finetune_trainer.data.examples import Examples, Files, load_examples
-from finetune_trainer.data.files import Undecodable
+from finetune_trainer.data.files import Undecodable, is_unmarked_utf8
+from finetune_trainer.data.formats import is_text
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
@@ -74,9 +75,8 @@ def suggest(location: str, given: Given) -> Suggestion:
             break
         except Undecodable as error:
             if given.encoding or not (found := encoding.detect(error.path)):
-                cause = str(error).partition(" Save the file")[0]
-                advice = "Try another --encoding." if given.encoding else "The rest of it is, so mend that line."
-                raise InvalidInput(f"{cause} {advice}") from None
+                advice = "Try another --encoding." if given.encoding else "The rest of it is, so fix that line."
+                raise InvalidInput(f"{error.cause} {advice}") from None
             given, decoded = replace(given, encoding=found[0]), found[1]
     notes = [f"Note: {text}" for level, text in logged if level >= logging.WARNING]
     if decoded:
@@ -116,15 +116,15 @@ def _with_evaluation(
 
     for candidate, parts in neighbours(location, files, Path.cwd() / "runs"):
         try:
-            if given.encoding and any(map(encoding.is_utf8, parts)):
-                raise InvalidInput("It is UTF-8, and the training data is not.")
             checked = attempt({"eval": candidate}, parts)
             ours, theirs = ({**counts.columns, "id": ""} for counts in checked.examples.facts.counts.values())
             if list(map(normalised, ours.values())) != list(map(normalised, theirs.values())):
                 raise InvalidInput("Its columns have other names.")
             return checked
         except InvalidInput as error:
-            if isinstance(error, Undecodable) and not (given.encoding or any(map(encoding.is_utf8, files))):
+            if isinstance(error, Undecodable) and not (
+                given.encoding or any(map(is_unmarked_utf8, filter(is_text, files)))
+            ):
                 raise  # the training data is ASCII, or is in that code page too
             log.warning("%s is not used for evaluation. %s", candidate, error)
     try:

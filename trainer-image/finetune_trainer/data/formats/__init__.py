@@ -31,6 +31,10 @@ def format_of(path: Path) -> str | None:
     return suffix if suffix in _READERS else None
 
 
+def is_text(path: Path) -> bool:
+    return _READERS.get(format_of(path) or "") in (read_json, read_delimited)
+
+
 def read_table(path: Path, wanted: ColumnSpec) -> Table:
     suffix = format_of(path)
     if suffix is None:

@@ -29,6 +29,7 @@ Lines = Callable[[], Iterable[str]]
 class Dialect:
     delimiter: str
     quote: str | None = '"'
+    escape: str | None = None
 
     def split(self, lines: Iterable[str], *, strict: bool = True) -> Iterator[list[str]]:
         if self.quote is None:
@@ -36,7 +37,12 @@ class Dialect:
         # A space after a comma must not hide the quote that follows it.
         skips_spaces = self.delimiter != "\t"
         return csv.reader(
-            lines, delimiter=self.delimiter, quotechar=self.quote, strict=strict, skipinitialspace=skips_spaces
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            escapechar=self.escape,
+            strict=strict,
+            skipinitialspace=skips_spaces,
         )
 
     def misfits(self, lines: Iterable[str]) -> float:
@@ -82,18 +88,21 @@ def tabs_are_quoted(lines: Lines) -> bool:
     return opens and (not stray or Dialect("\t").misfits(lines()) < plain.misfits(lines()))
 
 
-def has_single_quotes(head: Sequence[str], lines: Lines, usual: Dialect) -> bool:
+def choose_quote(head: Sequence[str], lines: Lines, usual: Dialect) -> Dialect:
     """An apostrophe that opens a cell is text, unless most rows have one, or it evens out the rows as a quote."""
-    single = Dialect(usual.delimiter, "'")
 
     def opens(line: str, quote: str) -> bool:
         return line.startswith(quote) or usual.delimiter + quote in line
 
     singles, doubles = (sum(opens(line, quote) for line in head) for quote in "'\"")
     if doubles > singles or not any(opens(line, "'") for line in lines()):
-        return False
-    ours, theirs = single.misfits(lines()), usual.misfits(lines())
-    return ours < theirs or (ours == theirs != float("inf") and singles > len(head) / 2)
+        return usual
+    # One inside a cell is doubled, or as Python and Weka write it, follows a backslash.
+    misfits = {one: one.misfits(lines()) for one in (Dialect(usual.delimiter, "'", escape) for escape in (None, "\\"))}
+    single, theirs = min(misfits, key=lambda one: misfits[one]), usual.misfits(lines())
+    is_habit = singles > len(head) / 2
+    # If that reading fails, its error is still better than labels with quotes around them.
+    return single if misfits[single] < theirs or (is_habit and misfits[single] in (theirs, float("inf"))) else usual
 
 
 def read_delimited(path: Path, wanted: ColumnSpec) -> Table:
@@ -121,7 +130,7 @@ def _dialect(path: Path, head: Sequence[str], wanted: ColumnSpec) -> Dialect:
     else:
         delimiter = choose_delimiter(head, wanted, "," if inner_name(path).lower().endswith(".csv") else "\t")
     dialect = Dialect(delimiter, '"' if delimiter != "\t" or tabs_are_quoted(lines) else None)
-    return Dialect(delimiter, "'") if not wanted.legacy and has_single_quotes(head, lines, dialect) else dialect
+    return dialect if wanted.legacy else choose_quote(head, lines, dialect)
 
 
 def _lines(path: Path, wanted: ColumnSpec) -> Iterator[str]:
@@ -159,5 +168,5 @@ def _rows(path: Path, dialect: Dialect, wanted: ColumnSpec) -> Iterator[Row]:
     except csv.Error as error:
         raise InvalidInput(
             f"{path}, line {row_start}: a cell opens with a quote, but does not end with one ({error}). "
-            'Put the whole cell in quotes, and write a quote inside it as "".'
+            f"Put the whole cell in quotes, and write a quote inside it as {dialect.quote}{dialect.quote}."
         ) from None

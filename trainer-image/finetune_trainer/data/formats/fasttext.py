@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from finetune_trainer.data.columns import Record
 
-_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
+_LABEL = re.compile(r"(?<![^\s,])__label__([^\s,]+)(?:\s*,)?")
 
 
 def is_fasttext(head: Sequence[str]) -> bool:

@@ -4,13 +4,13 @@ import itertools
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from finetune_trainer.data.arrow_dataset import take_chunk
-from finetune_trainer.data.columns import ColumnSpec, Record, normalised, shown
+from finetune_trainer.data.columns import ColumnSpec, Record, listed, match, normalised, shown
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ TITLE_ROWS = 20
 _NUMBER = re.compile(r"\s*[-+]?[0-9]+([.,][0-9]*)?\s*")
 _UNNAMED = re.compile(r"\s*(Unnamed: [0-9]+)?\s*")
 _LONGEST_NAME = 40
+_LONGEST_HEADER = 200
 _ROWS_FOR_EVIDENCE = 5
 
 
@@ -90,9 +91,7 @@ def _is_of_one_kind(values: Sequence[str]) -> bool:
 def read_grid(rows: Iterable[Row], path: Path, wanted: ColumnSpec, separator: str | None) -> Iterator[Record]:
     """A spreadsheet has no `separator`, and so none of its texts can be cut at one."""
     unit = "line" if separator else "row"
-    rest = itertools.dropwhile(
-        lambda row: not row.cells, (row for row in rows if wanted.keeps_blank_rows or not is_blank(row.cells))
-    )
+    rest = (row for row in rows if wanted.keeps_blank_rows or not is_blank(row.cells))
     head = head_of(rest)
     if not (filled := [row for row in head if not is_blank(row.cells)]):
         return
@@ -117,16 +116,33 @@ def read_grid(rows: Iterable[Row], path: Path, wanted: ColumnSpec, separator: st
     empty_lines: list[int] = []
     for row in itertools.chain(body, rest):
         if not row.cells:  # in a file of one column, that is how a spreadsheet saves an empty cell
-            empty_lines += [row.number] * (len(names) == 1)
+            empty_lines += [row.number] * (len(names) == 1 or not separator)
             continue
         if empty_lines:
             yield from (Record(f"{unit} {number}", dict.fromkeys(names)) for number in empty_lines)
             empty_lines.clear()
-        if start.is_header and len(names) > 1 and (renamed := layout.header_in(row, legacy=wanted.legacy)):
+        if start.is_header and len(names) > 1 and (renamed := layout.header_in(row, wanted, found)):
             layout = _Layout(renamed, layout.used, texts, row, True, separator, below if renamed == names else [])
             continue
         fields = dict(itertools.zip_longest(layout.names, row.cells[: len(layout.names)]))
-        yield Record(f"{unit} {row.number}", fields, row.size, layout.misfit(row) if separator else None)
+        misfit = layout.misfit(row) if separator else None
+        if (
+            start.is_header
+            and not wanted.legacy
+            and row.size < _LONGEST_HEADER
+            and _is_other_header(row, below, wanted)
+        ):
+            misfit = f"it looks like a header with other columns: {listed(row.cells)}"
+        yield Record(f"{unit} {row.number}", fields, row.size, misfit)
+
+
+def _is_other_header(row: Row, sample: Sequence[Row], wanted: ColumnSpec) -> bool:
+    """Single words that are like nothing else in their columns, of which one is a name such as `label`."""
+    names = [name for column in wanted.columns for name in column.certain_names]
+    if not any(cell.lower() in names for cell in row.cells) or any(" " in cell.strip() for cell in row.cells):
+        return False
+    others = (other.cells for other in sample if other.cells != row.cells)
+    return not any(ours and ours == theirs for cells in others for ours, theirs in zip(row.cells, cells, strict=False))
 
 
 class _Layout:
@@ -163,13 +179,19 @@ class _Layout:
             if not is_habit([not is_blank(row.cells[i : i + 1]) for row in sample])
         ]
 
-    def header_in(self, row: Row, *, legacy: bool) -> list[str] | None:
-        """Files that were joined with `cat` repeat their header, and may order or spell it differently."""
+    def header_in(self, row: Row, wanted: ColumnSpec, found: Mapping[str, str]) -> list[str] | None:
+        """Files that were joined with `cat` repeat their header, perhaps in another order or with other names."""
         if row.cells == self._model.cells:
             return list(self.names)
-        if legacy or max(map(len, row.cells)) > self._longest_name:
+        if wanted.legacy or max(map(len, row.cells)) > self._longest_name:
             return None
-        names = [self._spellings.get(normalised(cell), cell) for cell in row.cells]
+        keys = list(map(normalised, row.cells))
+        if wanted.known_names.isdisjoint(keys) and self._spellings.keys().isdisjoint(keys):
+            return None
+        names = [self._spellings.get(key, cell) for key, cell in zip(keys, row.cells, strict=True)]
+        for column in wanted.columns:
+            if column.role in found and found[column.role] not in names and (other := match(column.usual_names, names)):
+                names[names.index(other)] = found[column.role]
         return _unique(names) if len(set(names) & set(self.names)) > 1 and set(names) >= set(self.used) else None
 
     def misfit(self, row: Row) -> str | None:

@@ -16,6 +16,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 MAX_VALUE_CHARACTERS = 2**27
 MAX_VALUE_ITEMS = 8_000_000
 _DEEPEST_NESTING = 8
+_CHILDREN_TRIED = 100
 
 
 def read_json(path: Path, wanted: ColumnSpec) -> Table:
@@ -128,7 +129,9 @@ class _Unnester:
             item = {name: outer[name] for name in outer.keys() & {"context"}} | item | outer | item
         inner = next((key for key in ("paragraphs", "qas") if isinstance(item.get(key), list)), None)
         if (inner := inner or self._completing_list(item, ())) is None:
-            yield Record(place, item, size)
+            # A passage with an empty list of questions has no rows.
+            if not (self._count_missing(tuple(item)) > 1 and [] in item.values()):
+                yield Record(place, item, size)
             return
         inherited = {
             name: value for name, value in item.items() if name != inner and (name == "context" or self._wants(name))
@@ -143,8 +146,10 @@ class _Unnester:
         if depth == _DEEPEST_NESTING or not self._count_missing(keys):
             return None
         for name, value in item.items():
-            if isinstance(value, list) and value and isinstance(child := value[0], dict):
-                others = tuple(key for key in keys if key != name)
-                if not self._count_missing((*others, *child)) or self._completing_list(child, others, depth + 1):
+            others = tuple(key for key in keys if key != name)
+            for child in value[:_CHILDREN_TRIED] if isinstance(value, list) else ():
+                if isinstance(child, dict) and (
+                    not self._count_missing((*others, *child)) or self._completing_list(child, others, depth + 1)
+                ):
                     return name
         return None

@@ -1,6 +1,7 @@
 """An Excel workbook. It gives the same records as its sheet would, saved as CSV."""
 
 import itertools
+import logging
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -13,6 +14,9 @@ from finetune_trainer.data.files import explaining_read_errors, refuse_lfs_point
 from finetune_trainer.data.formats.grid import TITLE_ROWS, Row, head_of, is_blank, read_grid
 from finetune_trainer.runtime.errors import InvalidInput
 
+log = logging.getLogger(__name__)
+
+_SIDE_SHEET_SHARE = 0.2
 # A sheet is streamed, but the workbook's texts are all held in memory.
 MAX_UNPACKED_BYTES = 256 * 2**20
 
@@ -43,19 +47,28 @@ def _records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
 
 
 def _choose_sheet(book: Any, path: Path, wanted: ColumnSpec) -> Any:
-    """The visible sheet that has the most of the wanted columns. Others often hold notes or a summary."""
-    merits = {}
-    for sheet in book.worksheets:
-        top = head_of(row for row in _rows(sheet) if row.cells)[:TITLE_ROWS] if sheet.sheet_state == "visible" else []
-        if top:
-            required = sum(column.required for column in wanted.columns)
-            merits[sheet.title] = min(required, max(wanted.names_among(row.cells) for row in top))
-    best = [title for title, merit in merits.items() if merit == max(merits.values())]
-    if len(best) > 1:
-        raise InvalidInput(
-            f"{path} has several sheets that may be the data: {listed(best)}. Save one as a file of its own."
+    """The visible sheet that has the wanted columns, or else by far the most rows. Others often hold notes."""
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    heads = {sheet.title: head for sheet in visible if (head := head_of(row for row in _rows(sheet) if row.cells))}
+    if len(heads) < 2:
+        return next((book[title] for title in heads), None)
+    names = {title: max(wanted.names_among(row.cells) for row in head[:TITLE_ROWS]) for title, head in heads.items()}
+    complete = [title for title in heads if names[title] >= sum(column.required for column in wanted.columns)]
+    best = max(complete or heads, key=lambda title: len(heads[title]))
+    large = [title for title in heads if len(heads[title]) > _SIDE_SHEET_SHARE * len(heads[best])]
+    if (
+        len(
+            candidates := [
+                title for title in heads if title in complete or (title in large and (names[title] or not complete))
+            ]
         )
-    return book[best[0]] if best else None
+        > 1
+    ):
+        raise InvalidInput(
+            f"{path} has several sheets that may be the data: {listed(candidates)}. Save one as a file of its own."
+        )
+    log.info("%s: reading the sheet %s", path, listed([best]))
+    return book[best]
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
@@ -69,7 +82,7 @@ def _rows(sheet: Any) -> Iterator[Row]:
 
 def _even(rows: Iterator[Row]) -> Iterator[Row]:
     """A sheet leaves out the empty cells at the end of a row."""
-    head = head_of(rows := itertools.dropwhile(lambda row: not row.cells, rows))
+    head = head_of(rows)
     width = max((len(row.cells) for row in head), default=0)
     for row in itertools.chain(head, rows):
         yield row._replace(cells=row.cells + [""] * (width - len(row.cells))) if row.cells else row

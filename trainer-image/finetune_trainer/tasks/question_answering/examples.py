@@ -74,7 +74,8 @@ def _answers(value: Any) -> list[tuple[str, int | None]]:
         starts = _as_list(fields.get("answerstart", fields.get("start")))
         if spans := _as_list(fields.get("charspans")):  # MRQA's
             starts = _as_list(spans[0])[:1]
-        for position, text in enumerate(_as_list(fields.get("text"))):
+        texts = fields.get("text", [])
+        for position, text in enumerate(texts if isinstance(texts, list) else [texts]):
             start = str(starts[position]).strip().removesuffix(".0") if position < len(starts) else ""
             is_offset = start.isdecimal() and len(start) < 10
             if (answer := as_text(text, "answer") or "").strip() or start != "-1":

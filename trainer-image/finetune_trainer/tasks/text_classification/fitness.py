@@ -16,10 +16,11 @@ from finetune_trainer.tasks.text_classification.labels import (
     head_of,
     in_order,
     key_of_name,
+    label_key,
     positive_class,
 )
 
-_MARKERS = {"-1", "-100", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n"}
+_MARKER = re.compile(r"(?i)-1|-100|[-\u2013\u2014?._]+|[(<\[]?(na|n/a|n\.a\.|nan|null)[)>\]]?|#n/a|#[a-z/0]+[!?]|\\n")
 _MARKERS_AMONG_NUMBERS = {"none", "nil", "unknown", "unlabeled", "unlabelled"}
 _FRACTION = re.compile(r"[-+]?([0-9]*[.,][0-9]+|[0-9](\.[0-9]+)?[eE]-[0-9]+)")
 _LIST = re.compile(r"[\[({].*[^\s,](\s*,\s*|\s+(?=['\"0-9]))[^\s,].*[\])}]")
@@ -46,9 +47,11 @@ def unlabelled(data: Data, counts: Sequence[RowCounts], only_evaluates: bool) ->
 
 
 def _markers(labels: Collection[str]) -> set[str]:
-    found = {label for label in labels if label.casefold() in _MARKERS}
+    found = {label for label in labels if _MARKER.fullmatch(label)}
     words = {label for label in labels if label.casefold() in _MARKERS_AMONG_NUMBERS}
-    return found | words if (others := set(labels) - found - words) and are_integers(others) else found
+    return (
+        found | words if (others := set(labels) - found - words) and are_integers(others - {"true", "false"}) else found
+    )
 
 
 def looks_like_score(key: str) -> bool:
@@ -103,7 +106,8 @@ def _about_columns(facts: Facts) -> Iterator[Problem]:
 
 def _is_rival(name: str, pairs: Collection[tuple[str, str]] | None, usual: Sequence[str], row_count: int) -> bool:
     """By its name, or by having a few values that recur. A column that only renames the same classes is no rival."""
-    values, labels = ({pair[side] for pair in pairs or ()} for side in (0, 1))
+    pairs = {(label_key(value), label_key(label)) for value, label in pairs or ()}
+    values, labels = ({pair[side] for pair in pairs} for side in (0, 1))
     if not pairs or len(values) < 2 or len(pairs) == len(values) == len(labels):
         return False
     if match(usual, [name]) or _LABEL_WORDS.search(normalised(name)):
@@ -124,7 +128,11 @@ def _about_missing_labels(facts: Facts) -> Iterator[Problem]:
         count = sum(own.labels[marker] for own in facts.counts.values() for marker in markers)
         where = " and ".join(own.name for own in facts.counts.values() if own.labels.keys() & markers)
         is_scale = markers == ["-1"] and are_integers(others) and (others <= {"0", "1"} or "-2" in others)
-        is_class = (is_scale and first.labels["-1"] > MAX_SKIPPED_SHARE * first.total) or "+" in others
+        is_class = (
+            (is_scale and first.labels["-1"] > MAX_SKIPPED_SHARE * first.total)
+            or len(others) < 2
+            or bool(others & {"+", "+1"})
+        )
         values = [int(marker) if are_integers([marker]) else marker for marker in markers]
         fixes = [Fix("it means no label", {"unlabelled": values}), Fix("it is a class", {"unlabelled": []})]
         yield Problem(

@@ -11,7 +11,7 @@ from finetune_trainer.data.fitness import Facts, Pretrained
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
 _SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")
-_INTEGER = re.compile(r"-?[0-9]{1,18}")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
 _VARIATION_SELECTOR = re.compile("[\ufe00-\ufe0f]")
 _NEGATIVE = {"0", "-1", "false", "f", "no", "n", "neg", "negative", "-"}
 _POSITIVE = {"1", "+1", "true", "t", "yes", "y", "pos", "positive", "+"}
@@ -107,6 +107,8 @@ def head_of(model: Pretrained | None) -> list[Label]:
 
 def head_rows(ours: Sequence[Label], theirs: Sequence[Label], *, is_order_stated: bool) -> list[int | None]:
     """Matches classes by name. Numbers match numbers, and match names only in an order that the user has stated."""
+    if len(theirs) < 2:  # one output is a score, and no class
+        return [None] * len(ours)
     are_numbered = are_integers([label.name for label in theirs])
     by_value = [_positions(theirs, "key").get(label.key) for label in ours]
     # Labels 1 to 5 are not the classes of a head for 0 and 1, though they share a number.
