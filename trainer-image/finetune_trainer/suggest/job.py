@@ -12,19 +12,16 @@ from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.kubectl_yaml import dump_documents, dump_line
 from finetune_api.messages import one_line
-from finetune_api.recipe import Recipe
-from finetune_api.status import JobWarning
-from finetune_api.validation import InvalidResource, M, parse
 from finetune_trainer.data import fitness
-from finetune_trainer.data.columns import listed, normalised, shown
-from finetune_trainer.data.examples import Examples, Files, load_examples
-from finetune_trainer.data.files import Undecodable, is_unmarked_utf8
-from finetune_trainer.data.formats import is_text
+from finetune_trainer.data.columns import listed, shown
+from finetune_trainer.data.examples import Examples
+from finetune_trainer.data.files import Undecodable
 from finetune_trainer.data.locations import find_files
-from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.suggest import encoding
-from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for, neighbours
+from finetune_trainer.suggest.check import Checked, check_data, open_model, parsed, without_none
+from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for
 from finetune_trainer.suggest.roles import is_english, tokens_in
 from finetune_trainer.suggest.sample import READERS
 from finetune_trainer.tasks.question_answering.fitness import UNANSWERABLE
@@ -33,13 +30,11 @@ from finetune_trainer.tasks.text_classification.labels import in_order
 if TYPE_CHECKING:
     from finetune_trainer.models.source import ModelSource
 
-log = logging.getLogger(__name__)
 
 ENGLISH_MODEL = "distilbert/distilbert-base-uncased"
 MULTILINGUAL_MODEL = "FacebookAI/xlm-roberta-base"
 _LENGTHS = {"question-answering": (128, 256, 384), "text-classification": (64, 128, 256, 512)}
 _TEXTS_MEASURED = 2000
-_FEW_ROWS = 1000
 _LONGEST_MEASURED = 10_000
 
 
@@ -50,28 +45,17 @@ class Suggestion:
     findings: list[str]
 
 
-@dataclass(frozen=True)
-class _Checked:
-    """Settings of `recipe.data` with which a job passes the rules of `fitness`."""
-
-    data: JsonObject
-    examples: Examples[Any]
-    warnings: Sequence[JobWarning]
-    guesses: Sequence[fitness.Problem]
-    """Each was settled by its first fix."""
-
-
 def suggest(location: str, given: Given) -> Suggestion:
     """`location` is a file, a folder or a glob."""
     if "://" in location:
         raise InvalidInput(f"{location} is not on this machine. Run this on a copy, then put the URL in data.train.")
     runs, decoded = Path.cwd() / "runs", None
-    files, source = find_files(location, "train", [runs]), _open_model(given.model)
+    files, source = find_files(location, "train", [runs]), open_model(given.model)
     while True:
         try:
             with collected_logs() as logged, tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
                 layout = infer_layout(location, files, given)
-                checked = _with_evaluation(location, files, layout, given, source, Path(scratch))
+                checked = check_data(location, files, layout, given, source, Path(scratch))
             break
         except Undecodable as error:
             if given.encoding or not (found := encoding.detect(error.path)):
@@ -89,84 +73,11 @@ def suggest(location: str, given: Given) -> Suggestion:
     return _suggestion(location, given, layout, checked, source, runs, notes)
 
 
-def _open_model(name: str | None) -> "ModelSource | None":
-    """The default models fit the text by their choice, and opening one would take seconds and a network."""
-    if name is None or is_bucket_url(name):
-        return None
-    from finetune_trainer.models.source import ModelLocation, open_source
-
-    try:
-        return open_source(ModelLocation(name))
-    except ExplainedError:
-        if Path(name).is_dir():
-            raise
-        return None
-
-
-def _with_evaluation(
-    location: str, files: Sequence[Path], layout: Layout, given: Given, source: "ModelSource | None", scratch: Path
-) -> _Checked:
-    """Evaluates on a neighbour that fits, or else on a share of the rows, or else not at all."""
-
-    def attempt(fields: JsonObject, held_out: Sequence[Path] = ()) -> _Checked:
-        columns = given.columns if layout.are_usual else layout.columns
-        data = _set({"train": location, **fields, "encoding": given.encoding, "header": layout.header})
-        parts: Files = {"train": files, "eval": held_out} if held_out else {"train": files}
-        return _check(data | {"columns": dict(columns)}, layout.task, parts, source, scratch)
-
-    for candidate, parts in neighbours(location, files, Path.cwd() / "runs"):
-        try:
-            checked = attempt({"eval": candidate}, parts)
-            ours, theirs = ({**counts.columns, "id": ""} for counts in checked.examples.facts.counts.values())
-            if list(map(normalised, ours.values())) != list(map(normalised, theirs.values())):
-                raise InvalidInput("Its columns have other names.")
-            return checked
-        except InvalidInput as error:
-            if isinstance(error, Undecodable) and not (
-                given.encoding or any(map(is_unmarked_utf8, filter(is_text, files)))
-            ):
-                raise  # the training data is ASCII, or is in that code page too
-            log.warning("%s is not used for evaluation. %s", candidate, error)
-    try:
-        checked = attempt({"evalFraction": 0.1})
-    except fitness.Unfit:  # if that is not for the split, this fails too
-        return attempt({})
-    return checked if len(checked.examples.known) >= _FEW_ROWS else attempt({"evalFraction": 0.2})
-
-
-def _check(data: JsonObject, task: str, files: Files, source: "ModelSource | None", scratch: Path) -> _Checked:
-    """Reads all of the data as a job would. Where it is ambiguous, takes the likeliest meaning and reads it again."""
-    reader, guesses = READERS[task], list[fitness.Problem]()
-    while True:
-        recipe = _parsed(Recipe, {"task": task, "model": ENGLISH_MODEL, "data": data})
-        examples = load_examples(recipe, files, reader, Path(tempfile.mkdtemp(dir=scratch)))
-        try:
-            warnings = fitness.check(
-                source.facts_with(examples, reader.inputs) if source else examples.facts, reader.rules
-            )
-            return _Checked(data, examples, warnings, guesses)
-        except fitness.Unfit as unfit:
-            # One at a time, since the others may only follow from it.
-            guess = next((p for p in unfit.problems if p.fixes and p.can_guess and p not in guesses), None)
-            if guess is None:
-                raise
-            fields = guess.fixes[0].fields
-            data = data | fields | {"columns": data["columns"] | fields.get("columns", {})}
-            guesses.append(guess)
-
-
-def _parsed(model: type[M], document: JsonObject) -> M:
-    try:
-        return parse(model, document)
-    except InvalidResource as error:
-        raise InvalidInput(str(error).replace("metadata.name", "--name")) from None
-
-
 def _suggestion(
     location: str,
     given: Given,
     layout: Layout,
-    checked: _Checked,
+    checked: Checked,
     source: "ModelSource | None",
     runs: Path,
     notes: list[str],
@@ -195,11 +106,16 @@ def _suggestion(
         if given.model and max_length >= min(_LENGTHS[layout.task][-1], source.max_length if source else max_length + 1)
         else max_length,
     }
-    recipe = {"task": layout.task, "model": model, "data": _set(data), "training": {"epochs": 3} | _set(training)}
+    recipe = {
+        "task": layout.task,
+        "model": model,
+        "data": without_none(data),
+        "training": {"epochs": 3} | without_none(training),
+    }
     folder = train if train.is_dir() else next(parent for parent in train.parents if parent.is_dir())
     spec = {"recipe": recipe, "volumes": _volumes(folder, runs), "output": str(runs / name)}
     job = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
-    _parsed(FineTuneJob, job)
+    parsed(FineTuneJob, job)
     language = "English" if english else "not plainly English"
     comments = {
         "model": "" if given.model else f"the text is {language}",
@@ -225,10 +141,6 @@ def _suggestion(
 
 def _absolute(location: str) -> Path:
     return Path(os.path.abspath(location))  # noqa: PTH100  # resolve() would follow a link to a name with no format
-
-
-def _set(fields: Mapping[str, object]) -> JsonObject:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _texts(examples: Examples[Any], inputs: Sequence[str]) -> list[str]:
