@@ -57,6 +57,8 @@ def test_a_folder_of_splits_gives_each_purpose_its_own(tmp_path):
     datasets.DatasetDict({name: saved(rows) for name, rows in parts.items()}).save_to_disk(tmp_path / "saved")
     for name, rows in parts.items():
         write_lines(tmp_path / f"plain/data/{name}-00000.jsonl", rows)
+    for name in ("runs/a/predictions.jsonl", "base/tokenizer.json"):
+        write_lines(tmp_path / "plain" / name, [{}])
     (tmp_path / "plain/labels.txt").write_text("bad\ngood")
     (tmp_path / "plain/README.txt").write_text("about")
     for folder in (tmp_path / "saved", tmp_path / "plain"):

@@ -36,6 +36,7 @@ _BESIDE_SPLITS = re.compile(
     r"(?i)(.*/)?((label|class)(s|es|[-_]?(names|map))?|vocab|meta(data)?|config|(sample_?)?submission|unsupervised|unlabell?ed)"
     r"(\..*|[-_][0-9].*|/.*)"
 )
+_OF_AN_OUTPUT = re.compile(r"/(checkpoints|model)/|/(predictions|history)\.jsonl$")
 _READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
 _WILDCARD = re.compile(r"[*?\[]")
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")
@@ -98,7 +99,14 @@ def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[
     # A workbook beside its own export to CSV is the same rows twice.
     names = [name for name in names if not (name.lower().endswith(".xlsx") and name.rpartition(".")[0] in stems)]
     chosen = choose_split(names, purpose, str(folder))
-    strays = [name for name in names if not (_names_a_split(name) or _BESIDE_SPLITS.fullmatch(name))]
+    # Other formats in other subfolders are mostly a model, a cache, or another job's output.
+    formats, parents = {str(format_of(folder / name)) for name in chosen}, {Path(name).parent for name in chosen}
+    strays = [
+        name
+        for name in names
+        if not (_names_a_split(name) or _BESIDE_SPLITS.fullmatch(name) or _OF_AN_OUTPUT.search(f"/{name}"))
+        if "/" not in name or Path(name).parent in parents or format_of(folder / name) in formats
+    ]
     if strays and len(chosen) < len(names):
         choices = {"For that file alone": chosen[0]} if len(chosen) == 1 else {}
         if not any(map(_names_a_split, set(names) - set(chosen))):  # or the glob would take another split too
@@ -109,7 +117,7 @@ def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[
             f"which may belong with it. Name a file or a glob in data.{purpose}.{''.join(lines)}"
         )
     files = [folder / name for name in chosen]
-    if len(formats := {str(format_of(file)) for file in files}) > 1:
+    if len(formats) > 1:
         # They are mostly the same rows twice.
         raise InvalidInput(f"{folder} holds {' and '.join(sorted(formats))} files. Choose with a glob.")
     return files
