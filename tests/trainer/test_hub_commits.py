@@ -57,6 +57,7 @@ def hub(tmp_path, small, monkeypatch):
         for name, value in (settings | {"HF_HUB_OFFLINE": False}).items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it would keep the endpoint for later tests
         yield state
         server.shutdown()
 
