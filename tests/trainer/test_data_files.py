@@ -247,3 +247,8 @@ def test_offsets_that_count_code_units(read, encoding, unit):
         "answers": {"text": "Ann", "answer_start": len(before.encode(encoding)) // unit},
     }
     assert read([row], task="question-answering")[0].start == len(before)
+
+
+def test_a_row_under_other_keys_is_not_dropped_for_having_an_empty_list(read):
+    with pytest.raises(InvalidInput, match="1 row with no text but with body"):
+        read([*ROWS, {"body": "call me", "tag": 1, "Comments": []}])

@@ -109,6 +109,7 @@ class _Unnester:
         self._path = path
         self._wants = functools.lru_cache(1000)(wanted.wants)
         required = [wanted.names_of(c) for c in wanted.columns if c.required and not wanted.positions]
+        self._required_count = len(required)
         self._count_missing = functools.lru_cache(1000)(lambda keys: sum(not match(names, keys) for names in required))
 
     def records(self, value: Any, place: str, size: int) -> Iterator[Record]:
@@ -129,8 +130,8 @@ class _Unnester:
             item = {name: outer[name] for name in outer.keys() & {"context"}} | item | outer | item
         inner = next((key for key in ("paragraphs", "qas") if isinstance(item.get(key), list)), None)
         if (inner := inner or self._completing_list(item, ())) is None:
-            # A passage with an empty list of questions has no rows.
-            if not (self._count_missing(tuple(item)) > 1 and [] in item.values()):
+            # A passage with an empty list of questions has no rows. A row with none of the columns is no passage.
+            if not (1 < self._count_missing(tuple(item)) < self._required_count and [] in item.values()):
                 yield Record(place, item, size)
             return
         inherited = {
