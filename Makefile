@@ -28,10 +28,12 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,$(SUDO))
 # Ubuntu gives user namespaces to root alone.
 WITH_NAMESPACES = $(if $(shell unshare --map-root-user --net true 2>&1),$(AS_ROOT))
 CLUSTER := $(AS_ROOT) $(BIN)/python -m hack.cluster --nodes 2 --images $(dir $(IMAGES))
+# A machine with a GPU has a torch that suits its driver, so nothing is installed there.
+FROM_SOURCE := PYTHONPATH=$(subst $() ,:,$(abspath crds operator trainer-image sdk))$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
 .PHONY: help install demo demo-local test lint test-unit test-integration test-servers test-control-plane test-e2e shell \
-	images dist generate format pins clean chaos bench bench-operator bench-data bench-recovery bench-start test-gpu
+	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -68,8 +70,8 @@ test-unit: $(VENV) ## The tests of `make test`, real training on several process
 test-servers: $(VENV) $(KUBE) $(AZURITE) $(PROMETHEUS) ## The tests with buckets, MLflow, Helm, DeepSpeed or Jupyter
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m integration -n 2 --dist loadfile $(ARGS)
 
-test-gpu: $(VENV) ## Training on a GPU, which fails without one; it needs a CUDA build of torch
-	$(BIN)/pytest tests/gpu $(ARGS)
+test-gpu: ## Training on a GPU, with this machine's own torch and no network; it fails without a GPU
+	$(FROM_SOURCE) -m pytest tests/gpu -n 4 $(ARGS)
 
 test-control-plane: $(VENV) $(KUBE) ## The chart and the operator against a real API server
 	$(BIN)/python tests/support/tiny_model.py
@@ -89,8 +91,11 @@ chaos: $(CLUSTER_PARTS) ## Jobs on a throwaway cluster under FAULTS=50 faults, w
 	$(BIN)/python tests/support/tiny_model.py
 	$(CLUSTER) env CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py -s --timeout=0
 
-bench: $(VENV) ## Training speed beside the Hugging Face Trainer; needs FINETUNE_DATA; ARGS=--gpu for a GPU
+bench: $(VENV) ## Training speed beside the Hugging Face Trainer; needs FINETUNE_DATA
 	$(BIN)/python -m benchmarks.training $(ARGS)
+
+bench-gpu: ## The same on a GPU, with this machine's own torch, and no network or data
+	$(FROM_SOURCE) -m benchmarks.training --gpu $(ARGS)
 
 bench-operator: $(VENV) $(KUBE) ## The operator beside Kubernetes' Job controller, on a real control plane
 	$(WITH_NAMESPACES) $(BIN)/python -m benchmarks.reconciling $(ARGS)

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks.training import report
+from benchmarks.training import gpu, report
 from benchmarks.training.runs import Job, Run, limit_of, run
 from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Example, Workload, imdb, write_examples
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, usable_cores
@@ -36,7 +36,7 @@ def in_turns(entries: Mapping[Key, tuple[str, Job]], rounds: int) -> dict[Key, l
 
 def speed(job: Job, precisions: Sequence[str], rounds: int) -> dict[tuple[str, str], list[Run]]:
     entries = {(name, p): (name, replace(job, precision=p)) for p in precisions for name in ("tuned", "ours")}
-    short = job.workload if job.on_gpu else replace(job.workload, steps=1)  # its steps are slow, and all alike
+    short = replace(job.workload, steps=1)  # its steps are slow, and all alike
     tutorial = "tutorial", replace(job, workload=short, precision="fp32")
     return in_turns({("tutorial", "fp32"): tutorial} | entries, rounds)
 
@@ -66,13 +66,16 @@ def quality(job: Job) -> str:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all, or on a GPU only speed")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, choices=range(2, GROUPED_BATCHES + 1), metavar="2..50", help="of a run")
-    parser.add_argument("--gpu", action="store_true", help="train on a GPU, for 50 steps; scaling needs two")
+    parser.add_argument(
+        "--gpu", action="store_true", help="train on a GPU, where speed needs no data and scaling needs two"
+    )
     options = parser.parse_args()
-    if "FINETUNE_DATA" not in os.environ:
+    options.parts = options.parts or (["speed"] if options.gpu else PARTS)
+    if "FINETUNE_DATA" not in os.environ and not (options.gpu and options.parts == ["speed"]):
         parser.error("set FINETUNE_DATA to the folder that holds squad/, imdb/ and cola/")
     if options.gpu and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU")
@@ -95,9 +98,11 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         sized = replace(workload, steps=options.steps or (GROUPED_BATCHES if options.gpu else workload.steps))
         return job_on(sized, sized.sample())
 
-    jobs = [job_for(WORKLOADS[name]) for name in options.workloads]
-    speeds = {}
-    if "speed" in options.parts:
+    workloads = [WORKLOADS[name] for name in options.workloads]
+    jobs, speeds = [] if options.gpu else list(map(job_for, workloads)), {}
+    if "speed" in options.parts and options.gpu:
+        print(gpu.table(gpu.measure(workloads, folder, fastest, options.rounds)), flush=True)
+    elif "speed" in options.parts:
         speeds = {job.workload.name: speed(job, precisions, options.rounds) for job in jobs}
         _PLOT.parent.mkdir(exist_ok=True)
         report.plot(speeds, machine, _PLOT)

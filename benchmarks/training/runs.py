@@ -22,9 +22,10 @@ from finetune_trainer.launcher.launchers import RECIPE_DEFAULTS
 from finetune_trainer.training.sampler import BatchSampler
 
 _STOCK = [sys.executable, "-m", "benchmarks.training.stock_trainer"]
-_COMMANDS = {
+COMMANDS = {
     "tutorial": [*_STOCK, "tutorial"],
     "tuned": [*_STOCK, "tuned"],
+    "compiled": [*_STOCK, "compiled"],
     "ours": [sys.executable, "-m", "finetune_client", "run", "--json"],
 }
 
@@ -42,6 +43,8 @@ class Job:
     learning_rate: float = 5e-5
     seed: int = 42
     evaluate_on: Path | None = None
+    epochs: int | None = None
+    """With this, the log has a line at the end of each, and a peer then waits for a line on its input."""
 
     @property
     def steps(self) -> int:
@@ -64,6 +67,8 @@ class Job:
             "learningRate": self.learning_rate,
             "seed": self.seed,
         }
+        if self.epochs:
+            training |= {"maxSteps": self.epochs * workload.steps, "logEverySteps": workload.steps}
         data = {"train": str(self.train)}
         if self.evaluate_on:
             data["eval"], training["evalEverySteps"] = str(self.evaluate_on), self.steps
@@ -99,10 +104,14 @@ def limit_of(job: Job) -> Limit:
     return Limit(**json.loads(done.stdout))
 
 
+def first_gpu_only() -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+
+
 def run(trainer: str, job: Job) -> Run:
     environment = os.environ | {"OMP_NUM_THREADS": str(job.threads)}
     if job.on_gpu and trainer != "ours":  # or the Trainer would take every GPU
-        environment["CUDA_VISIBLE_DEVICES"] = environment.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        environment |= first_gpu_only()
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
         file.write(job.document())
         file.flush()
@@ -110,7 +119,7 @@ def run(trainer: str, job: Job) -> Run:
         step_ends: dict[int, float] = {}
         peaks: dict[int, Memory] = {}
         with subprocess.Popen(
-            [*_COMMANDS[trainer], file.name], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
+            [*COMMANDS[trainer], file.name], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment
         ) as process:
             assert process.stdout
             assert process.stderr

@@ -1,6 +1,6 @@
 """The peer: runs a job file's recipe through the stock Trainer, as the tutorials do or at its best.
 
-python -m benchmarks.training.stock_trainer tutorial|tuned JOB.json
+python -m benchmarks.training.stock_trainer tutorial|tuned|compiled JOB.json
 """
 
 import contextlib
@@ -16,6 +16,14 @@ from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.training.workloads import GROUPED_BATCHES, Example
 
+_BEST_ON_A_GPU: dict[str, Any] = {
+    "dataloader_num_workers": 2,
+    "dataloader_persistent_workers": True,
+    "dataloader_prefetch_factor": 8,
+    "accelerator_config": {"non_blocking": True},
+    "logging_nan_inf_filter": False,  # it reads the loss, and so waits for the GPU, in every step
+}
+
 
 class TightlyGrouping(transformers.Trainer):
     """Left alone, the Trainer groups a small sample more loosely than a whole data set."""
@@ -26,11 +34,17 @@ class TightlyGrouping(transformers.Trainer):
 
 
 class StepLog(transformers.TrainerCallback):
+    def __init__(self, pause_every: int | None) -> None:
+        self._pause_every = pause_every
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step in (1, state.max_steps):
+        pauses = self._pause_every and state.global_step % self._pause_every == 0
+        if pauses or state.global_step in (1, state.max_steps):
             if args.device.type == "cuda":
                 torch.cuda.synchronize()
             print(f"step {state.global_step}/{state.max_steps}", file=sys.stderr, flush=True)
+        if pauses and not sys.stdin.readline():
+            control.should_training_stop = True
 
 
 def encode(example: Example, tokenizer: Any, **options: Any) -> dict[str, Any]:
@@ -43,8 +57,9 @@ def encode(example: Example, tokenizer: Any, **options: Any) -> dict[str, Any]:
     return {**tokens, "start_positions": start, "end_positions": end}
 
 
-def train(recipe: dict[str, Any], scratch: str, *, is_tuned: bool) -> dict[str, Any]:
-    settings = recipe["training"]
+def train(recipe: dict[str, Any], scratch: str, style: str) -> dict[str, Any]:
+    settings, is_tuned = recipe["training"], style != "tutorial"
+    is_tuned_for_gpu = is_tuned and recipe["onGpu"]
     transformers.set_seed(settings["seed"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(recipe["model"])
     options = {"max_length": settings["maxLength"], "padding": False if is_tuned else "max_length"}
@@ -69,13 +84,15 @@ def train(recipe: dict[str, Any], scratch: str, *, is_tuned: bool) -> dict[str, 
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        torch_compile=style == "compiled",
+        **(_BEST_ON_A_GPU if is_tuned_for_gpu else {}),
     )
     trainer = (TightlyGrouping if is_tuned else transformers.Trainer)(
         kind.from_pretrained(recipe["model"], attn_implementation="sdpa"),
         arguments,
-        transformers.DataCollatorWithPadding(tokenizer),
+        transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=8 if is_tuned_for_gpu else None),
         rows["train"],
-        callbacks=[StepLog()],
+        callbacks=[StepLog(settings.get("logEverySteps"))],
     )
     trainer.train()
     if "eval" not in rows:
@@ -89,7 +106,7 @@ def main(style: str, job_file: str) -> None:
     transformers.logging.disable_progress_bar()
     spec = json.loads(Path(job_file).read_text())["spec"]
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
-        result = train(spec["recipe"] | {"onGpu": "resources" in spec}, scratch, is_tuned=style == "tuned")
+        result = train(spec["recipe"] | {"onGpu": "resources" in spec}, scratch, style)
     print(json.dumps({"status": {"result": result}}))
 
 

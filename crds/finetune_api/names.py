@@ -1,5 +1,6 @@
 """Names that the operator, the trainer and users' tools agree on."""
 
+RELEASE = "0.4.0"
 GROUP = "finetune.dev"
 VERSION = "v1"
 API_VERSION = f"{GROUP}/{VERSION}"

@@ -14,6 +14,7 @@ from importlib.metadata import version
 import pytest
 import yaml
 
+from finetune_api.names import RELEASE
 from jobs import ROOT, document, reviews
 from training import recipe_for
 
@@ -60,7 +61,7 @@ def test_there_is_one_version():
     places = ["runtimes/*.yaml", "examples/**/*.yaml", "*/Dockerfile", "docs/*.md", "README.md"]
     files = [file for place in places for file in ROOT.glob(place)]
     tags = {tag for file in files for tag in re.findall(r"finetune-[a-z-]+:(\d[\d.]*\d)", file.read_text())}
-    assert tags | {chart["version"], chart["appVersion"]} == {VERSION}
+    assert tags | {chart["version"], chart["appVersion"], RELEASE} == {VERSION}
 
 
 @pytest.mark.integration

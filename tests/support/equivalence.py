@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
 from finetune_trainer.models.packing.model import FAMILIES
+from finetune_trainer.models.packing.padded import PaddedModel
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.text_classification.task import Classification
@@ -32,6 +33,8 @@ def small_model(family, head, dropout=0.0, **changes):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.15)
+        if hasattr(model, "pre_classifier"):  # near the kink of its ReLU, rounding would switch a whole gradient off
+            model.pre_classifier.bias.copy_(model.pre_classifier.bias.sign() * 4)
     return model.train()
 
 
@@ -106,3 +109,21 @@ def relative_errors(ours, theirs):
     assert ours[1].keys() == theirs[1].keys()
     gradients = (torch.cat([results[1][name].flatten() for name in theirs[1]]) for results in (ours, theirs))
     return [float((mine - right).norm() / right.norm()) for mine, right in ((ours[0], theirs[0]), gradients)]
+
+
+def assert_as_near_as_padded(model, packed, head, rows, dtype):
+    """In half precision, the packed model's errors against fp32 are of the size that transformers' own have."""
+    exact = plain_results(model, head, rows)
+    ours, theirs = (packed_results(model, form, head, rows, dtype) for form in (packed, PaddedModel(model)))
+    for our_error, their_error in zip(relative_errors(ours, exact), relative_errors(theirs, exact), strict=True):
+        assert 0 < our_error < 3 * max(their_error, torch.finfo(dtype).eps / 2)
+
+
+def assert_graphs_follow_rows_and_weights(model, packed, head, dtype):
+    """Other rows in one graph, a larger graph, smaller ones in its memory, and all again with other weights."""
+    batches = [(60, 30, 9), (41, 40, 8, 3), (200, 140, 7), (128,), (100, 50, 2), (60, 30, 9), (6,) * 40, (200, 140, 7)]
+    for lengths in batches:
+        assert_as_near_as_padded(model, packed, head, rows_for(model, head, lengths), dtype)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(torch.randn_like(parameter), alpha=0.03)

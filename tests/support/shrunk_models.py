@@ -34,11 +34,13 @@ def shrink(name, folder):
     return str(folder)
 
 
-def small_bert(folder):
+def small_bert(folder, **changes):
     """For tests of processes, where the pretrained model's 30,000 embeddings would take most of the time."""
     words = sorted(set(re.findall(r"[a-z]+|[.?]", json.dumps([reviews(100), questions(100)]).lower())))
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     torch.manual_seed(0)
-    AutoModel.from_config(AutoConfig.for_model("bert", vocab_size=len(vocabulary), **SMALL)).save_pretrained(folder)
+    AutoModel.from_config(AutoConfig.for_model("bert", vocab_size=len(vocabulary), **SMALL | changes)).save_pretrained(
+        folder
+    )
     (folder / "vocab.txt").write_text("\n".join(vocabulary))
     return str(folder)

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finetune_api.recipe import Training
+from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.tasks.batch import Batch, Row
+from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.optimizer import learning_rate
-from finetune_trainer.training.sampler import BatchSampler, micro_batches, partition_by_tokens
+from finetune_trainer.training.sampler import BatchSampler, partition_by_tokens
 
 CPU = torch.device("cpu")
 
@@ -48,7 +50,20 @@ def test_ranks_get_each_row_once_and_about_the_same_tokens(lengths, ranks):
 )
 def test_a_micro_batch_is_bounded_by_the_tokens_that_it_holds(lengths, most_rows, are_packed, sizes):
     rows = [Row(0, length, [], None, []) for length in lengths]
-    assert list(map(len, micro_batches(Batch.of(rows, pa.int32(), CPU), most_rows, is_packed=are_packed))) == sizes
+    model = BatchModel()
+    model.is_packed = are_packed
+    assert list(map(len, MicroBatcher(model, CPU, most_rows).split(Batch.of(rows, pa.int32(), CPU)))) == sizes
+
+
+@pytest.mark.parametrize("most_rows", [None, 7])
+def test_micro_batches_shrink_until_each_has_one_row(most_rows):
+    batch = Batch.of([Row(0, length, [], None, []) for length in [300, *[40] * 6]], pa.int32(), CPU)
+    batcher, largest = MicroBatcher(BatchModel(), CPU, most_rows), []
+    while batcher.shrink(parts := list(batcher.split(batch))):
+        assert sum(map(len, parts)) == len(batch)
+        largest.append(max(map(len, parts)))
+    assert largest == ([7, 3] if most_rows else [6, 6, 3])
+    assert list(map(len, parts)) == [1] * 7
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.batch import Batch
 from finetune_trainer.tasks.task import AnyTask
 from finetune_trainer.training.evaluation import infer
+from finetune_trainer.training.micro_batches import MicroBatcher
 
 __all__ = ["InvalidInput", "Predictor"]
 
@@ -49,7 +50,8 @@ class Predictor:
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
                 "A model of a class of your own needs that class to load it."
             )
-        self._model = batch_model(loaded.model, task)
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._batcher = MicroBatcher(batch_model(loaded.model.to(self._device), task), self._device)
 
     def for_inputs(self, inputs: Mapping[str, str]) -> JsonObject:
         """`inputs` has the keys of `data.columns`, such as `text`, or `question` and `context`."""
@@ -107,7 +109,7 @@ class Predictor:
     def _predict(self, task: AnyTask, examples: Sequence[Any]) -> list[JsonObject]:
         rows = task.encode(examples, first_index=0).rows
         order = sorted(range(len(rows)), key=lambda index: -rows[index].length)
-        outputs = infer(self._model, Batch.of(rows, task.target_type, torch.device("cpu"))[order], None)
+        outputs = infer(self._batcher, Batch.of(rows, task.target_type, self._device)[order])
         by_row = dict(
             zip(order, (one for batch, output in outputs for one in task.predict(output, batch)), strict=True)
         )

@@ -36,10 +36,11 @@ from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
 from finetune_trainer.training.metrics_logger import MetricsLogger
+from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.origin import Origin
 from finetune_trainer.training.preparation import PreparedData
 from finetune_trainer.training.sampler import BatchSampler
-from finetune_trainer.training.train_step import TrainStep, agree_on_precision
+from finetune_trainer.training.train_step import DTYPES, TrainStep, agree_on_precision
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -122,12 +123,12 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         return
 
     precision = agree_on_precision(settings.precision, world)
-    model = batch_model(loaded.model.to(world.device), data.task)
+    model = batch_model(loaded.model.to(world.device), data.task, DTYPES[precision])
     train_step = TrainStep(loaded.model, model, data.task, data.train_rows, sampler, settings, precision, world)
     train_step.wrap_in_ddp()
     metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
     checkpoints = CheckpointManager(store, fingerprint, train_step, settings, world, metrics.log_checkpoint)
-    evaluator = Evaluator(model, data, settings.micro_batch_size, world)
+    evaluator = Evaluator(MicroBatcher(model, world.device, settings.micro_batch_size), data, world)
     trainer = Trainer(train_step, evaluator, checkpoints, metrics, sampler, settings, world, channel)
     trainer.resume()
     channel.send(HandlesStop())
@@ -213,7 +214,8 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
         return None
     loaded = load_model(open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code)), data.task)
     model, alone = batch_model(loaded.model.to(world.device), data.task), World(0, 1, world.device)
-    return Evaluator(model, data, recipe.training.micro_batch_size, alone).evaluate(lambda: False).metrics
+    batcher = MicroBatcher(model, world.device, recipe.training.micro_batch_size)
+    return Evaluator(batcher, data, alone).evaluate(lambda: False).metrics
 
 
 def _load(

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.messages import one_line, printable
-from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.names import MODEL_FOLDER, RELEASE, SETTINGS_FILE
 from finetune_api.recipe import Recipe
 from finetune_api.status import JobWarning, metric_title
 from finetune_trainer.data.columns import shown
@@ -112,7 +112,7 @@ def model_card(report: Report) -> str:
         f"It was trained on at most {task.max_length} tokens at a time. `finetune predict` cuts texts in the same way.",
         "## Recipe",
         _fenced("yaml", _as_yaml(recipe.as_written() | {"training": training})),
-        "Made with " + ", ".join(f"{n} {version(n)}" for n in ("finetune-operator", "transformers", "torch")) + ".",
+        f"Made with finetune-operator {RELEASE}, transformers {version('transformers')}, torch {version('torch')}.",
     ]
     return "\n\n".join(sections) + "\n"
 

@@ -33,9 +33,10 @@ class World:
     def is_rank_zero(self) -> bool:
         return self.rank == 0
 
-    def all_reduce(self, values: torch.Tensor) -> list[float]:
+    def all_reduce(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums in place. On a GPU it only queues the sum."""
         self._together(dist.all_reduce, values)
-        return values.tolist()
+        return values
 
     def gather(self, value: T) -> list[T]:
         """Gives every rank the values of all ranks."""

@@ -28,12 +28,18 @@ def row_schema(target_type: pa.DataType) -> pa.Schema:
     return pa.schema({"example": pa.int64(), "length": pa.int64()} | {name: pa.list_(of) for name, of in lists.items()})
 
 
+def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From pinned memory, so that the host does not wait for the kernels that are queued on the GPU."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+
+
 @dataclass(frozen=True)
 class Batch:
     """Rows in Arrow's own layout. A column becomes a tensor only when it is asked for, and never a Python list."""
 
     rows: pa.RecordBatch
     device: torch.device
+    _columns: dict[str, torch.Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, rows: Sequence[Row], target_type: pa.DataType, device: torch.device) -> Self:
@@ -54,10 +60,17 @@ class Batch:
         """(rows, longest), on the CPU: where a padded batch has tokens."""
         return torch.arange(max(self.lengths)) < torch.tensor(self.lengths)[:, None]
 
+    @cached_property
+    def mask(self) -> torch.Tensor:
+        """`is_token` on the device."""
+        return to_device(self.is_token, self.device)
+
     def flat(self, column: str) -> torch.Tensor:
         """The values of all rows, end to end. Integers become int64, which torch needs for indices."""
-        values = torch.tensor(self.rows[column].flatten().to_numpy())
-        return values.to(self.device, values.dtype if values.is_floating_point() else torch.int64)
+        if column not in self._columns:
+            values = torch.tensor(self.rows[column].flatten().to_numpy())
+            self._columns[column] = to_device(values if values.is_floating_point() else values.long(), self.device)
+        return self._columns[column]
 
     def inputs(self) -> dict[str, torch.Tensor]:
         """The model's arguments, each of shape (tokens,)."""
@@ -66,7 +79,7 @@ class Batch:
 
     def padded_inputs(self, pad_id: int, *, on_the_left: bool = False) -> dict[str, torch.Tensor]:
         """The model's arguments, each of shape (rows, longest), for a model that cannot be packed."""
-        mask = (self.is_token.flip(1) if on_the_left else self.is_token).to(self.device)
+        mask = self.mask.flip(1) if on_the_left else self.mask
         padded = {
             name: values.new_full(mask.shape, pad_id if name == "input_ids" else 0).masked_scatter_(mask, values)
             for name, values in self.inputs().items()

@@ -13,13 +13,13 @@ import torch
 from finetune_api.status import metric_title
 from finetune_trainer.data.arrow_dataset import chunks
 from finetune_trainer.data.columns import shown
-from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, Stopped
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.preparation import PreparedData
-from finetune_trainer.training.sampler import micro_batches, partition_by_tokens
+from finetune_trainer.training.sampler import partition_by_tokens
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,8 @@ class Scores:
 class Evaluator:
     """Splits the evaluation rows over the ranks, and gathers their losses and predictions."""
 
-    model: BatchModel
+    batcher: MicroBatcher
     data: PreparedData
-    micro_batch_size: int | None
     world: World
 
     def evaluate(self, wants_stop: Callable[[], bool]) -> Scores:
@@ -82,7 +81,7 @@ class Evaluator:
             if scores and scores.metrics["loss"] <= limit:
                 return
             own = partition_by_tokens(np.arange(len(sample)), np.array(sample.lengths), world.size)[world.rank]
-            outputs = infer(self.model, sample[own], self.micro_batch_size) if own else iter(())
+            outputs = infer(self.batcher, sample[own]) if own else iter(())
             total = math.fsum(float(task.loss_sum(output, batch)) for batch, output in outputs)
             if (loss := math.fsum(world.gather(total)) / task.loss_count(sample)) <= limit:
                 return
@@ -97,7 +96,7 @@ class Evaluator:
         own = partition_by_tokens(np.arange(len(rows)), rows.numbers("length"), world.size)[world.rank]
         done, logged = 0, time.monotonic()
         for chunk in chunks(own):
-            for batch, output in infer(self.model, Batch(rows.take(chunk), world.device), self.micro_batch_size):
+            for batch, output in infer(self.batcher, Batch(rows.take(chunk), world.device)):
                 if wants_stop():
                     return
                 predictions = dict(zip(own[done : done + len(batch)], task.predict(output, batch), strict=True))
@@ -109,9 +108,17 @@ class Evaluator:
 
 
 @torch.inference_mode()
-def infer(model: BatchModel, batch: Batch, micro_batch_size: int | None) -> Iterator[tuple[Batch, Any]]:
+def infer(batcher: MicroBatcher, batch: Batch) -> Iterator[tuple[Batch, Any]]:
     """Yields each micro-batch with the model's output. It runs in fp32, as the exported model will."""
-    model.eval()
-    for micro_batch in micro_batches(batch, micro_batch_size, is_packed=model.is_packed):
+    model = batcher.model.eval()
+    while len(batch):
         heartbeat.beat()
-        yield micro_batch, model(micro_batch)
+        micro_batch = next(batcher.split(batch))
+        try:
+            output = model(micro_batch)
+        except torch.OutOfMemoryError:
+            if not batcher.shrink([micro_batch]):
+                raise
+            continue
+        yield micro_batch, output
+        batch = batch[len(micro_batch) :]

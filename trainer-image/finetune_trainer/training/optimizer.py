@@ -20,14 +20,14 @@ class BlockwiseAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
         super().__init__(groups, {})
-        self._factor = 1.0
+        self._factor, self._is_finite = 1.0, True
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         for parameter in parameters:  # the kernel reads memory in order, whatever the strides
             parameter.data = parameter.data.contiguous()
         self._block = torch.empty(max(_BLOCK, *(parameter.shape[1:].numel() for parameter in parameters)))
 
     def clip(self, most: float) -> torch.Tensor:
-        """Returns the norm of the gradients. They are scaled down as the next step reads them."""
+        """Returns the norm of the gradients. The next step scales them down, or is skipped if it is not finite."""
         squares = []
         for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
             if parameter.grad.is_sparse:
@@ -35,10 +35,12 @@ class BlockwiseAdamW(torch.optim.Optimizer):
             values = (parameter.grad.values() if parameter.grad.is_sparse else parameter.grad).flatten()
             squares.append(values.dot(values))  # on all cores, where `norm` takes one
         norm = torch.stack(squares).sum().sqrt()
-        self._factor = min(1.0, most / (float(norm) + 1e-6))
+        self._factor, self._is_finite = min(1.0, most / (float(norm) + 1e-6)), math.isfinite(norm)
         return norm
 
     def step(self, closure: Any = None) -> Any:
+        if not self._is_finite:
+            return
         for group in self.param_groups:
             settings = {"lr": group["lr"], "weight_decay": group["weight_decay"], "beta1": 0.9, "beta2": 0.999}
             for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
@@ -74,18 +76,32 @@ class BlockwiseAdamW(torch.optim.Optimizer):
             yield rows, block
 
 
-class _AdamW(torch.optim.AdamW):
+class FusedAdamW(torch.optim.AdamW):
+    """For a GPU. Its kernel clips, and skips a step whose gradient is not finite, so the host need not wait to know."""
+
+    def __init__(self, groups: list[dict[str, Any]]) -> None:
+        super().__init__(groups, fused=True)
+        self._parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        # Now and not in the first step, so that it is a pass which runs out of memory, and that can be made smaller.
+        for parameter in self._parameters:
+            self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self.state[parameter]["step"] = parameter.new_zeros(())
+
     def clip(self, most: float) -> torch.Tensor:
-        return torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], most)
+        """As in `BlockwiseAdamW`. torch's AdamW reads these two attributes, which it has for a loss scaler."""
+        norms = torch._foreach_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+        self.grad_scale, self.found_inf = ((norm + 1e-6) / most).clamp(min=1), (~norm.isfinite()).float()
+        return norm
 
 
-def build_optimizer(model: torch.nn.Module, settings: Training, device: torch.device) -> BlockwiseAdamW | _AdamW:
+def build_optimizer(model: torch.nn.Module, settings: Training, device: torch.device) -> BlockwiseAdamW | FusedAdamW:
     # Biases and normalisation weights are the parameters with one dimension.
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return BlockwiseAdamW(groups) if device.type == "cpu" else _AdamW(groups, fused=True)
+    return BlockwiseAdamW(groups) if device.type == "cpu" else FusedAdamW(groups)
 
 
 def learning_rate(step: int, total_steps: int, settings: Training) -> float:

@@ -1,9 +1,7 @@
-"""Decides which rows make up a step, which rank takes which of them, and where micro-batches end."""
+"""Decides which rows make up a step, and which rank takes which of them."""
 
 import heapq
-import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
@@ -13,12 +11,6 @@ import numpy as np
 
 from finetune_api.recipe import Training
 from finetune_trainer.data.arrow_dataset import Indices
-from finetune_trainer.tasks.batch import Batch
-
-# The limit when the job sets no microBatchSize. This bounds the memory for activations.
-_TOKENS_PER_MICRO_BATCH = {"cpu": 2048, "cuda": 8192}
-# Packed rows are padded again for the head, so very unequal ones do not share a micro-batch.
-_MAX_PADDING_OF_PACKED = 4
 
 
 @dataclass(frozen=True)
@@ -61,15 +53,3 @@ def partition_by_tokens(rows: Indices, lengths: Indices, ranks: int) -> list[lis
         shares[rank].append(row)
         heapq.heapreplace(loads, (load + int(lengths[row]), rank))
     return shares
-
-
-def micro_batches(batch: Batch, max_rows: int | None, *, is_packed: bool) -> Iterator[Batch]:
-    """Splits a batch for gradient accumulation. Its rows should be sorted longest first, to need little padding."""
-    max_tokens, lengths, done = _TOKENS_PER_MICRO_BATCH[batch.device.type], batch.lengths, 0
-    while done < len(lengths):
-        size = max_tokens * (_MAX_PADDING_OF_PACKED if is_packed else 1) // lengths[done]
-        size = max_rows or max(
-            1, sum(total <= max_tokens for total in itertools.accumulate(lengths[done : done + size]))
-        )
-        yield batch[done : done + size]
-        done += size

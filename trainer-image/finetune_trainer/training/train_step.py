@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,8 +21,9 @@ from finetune_trainer.runtime.errors import Diverged
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.task import AnyTask
+from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.optimizer import build_optimizer, learning_rate
-from finetune_trainer.training.sampler import BatchSampler, micro_batches, partition_by_tokens
+from finetune_trainer.training.sampler import BatchSampler, partition_by_tokens
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,16 @@ class StepResult:
     is_stop_agreed: bool
 
 
+@dataclass(frozen=True)
+class _Share:
+    """This rank's part of a step."""
+
+    step: int
+    global_batch: Batch
+    micro_batches: list[Batch]
+    weight: float
+
+
 class TrainStep:
     """Holds the model and its optimizer. `run` takes a step, and the other methods serve checkpoints."""
 
@@ -58,8 +69,10 @@ class TrainStep:
     ) -> None:
         """`batch_model` shares the weights of `model`, whose names for them are the ones that a checkpoint uses."""
         self.model, self.precision = model, precision
-        self._forward: torch.nn.Module = batch_model
-        self._is_packed = batch_model.is_packed
+        self._forward: torch.nn.Module = batch_model.train()
+        self._batcher = MicroBatcher(batch_model, world.device, settings.micro_batch_size)
+        self._prefetched: _Share | None = None
+        self._is_reducing = False
         self._task, self._rows, self._sampler, self._settings, self._world = task, rows, sampler, settings, world
         self._lengths = rows.numbers("length")
         batch_model.expect_tokens_per_step(settings.global_batch_size * int(self._lengths.sum()) / max(1, len(rows)))
@@ -79,55 +92,81 @@ class TrainStep:
             )
 
     def run(self, step: int, *, wants_stop: bool) -> StepResult:
-        """Steps count from 0."""
+        """Steps count from 0. On a GPU the host queues all of a step before it waits, once, for the loss."""
         sys.audit("finetune_trainer.step", step)  # where tests inject faults
-        world, settings = self._world, self._settings
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, step, world.rank]).generate_state(1)[0]))
-        chosen = self._sampler.rows_of(step)
+        world, settings, scaler = self._world, self._settings, self._scaler
+        share = self._prefetched if self._prefetched and self._prefetched.step == step else self._share_of(step)
+        own_loss = self._backward_within_memory(share)
+        sums = world.all_reduce(torch.stack([own_loss / world.size, torch.full_like(own_loss, wants_stop)]))
+        scaler.unscale_(self._optimizer)
+        norm = self._optimizer.clip(settings.max_grad_norm or math.inf)
+        read = _read_later(torch.stack([*sums, norm, scaler.scale(torch.ones_like(norm))]))
+        rate = learning_rate(step, self._sampler.total_steps, settings)
+        for group in self._optimizer.param_groups:
+            group["lr"] = rate
+        self._optimizer.step()
+        scaler.update()
+        self._optimizer.zero_grad()
+        self._prefetched = self._share_of(step + 1)
+
+        with world.waiting():  # a GPU's collectives block only where a value is read
+            loss, stops, gradient_norm, scale = read()
+        # In fp16 a gradient may overflow. The optimizer then skips the step, and the scaler scales the next one less.
+        may_overflow = scaler.is_enabled() and scale > _LEAST_SCALE
+        if not (math.isfinite(loss) and (may_overflow or math.isfinite(gradient_norm))):
+            advice = _FP16_ADVICE if self.precision == "fp16" else "Lower training.learningRate."
+            raise Diverged(f"The loss or its gradient is not finite at step {step + 1}. {advice}")
+        return StepResult(len(share.global_batch), sum(share.global_batch.lengths), loss, rate, stops > 0)
+
+    def _share_of(self, step: int) -> _Share:
+        world, chosen = self._world, self._sampler.rows_of(step)
         batch = Batch(self._rows.take(chosen.tolist()), world.device)
         own = partition_by_tokens(np.arange(len(chosen)), self._lengths[chosen], world.size)[world.rank]
         # DDP averages over the ranks, so the weight undoes that. A rank with no rows must still join the all-reduce.
         weight = world.size / (self._task.loss_count(batch) or 1) if own else 0.0
-        own_loss = self._backward(batch[own or [0]], batch, weight)
-        with world.waiting():  # a GPU's collectives block only where a value is read
-            loss, stops = world.all_reduce(torch.stack([own_loss / world.size, own_loss.new_tensor(wants_stop)]))
+        parts = list(self._batcher.split(batch[own or [0]]))
+        parts[0].inputs()  # starts their copy to the device
+        return _Share(step, batch, parts, weight)
 
-        self._scaler.unscale_(self._optimizer)
-        norm = self._optimizer.clip(settings.max_grad_norm or math.inf)
-        # In fp16 a gradient may overflow. The scaler then skips the step, and scales the next one less.
-        may_overflow = self._scaler.is_enabled() and self._scaler.get_scale() > _LEAST_SCALE
-        if not (math.isfinite(loss) and (may_overflow or norm.isfinite())):
-            advice = _FP16_ADVICE if self.precision == "fp16" else "Lower training.learningRate."
-            raise Diverged(f"The loss or its gradient is not finite at step {step + 1}. {advice}")
-        rate = learning_rate(step, self._sampler.total_steps, settings)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        return StepResult(len(chosen), int(self._lengths[chosen].sum()), loss, rate, stops > 0)
+    def _backward_within_memory(self, share: _Share) -> torch.Tensor:
+        """Starts again with smaller micro-batches, unless the other ranks already have some of these gradients."""
+        while True:
+            try:
+                with _tf32(self._world.device):
+                    return self._backward(share)
+            except torch.OutOfMemoryError:
+                if self._is_reducing or not self._batcher.shrink(share.micro_batches):
+                    raise
+            self._optimizer.zero_grad()
+            share = self._share_of(share.step)
 
-    def _backward(self, own: Batch, global_batch: Batch, weight: float) -> torch.Tensor:
+    def _backward(self, share: _Share) -> torch.Tensor:
         """Accumulates the gradient of this rank's weighted loss over its micro-batches, and returns that loss."""
-        device, dtype = self._world.device, DTYPES[self.precision]
+        device, dtype, parts = self._world.device, DTYPES[self.precision], share.micro_batches
 
         def forward(batch: Batch) -> object:
             with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
                 return self._forward(batch)
 
-        self._forward.train()
-        parts = list(micro_batches(own, self._settings.micro_batch_size, is_packed=self._is_packed))
-        losses, total = self._task.step_losses(forward, parts, global_batch), torch.zeros((), device=device)
+        seed = int(np.random.SeedSequence([self._settings.seed, share.step, self._world.rank]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` records a stack for each absent kind of device
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        if not self._batcher.model.training:
+            self._forward.train()
+        losses, total = self._task.step_losses(forward, parts, share.global_batch), torch.zeros((), device=device)
         for number in range(1, len(parts) + 1):
             with contextlib.ExitStack() as stack:
                 if isinstance(self._forward, DistributedDataParallel) and number < len(parts):
                     stack.enter_context(self._forward.no_sync())
-                loss = next(losses) * weight
+                loss = next(losses) * share.weight
                 heartbeat.beat()
                 if number == len(parts):
                     stack.enter_context(self._world.waiting())  # DDP's all-reduce is within this backward pass
+                    self._is_reducing = self._world.size > 1
                 self._scaler.scale(loss).backward()
             total += loss.detach()
+        self._is_reducing = False
         return total
 
     def has_finite_weights(self) -> bool:
@@ -159,6 +198,31 @@ class TrainStep:
         if _SCALE in tensors and (scaler := self._scaler.state_dict()):
             saved = {"scale": float(tensors[_SCALE]), "_growth_tracker": int(tensors[_GOOD_STEPS])}
             self._scaler.load_state_dict(scaler | saved)
+
+
+def _read_later(values: torch.Tensor) -> Callable[[], list[float]]:
+    """Starts the copy to the host. The function that it returns waits for that, but not for later kernels."""
+    if not values.is_cuda:
+        return values.tolist
+    copied, done = values.to("cpu", non_blocking=True), torch.cuda.Event()
+    done.record()
+
+    def read() -> list[float]:
+        done.synchronize()
+        return copied.tolist()
+
+    return read
+
+
+@contextlib.contextmanager
+def _tf32(device: torch.device) -> Iterator[None]:
+    """For training alone. Evaluation stays in full fp32, so that its scores are those of the exported model."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def agree_on_precision(wanted: Precision, world: World) -> Precision:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from finetune_trainer.models.packing.cpu_layers import dropout
-from finetune_trainer.models.packing.layout import Layout
+from finetune_trainer.models.packing.layout import FlashLayout, Layout
 
 
 def attend(
-    layout: Layout,
+    layout: Layout | FlashLayout,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -22,7 +22,7 @@ def attend(
 ) -> torch.Tensor:
     """All are (tokens, heads, size). With a `window_size`, a token sees that many others on each side."""
     query, key = query.to(value.dtype), key.to(value.dtype)  # rotary positions leave them in fp32
-    if _has_flash_kernel(value):
+    if isinstance(layout, FlashLayout) or has_flash_kernel(value.device, value.dtype, value.shape[-1]):
         return flash_attention(layout, query, key, value, scale, dropout_rate, window_size)
     results = []
     groups = map(layout.to_groups, (query, key, value))
@@ -39,19 +39,20 @@ def attend(
     return layout.from_groups(results)
 
 
-def _has_flash_kernel(value: torch.Tensor) -> bool:
+@functools.cache
+def has_flash_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     return (
-        value.is_cuda
-        and value.dtype != torch.float32
-        and value.shape[-1] in (16, 32, 64, 128)
+        device.type == "cuda"
+        and dtype != torch.float32
+        and head_size in (16, 32, 64, 128)
         and torch.version.hip is None
         and torch.backends.cuda.is_flash_attention_available()
-        and torch.cuda.get_device_capability(value.device) >= (8, 0)
+        and torch.cuda.get_device_capability(device) >= (8, 0)
     )
 
 
 def flash_attention(
-    layout: Layout,
+    layout: Layout | FlashLayout,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -60,10 +61,9 @@ def flash_attention(
     window_size: int | None,
 ) -> torch.Tensor:
     """The kernel behind torch's `varlen_attn`, which does not pass dropout on to it."""
-    longest = max(layout.lengths)
     attended: torch.Tensor = torch.ops.aten._flash_attention_forward(
         *(query.contiguous(), key.contiguous(), value.contiguous()),
-        *(layout.cu_seqlens, layout.cu_seqlens, longest, longest),
+        *(layout.cu_seqlens, layout.cu_seqlens, layout.longest, layout.longest),
         dropout_p=dropout_rate,
         is_causal=False,
         return_debug_mask=False,
@@ -80,12 +80,13 @@ class FirstTokens(torch.nn.Module):
         self.layer = layer
         self._names = key_name, value_name
 
-    def forward(self, hidden: torch.Tensor, *arguments: Any, layout: Layout, **options: Any) -> Any:
+    def forward(self, hidden: torch.Tensor, layout: Layout) -> Any:
         """(1, tokens, width) to (rows, 1, width)"""
         rows = layout.unpack(hidden)
         key, value = map(self.layer.get_submodule, self._names)
         attend = functools.partial(_attend, rows, layout.is_token, key, value)
-        return self.layer(hidden[0, layout.cu_seqlens[:-1], None], *arguments, attend_from_first=attend, **options)
+        firsts = hidden.squeeze(0).index_select(0, layout.cu_seqlens[:-1])
+        return self.layer(firsts[:, None], attend_from_first=attend)
 
 
 def _attend(

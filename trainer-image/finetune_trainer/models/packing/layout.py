@@ -1,14 +1,16 @@
 """Index maps between the packed sequence, a padded batch, and the groups of equal width that attention runs on."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.tasks.batch import Batch, to_device
 
 # oneDNN builds a kernel for each shape, so groups have few widths.
 _WIDTH_STEP = 8
@@ -77,7 +79,8 @@ class IndexMap:
     def to_places(cls, places: torch.Tensor, size: int, device: torch.device) -> "IndexMap":
         """`places` is on the CPU, where `nonzero` needs no synchronisation."""
         sources = places.new_full((size,), -1).index_copy_(0, places, torch.arange(len(places)))
-        return cls(places.to(device), sources.clamp(min=0).to(device), (sources < 0).nonzero()[:, 0].to(device))
+        parts = places, sources.clamp(min=0), (sources < 0).nonzero()[:, 0]
+        return cls(*(to_device(part, device) for part in parts))
 
     def scatter(self, vectors: torch.Tensor) -> torch.Tensor:
         return _moved(vectors, self._scatter, self._gather)
@@ -108,16 +111,30 @@ class _Move(torch.autograd.Function):
 _moved: Callable[..., torch.Tensor] = _Move.apply
 
 
+@dataclass(frozen=True)
+class FlashLayout:
+    """All that the flash kernel needs to know about a packed sequence."""
+
+    cu_seqlens: torch.Tensor
+    longest: int
+
+
 class Layout:
     """The index maps and attention masks of one micro-batch, computed once for all layers."""
 
     def __init__(self, batch: Batch, heads: int) -> None:
         self.lengths = batch.lengths
-        self.is_token = batch.is_token.to(batch.device)  # (rows, longest)
-        self._heads = heads
+        self.longest = max(self.lengths)
+        self.is_token = batch.mask  # (rows, longest)
+        self._batch, self._heads = batch, heads
         self._masks: dict[tuple[int | None, torch.dtype], list[torch.Tensor]] = {}
-        self._padded = IndexMap.to_places(batch.is_token.flatten().nonzero()[:, 0], self.is_token.numel(), batch.device)
-        self.positions = self._padded.places % max(self.lengths)  # (tokens,): each one's index in its row
+        positions = np.concatenate([np.arange(length) for length in self.lengths])
+        self.positions = to_device(torch.from_numpy(positions), batch.device)  # (tokens,): each one's index in its row
+
+    @functools.cached_property
+    def _padded(self) -> IndexMap:
+        places = self._batch.is_token.flatten().nonzero()[:, 0]
+        return IndexMap.to_places(places, self.is_token.numel(), self._batch.device)
 
     def unpack(self, hidden: torch.Tensor) -> torch.Tensor:
         """(1, tokens, width) to (rows, longest, width)"""
@@ -126,11 +143,11 @@ class Layout:
     @functools.cached_property
     def cu_seqlens(self) -> torch.Tensor:
         """Where each row starts, and the last one ends."""
-        return torch.tensor([0, *self.lengths], device=self.is_token.device).cumsum(0, dtype=torch.int32)
+        return to_device(torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32), self._batch.device)
 
     @functools.cached_property
     def groups(self) -> list[LengthGroup]:
-        return group_by_length(self.lengths, self.is_token.device)
+        return group_by_length(self.lengths, self._batch.device)
 
     def group_masks(self, window_size: int | None, dtype: torch.dtype) -> list[torch.Tensor]:
         """Each (bins, 1, width or 1, width), to add to the scores. Padding sees something too, or it would be NaN."""
@@ -139,7 +156,7 @@ class Layout:
         return self._masks[window_size, dtype]
 
     def _mask(self, group: LengthGroup, window_size: int | None, dtype: torch.dtype) -> torch.Tensor:
-        owners = group.owners().to(self.is_token.device)[:, None, None]
+        owners = to_device(group.owners(), self._batch.device)[:, None, None]
         all_see_the_same = window_size is None and all(len(bin_) == 1 for bin_ in group.bins)
         is_seen = owners == (0 if all_see_the_same else owners.mT)
         if window_size is not None:
@@ -163,4 +180,4 @@ class Layout:
             for length in map(sum, group.bins):
                 places.append(size + torch.arange(length)[:, None] + torch.arange(self._heads) * group.width)
                 size += self._heads * group.width
-        return IndexMap.to_places(torch.cat(places).flatten(), size, self.is_token.device)
+        return IndexMap.to_places(torch.cat(places).flatten(), size, self._batch.device)

@@ -12,8 +12,9 @@ import pyarrow as pa
 import torch
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from finetune_trainer.models.packing.attention import FirstTokens, attend
+from finetune_trainer.models.packing.attention import FirstTokens, attend, has_flash_kernel
 from finetune_trainer.models.packing.cpu_layers import Dropout, Linear, limit_kernel_caches
+from finetune_trainer.models.packing.cuda_graphs import GraphedEncoder
 from finetune_trainer.models.packing.layout import Layout
 from finetune_trainer.models.packing.padded import BatchModel, PaddedModel, Padding, harmless_padding
 from finetune_trainer.tasks.batch import Batch, Row
@@ -50,20 +51,27 @@ class PackedModel(BatchModel):
 
     is_packed = True
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        """Leaves the original as it is, to be saved and exported."""
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype = torch.float32) -> None:
+        """Leaves the original as it is, to be saved and exported. `dtype` is what training will autocast to."""
         super().__init__()
         shared = {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())}
         self.model = copy.deepcopy(model, shared)
         self.model.config._attn_implementation = _ATTENTION
+        family, width = FAMILIES[model.config.model_type], model.config.hidden_size
+        encoder: Any = self.model.base_model.get_submodule(family.encoder)
+        first_tokens = self._graphed = None
+        if family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
+            first_tokens = FirstTokens(encoder.layer.pop(-1), *family.key_and_value)
+        if has_flash_kernel(model.device, dtype, width // model.config.num_attention_heads) and [*encoder.parameters()]:
+            self._graphed = encoder.forward = GraphedEncoder(encoder, width, dtype)
+        encoder.first_tokens = first_tokens
+        encoder.register_forward_hook(_to_rows, with_kwargs=True)
         if model.device.type == "cpu":
             _use_cpu_layers(self.model)
-        family = FAMILIES[model.config.model_type]
-        encoder: Any = self.model.base_model.get_submodule(family.encoder)
-        if family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
-            encoder.layer[-1] = FirstTokens(encoder.layer[-1], *family.key_and_value)
-        else:
-            encoder.register_forward_hook(_unpack, with_kwargs=True)
+
+    def release_memory(self) -> None:
+        if self._graphed:
+            self._graphed.release_memory()
 
     def expect_tokens_per_step(self, count: float) -> None:
         """Makes the embeddings' gradient sparse if a step uses few of them. NCCL cannot all-reduce a sparse one."""
@@ -88,16 +96,16 @@ class PackedModel(BatchModel):
         return torch.add((counted - (counted - is_word)[row_starts]) * is_word, embeddings.padding_idx)
 
 
-def batch_model(model: PreTrainedModel, task: AnyTask) -> BatchModel:
-    return maybe_pack(model, harmless_padding(model, task))
+def batch_model(model: PreTrainedModel, task: AnyTask, dtype: torch.dtype = torch.float32) -> BatchModel:
+    return maybe_pack(model, harmless_padding(model, task), dtype)
 
 
-def maybe_pack(model: PreTrainedModel, padding: Padding = "right") -> BatchModel:
+def maybe_pack(model: PreTrainedModel, padding: Padding = "right", dtype: torch.dtype = torch.float32) -> BatchModel:
     """Returns the packed model if it gives the same results, and otherwise logs why it cannot be used."""
     limit_kernel_caches()
     if not (obstacle := _obstacle(model)):
-        packed = PackedModel(model)
-        if not (obstacle := _disagreement(model, packed)):
+        packed = PackedModel(model, dtype)
+        if not (obstacle := _disagreement(model, packed, dtype)):
             log.info("Rows are packed, so no padding is computed")
             return packed
     log.info("Rows are padded, which is slower than packing them, because %s", obstacle)
@@ -120,24 +128,23 @@ def _obstacle(model: PreTrainedModel) -> str | None:
 
 
 @torch.no_grad()
-def _disagreement(model: PreTrainedModel, packed: PackedModel) -> str | None:
+def _disagreement(model: PreTrainedModel, packed: PackedModel, dtype: torch.dtype) -> str | None:
     """Packing depends on how transformers calls its own layers, which a later release may change."""
     padded, tokens = PaddedModel(model), itertools.cycle(range(model.config.vocab_size))
     rows = [Row(0, length, list(itertools.islice(tokens, length)), None, []) for length in _probe_lengths(model.config)]
     batch = Batch.of(rows, pa.int32(), model.device)
-    is_token = batch.is_token.to(model.device)
 
     def logits(variant: BatchModel) -> torch.Tensor:
         output = variant.eval()(batch)
         names = (name for name in output if name.endswith("logits"))
-        return torch.cat([output[name][slice(None) if name == "logits" else is_token].flatten() for name in names])
+        return torch.cat([output[name][slice(None) if name == "logits" else batch.mask].flatten() for name in names])
 
     exact = logits(padded)
     try:
         if not torch.allclose(logits(packed), exact, rtol=_TOLERANCE, atol=_TOLERANCE):
             return "this model gives other results when packed"
-        if is_token.is_cuda:  # half precision has a kernel of its own
-            with torch.enable_grad(), torch.autocast(model.device.type, torch.float16):
+        if model.device.type == "cuda" and dtype != torch.float32:  # it has kernels and graphs of its own
+            with torch.enable_grad(), torch.autocast(model.device.type, dtype):
                 ours, plain = logits(packed), logits(padded)
                 total = ours.sum()
             torch.autograd.grad(total, next(model.parameters()))
@@ -145,6 +152,8 @@ def _disagreement(model: PreTrainedModel, packed: PackedModel) -> str | None:
                 return "this model gives other results when packed in half precision"
     except Exception as error:
         return f"this model fails when packed, with {type(error).__name__}: {error}"
+    finally:
+        packed.release_memory()
     return None
 
 
@@ -165,8 +174,10 @@ def _use_cpu_layers(model: torch.nn.Module) -> None:
             module.__class__ = Linear
 
 
-def _unpack(_: torch.nn.Module, __: object, options: dict[str, Any], output: Any) -> None:
-    output.last_hidden_state = options["layout"].unpack(output.last_hidden_state)
+def _to_rows(encoder: Any, _: object, options: dict[str, Any], output: Any) -> None:
+    """Gives the head (rows, longest, width), or (rows, 1, width) if it reads only the first tokens."""
+    hidden, layout = output.last_hidden_state, options["layout"]
+    output.last_hidden_state = encoder.first_tokens(hidden, layout) if encoder.first_tokens else layout.unpack(hidden)
 
 
 def _attention(

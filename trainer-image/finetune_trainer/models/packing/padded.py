@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from finetune_trainer.runtime.errors import InvalidInput, is_out_of_memory
-from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.tasks.batch import Batch, to_device
 from finetune_trainer.tasks.task import AnyTask
 
 Padding = Literal["right", "left", "none"]
@@ -21,6 +21,9 @@ class BatchModel(torch.nn.Module):
     def expect_tokens_per_step(self, count: float) -> None:
         """A hint for choosing how to store gradients."""
 
+    def release_memory(self) -> None:
+        """Frees what is kept on the device for later passes."""
+
 
 class PaddedModel(BatchModel):
     """The fallback, which works with any architecture. A row's output does not depend on the rows beside it."""
@@ -34,7 +37,7 @@ class PaddedModel(BatchModel):
         if len(groups) == 1:
             return self._run(batch)
         outputs = [self._run(batch[group]) for group in groups]
-        order = torch.tensor([row for group in groups for row in group], device=batch.device).argsort()
+        order = to_device(torch.tensor([row for group in groups for row in group]).argsort(), batch.device)
 
         def joined(name: str) -> torch.Tensor:
             rows = [row for output in outputs for row in output[name]]

@@ -104,9 +104,8 @@ class QuestionAnswering(Task[Question, Span]):
 
     def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
         # The stock head lets padding into the softmax, so its loss changes with the batch.
-        padding = ~batch.is_token.to(batch.device)
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()  # (rows, tokens, 2)
-        masked = logits.masked_fill(padding[..., None], -math.inf)
+        masked = logits.masked_fill(~batch.mask[..., None], -math.inf)
         return torch.nn.functional.cross_entropy(masked, batch.flat("targets").view(-1, 2), reduction="sum") / 2
 
     def chance_loss(self, batch: Batch) -> float:
