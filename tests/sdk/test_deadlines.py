@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 import injected_faults
 from jobs import reviews
 from local_runs import job_file
@@ -33,6 +35,7 @@ def test_a_rank_that_never_joins_is_named(tmp_path, small):
     assert attempt["message"].startswith("On node-0, rank 0 did not join within 12 s, in injected_fault")
 
 
+@pytest.mark.integration
 def test_tokenising_that_outlasts_every_time_out_is_no_stall_and_is_done_once(tmp_path, small):
     recipe = recipe_for(tmp_path, small, reviews(7 * 1024), data={"cacheDir": str(tmp_path / "cache")}, maxSteps=1)
     status, log = run_with(tmp_path, injected_faults.slow_tokenising(3), recipe, nodes=2, stallTimeoutSeconds=10)

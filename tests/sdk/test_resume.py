@@ -81,6 +81,7 @@ def test_sigterm_to_one_node_saves_at_a_step_that_all_agree_on(tmp_path, small):
     assert json.loads(printed)["status"]["attempts"][0]["message"] == "On node-1, the launcher was told to stop."
 
 
+@pytest.mark.integration
 def test_killing_three_processes_at_random_moments_changes_no_bit(tmp_path, small):
     settings = {"maxSteps": 45, "globalBatchSize": 8, "saveEverySteps": 2, "learningRate": 1e-3, "dropout": 0.1}
     recipe = recipe_for(tmp_path, small, reviews(64), data={"evalFraction": 0.2}, **settings)

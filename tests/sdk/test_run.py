@@ -111,6 +111,7 @@ def test_a_worker_that_is_still_starting_ends_with_its_launcher(tmp_path, small)
     eventually(lambda: not is_alive(starting))
 
 
+@pytest.mark.integration
 def test_the_demo_learns(tmp_path):
     environment = os.environ | {"PATH": f"{Path(FINETUNE[0]).parent}:{os.environ['PATH']}"}
     demo = subprocess.run([ROOT / "examples/demo/local.sh", tmp_path], capture_output=True, text=True, env=environment)

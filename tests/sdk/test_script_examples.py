@@ -30,10 +30,12 @@ def test_the_notebook_runs_locally(tmp_path):
         check_outputs(run_notebook(tmp_path, bucket, BACKEND="local", FOLDERS={"data": str(tmp_path)}), bucket)
 
 
+@pytest.mark.integration
 def test_one_function_gives_one_result_at_three_sizes():
     assert printed_by("scaling.py", "local") == [{"processes": count, "slope": 3} for count in (1, 2, 2)]
 
 
+@pytest.mark.integration
 def test_a_custom_model_keeps_its_best_epoch(tmp_path):
     write_lines(tmp_path / "data/train.jsonl", questions(48))
     write_lines(tmp_path / "data/validation.jsonl", questions(21, seed=1))

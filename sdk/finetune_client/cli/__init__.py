@@ -2,7 +2,6 @@
 
 import click
 
-from finetune_api.names import RELEASE
 from finetune_client.cli.cluster_commands import COMMANDS
 from finetune_client.cli.local_commands import init, predict, render, run
 from finetune_client.cli.options import cluster_options
@@ -28,7 +27,7 @@ def completion(context: click.Context, shell: str) -> None:
     commands=[init, run, render, predict, completion, *COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.version_option(RELEASE)
+@click.version_option(package_name="finetune-operator")
 @cluster_options
 def main(**options: object) -> None:
     """Fine-tune a transformer from one YAML file."""
