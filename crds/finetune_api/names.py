@@ -26,6 +26,11 @@ PROGRESS_ADDRESS_VARIABLE = "FINETUNE_PROGRESS_ADDRESS"
 OUTCOME_FILE_VARIABLE = "FINETUNE_OUTCOME_FILE"
 # Outside a pod, nothing else ends a process whose parent was killed.
 PARENT_PID_VARIABLE = "FINETUNE_PARENT_PID"
+# A copy of each variable that comes from a Secret has this prefix, so that the pod knows what to hide.
+SECRET_VARIABLE_PREFIX = "FINETUNE_SECRET_"
+MOUNTED_SECRETS_VARIABLE = "FINETUNE_MOUNTED_SECRETS"
+# Outside a pod, no kubelet enforces the grace period or removes the node's files.
+GRACE_SECONDS_VARIABLE = "FINETUNE_GRACE_SECONDS"
 
 RESERVED_VARIABLES = (
     "WORLD_SIZE",

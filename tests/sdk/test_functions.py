@@ -1,6 +1,8 @@
 """Functions are defined in a real IPython shell or a file, packed, and run by a Python that has seen none of it."""
 
+import importlib
 import json
+import random
 import subprocess
 import sys
 import textwrap
@@ -443,7 +445,20 @@ def test_the_users_own_modules_travel_as_files(notebook, neighbours, run):
         ("class CFG: pass\nCFG.model = object()\ndef train(): return CFG", "CFG.model is an object"),
         ("class A:\n    def go(self): pass\ntrain = A().go", "go is an object of the type method"),
         ("import functools\nf = functools.cache(lambda: 1)\ndef train(): f()", "f, which train uses, .*decorator"),
-        ("import functools\n@functools.singledispatch\ndef f(x): pass\ndef train(): f(1)", "f, .*registered"),
+        (
+            "import functools\n@functools.singledispatch\ndef f(x): pass\nf.register(int, abs)\ndef train(): f(1)",
+            "f.registry would be different",
+        ),
+        ("A = {}\nB = {'a': A}\ndef train(): return A, B", r"B\['a'\] would be different .* same object as A"),
+        (
+            "import dataclasses as d\nLR = 1\n@d.dataclass\nclass A:\n    lr: int = d.field(default=LR)\n"
+            "LR = 2\ndef train(): A()",
+            "A.lr would be different in the job: 1 here, and 2 there",
+        ),
+        ("TOKEN = 'madeup-hf-11111111'\ndef train(): return TOKEN", "TOKEN holds a credential.*secrets="),
+        ("C = {'db': {'password': 'hunter2'}}\ndef train(): return C", "password holds a credential"),
+        ("X = ['hf_' + 'aB3' * 12]\ndef train(): return X", "X holds a credential"),
+        ("def train(): dict(url='postgres://me:made-up@db/x')", "url holds a credential"),
         ("C = []\nC.append(C)\ndef train(): return C", "C, which train uses, contains itself"),
         ("def train(): return tokenizer", "tokenizer, which train uses, is not defined"),
         ("def train():\n    !nvidia-smi", "get_ipython, which train uses, .*subprocess.run"),
@@ -491,3 +506,94 @@ def test_a_file_whose_name_a_job_cannot_hold_is_refused(notebook, neighbours, mo
     notebook.run(f"def train(): import {module}")
     with pytest.raises(Unportable, match=message):
         pack(notebook["train"], {})
+
+
+def test_names_and_values_that_only_resemble_credentials_travel(notebook, run):
+    notebook.run(
+        "PAD_TOKEN, eos_token, LABEL_KEY, TOKENIZER = '<|finetune_pad|>', 'endoftext', 'sentence_label', 'bert-base'",
+        "TOKEN_FILE, SECRET_NAME, REPO = '/var/token.txt', 'hub-credentials', 'ssh://git@example.com/a'",
+        "def train(): return PAD_TOKEN, eos_token, LABEL_KEY, TOKENIZER, TOKEN_FILE, SECRET_NAME, REPO",
+    )
+    assert run(pack(notebook["train"], {})) == ascii(notebook["train"]())
+
+
+def test_a_credential_of_the_environment_or_in_an_own_file_is_refused(notebook, neighbours, monkeypatch):
+    monkeypatch.setenv("OPENAI_KEY", "madeup-ai-33333333")
+    neighbours({"settings.py": "LR = 1\nDB_PASSWORD = 'madeup-unused-5555'"})
+    notebook.run(
+        "import os, settings\nX = os.environ['OPENAI_KEY']", "def a(): return X", "def b(): return settings.LR"
+    )
+    for name, message in (("a", "X holds a"), ("b", "DB_PASSWORD in settings.py, line 2, holds a")):
+        with pytest.raises(Unportable, match=message) as refusal:
+            pack(notebook[name], {})
+        assert "madeup" not in str(refusal.value)
+
+
+def test_the_code_that_is_loaded_is_sent_or_the_function_is_refused(notebook, neighbours, run, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    folder = neighbours({"mine.py": "def train(): return 1"})
+    module = importlib.import_module("mine")
+    notebook.run("import mine\ndef indirect(): return mine.train()")
+    assert run(pack(module.train, {})) == "1"
+    (folder / "mine.py").write_text("def train(): return 2")
+    for function, message in ((module.train, "reload it"), (notebook["indirect"], "mine.train would be different")):
+        with pytest.raises(Unportable, match=message):
+            pack(function, {})
+    importlib.reload(module)
+    assert run(pack(module.train, {})) == run(pack(notebook["indirect"], {})) == "2"
+
+
+def test_a_changed_attribute_of_an_own_module_is_refused_only_if_it_is_read(notebook, neighbours, run):
+    neighbours({"settings.py": "import time\nLR, SIZE, STARTED = 1, 2, time.time()"})
+    notebook.run("import settings\nsettings.LR = 5", "def a(): return settings.LR", "def b(): return settings.SIZE")
+    with pytest.raises(Unportable, match=r"settings\.LR would be different in the job: 5 here, and 1 there"):
+        pack(notebook["a"], {})
+    assert run(pack(notebook["b"], {})) == "2"
+
+
+DEFINITIONS = [
+    ("class {0}:\n    x = N", "{0}.x"),
+    ("class {0}:\n    x = N\n    x *= 2", "{0}.x"),
+    ("class {0}:\n    x = dict(a=N)", "{0}.x"),
+    ("if N % 2:\n    class {0}:\n        x = [1]\nelse:\n    class {0}:\n        x = [2]", "{0}.x"),
+    ("class {0}:\n    x = 0\n    def get(self, n=N + 1): return n, self.x", "{0}().get()"),
+    ("@dataclass\nclass {0}:\n    x: int = N", "{0}().x, {0}.x"),
+    ("@dataclass\nclass {0}:\n    x: int = field(default=N)", "{0}().x"),
+    ("def {0}(n=N, d=D): return n, d", "{0}()"),
+    ("def {0}(n=abs(N)): return n, getattr({0}, 'x', 0)", "{0}()"),
+    ("@plus(N)\ndef {0}(): return N", "{0}()"),
+    ("{0} = plus(N)(lambda n=N: n)", "{0}()"),
+    ("{0} = D", "{0}"),
+    ("{0} = [D, N]", "{0}"),
+    ("{0} = functools.partial(max, N)", "{0}(0)"),
+]
+CHANGES = ["N += 1", "D['k'] = N", "D = dict(D)", "{0}.x = N * 10", "setattr({0}, 'x', [N])", "{0}.x['a'] = 7"]
+PRELUDE = """
+import contextlib, functools
+from dataclasses import dataclass, field
+N, D = 1, {}
+def plus(n): return lambda f: functools.wraps(f)(lambda: f() + n)
+"""
+
+
+def test_a_function_of_any_small_module_is_refused_or_returns_the_same(neighbours, run):
+    outcomes = []
+    for seed in range(40):
+        pick, lines, reads = random.Random(seed), [PRELUDE], []
+        for name in "ABC"[: pick.randint(1, 3)]:
+            definition, read = pick.choice(DEFINITIONS)
+            changes = [f"with contextlib.suppress(AttributeError, TypeError): {c}" for c in pick.sample(CHANGES, 2)]
+            lines += [line.format(name) for line in (definition, *changes[: pick.randint(0, 2)])]
+            reads.append(read.format(name))
+        lines.append(f"def train():\n    D['seen'] = True\n    return {', '.join(reads)}")
+        neighbours({f"generated_{seed}.py": "\n".join(lines)})
+        train = importlib.import_module(f"generated_{seed}").train
+        try:
+            script = pack(train, {})
+        except Unportable:
+            outcomes.append("refused")
+        else:
+            assert run(script) == ascii(train()), "\n".join(lines)
+            outcomes.append("same")
+    assert outcomes.count("same") >= 20
+    assert outcomes.count("refused") >= 5

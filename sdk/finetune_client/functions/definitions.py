@@ -4,17 +4,19 @@ import __future__
 
 import ast
 import contextlib
+import functools
 import inspect
+import re
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, ForwardRef
 
-from finetune_client.functions.names import Function, Statement
-from finetune_client.functions.sources import Namespace, Source, Sources, is_installed
+from finetune_client.functions.names import Function, Statement, fields_of
+from finetune_client.functions.snapshot import closure, code_objects, is_installed
+from finetune_client.functions.sources import Namespace, Source, Sources
 
-SourcesOf = Callable[[Namespace], Sources]
 _MOST_WRAPPERS = 6
 
 
@@ -42,16 +44,23 @@ def is_users(function: object) -> bool:
     return isinstance(function, FunctionType) and not is_installed(function.__code__.co_filename)
 
 
-def of_callable(value: object, sources_of: SourcesOf) -> Definition | None:
+def home_of(function: object) -> Namespace:
+    while isinstance(function, functools.partial):
+        function = function.func
+    found = of_callable(function)
+    return found.sources.namespace if found else getattr(function, "__globals__", {}) if is_users(function) else {}
+
+
+def of_callable(value: object) -> Definition | None:
     """`value` is a function, or whatever its decorators made of one."""
     layers = _layers(value)
     for inner in layers[1:]:
-        found = _of_function(inner, sources_of)
+        found = _of_function(inner)
         if found and _is_decorated_into(found, value, layers):
             return found
-    found = _of_function(value, sources_of)
+    found = _of_function(value)
     if found and found.name and any(value is layer for layer in _layers(found.scope.get(found.name))[1:]):
-        return Definition(value, found.source, found.node, found.sources, found.enclosed, decorated=False)
+        return replace(found, decorated=False)
     return found
 
 
@@ -60,18 +69,19 @@ def of_class(cls: type, sources: Sources) -> Definition | None:
     methods = methods_of(cls)
     enclosed = _running_variables(cls.__qualname__, sources.namespace)
     for method in methods:
-        enclosed |= _closure(method)
+        enclosed |= closure(method)
     for method in methods:
         for source in _sources_for(method.__code__, sources):
             for node in _classes(source.tree, cls.__qualname__):
                 if node_of(method.__code__, node):
                     return Definition(cls, source, node, sources, enclosed)
-    candidates = [
-        Definition(cls, source, node, sources, enclosed)
-        for source in sources.mentioning(cls.__name__)
-        for node in reversed(list(_classes(source.tree, cls.__qualname__)))
-    ]
-    return min(candidates, key=lambda found: _differences(cls, found.node), default=None)
+    # A class with no methods has no line number, so the newest definition with its fields is taken.
+    for source in () if methods else sources.mentioning(cls.__name__):
+        for node in reversed(list(_classes(source.tree, cls.__qualname__))):
+            annotated = [ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign)]
+            if annotated == list(inspect.get_annotations(cls)) and fields_of(node).keys() <= {*dir(cls), *annotated}:
+                return Definition(cls, source, node, sources, enclosed)
+    return None
 
 
 def of_assignment(name: str, value: object, sources: Sources) -> Definition | None:
@@ -87,12 +97,8 @@ def of_assignment(name: str, value: object, sources: Sources) -> Definition | No
 
 def methods_of(cls: type) -> list[FunctionType]:
     members = [member.fget if isinstance(member, property) else member for member in vars(cls).values()]
-    return [
-        layer
-        for member in members
-        for layer in _layers(member)
-        if isinstance(layer, FunctionType) and layer.__code__.co_qualname.startswith(f"{cls.__qualname__}.")
-    ]
+    functions = [layer for member in members for layer in _layers(member) if isinstance(layer, FunctionType)]
+    return [function for function in functions if function.__code__.co_qualname.startswith(f"{cls.__qualname__}.")]
 
 
 def node_of(code: CodeType, tree: ast.AST) -> Function | None:
@@ -110,56 +116,38 @@ def node_of(code: CodeType, tree: ast.AST) -> Function | None:
 
 def has_postponed_annotations(definition: Definition) -> bool:
     """Whether `from __future__ import annotations` was in force, which in a notebook an earlier cell may have said."""
-    subject, node = definition.subject, definition.node
-    if isinstance(subject, type) and isinstance(node, ast.ClassDef):
-        written = {ast.unparse(line.target): line.annotation for line in node.body if isinstance(line, ast.AnnAssign)}
-        texts = [name for name, annotation in inspect.get_annotations(subject).items() if isinstance(annotation, str)]
-        if any(not isinstance(written.get(name), ast.Constant) for name in texts):
-            return True
-    functions = methods_of(subject) if isinstance(subject, type) else [subject]
-    flags = (function.__code__.co_flags for function in functions if isinstance(function, FunctionType))
-    return any(flag & __future__.annotations.compiler_flag for flag in flags)
+    subject = definition.subject
+    if inspect.isclass(subject) and (annotations := inspect.get_annotations(subject).values()):
+        return all(isinstance(annotation, str | ForwardRef) for annotation in annotations)
+    functions = methods_of(subject) if inspect.isclass(subject) else [subject]
+    return any(f.__code__.co_flags & __future__.annotations.compiler_flag for f in functions if inspect.isfunction(f))
 
 
-def attributes_set_later(definition: Definition) -> dict[str, object]:
-    """Such as `Config.epochs = 5`, in a later cell."""
-    members = vars(definition.subject) if definition.name else {}
-    return {
-        node.attr: members[node.attr]
-        for source in definition.sources.mentioning(f"{definition.name}.")
-        for node in ast.walk(source.tree)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and node.attr in members
-        if isinstance(node.value, ast.Name) and node.value.id == definition.name
-    }
-
-
-def _of_function(function: object, sources_of: SourcesOf) -> Definition | None:
+def _of_function(function: object) -> Definition | None:
     if not isinstance(function, FunctionType) or not is_users(function):
         return None
-    code, sources = function.__code__, sources_of(function.__globals__)
+    code, sources = function.__code__, Sources(function.__globals__)
     for source in _sources_for(code, sources):
         if node := node_of(code, source.tree):
-            enclosed = _running_variables(code.co_qualname, function.__globals__) | _closure(function)
+            enclosed = _running_variables(code.co_qualname, function.__globals__) | closure(function)
             return Definition(function, source, node, sources, enclosed)
     return None
 
 
 def _sources_for(code: CodeType, sources: Sources) -> Iterator[Source]:
+    """A file counts only while it still holds the code that is loaded. pytest rewrites the code of a test."""
     if file := sources.file(code.co_filename):
-        yield file
+        is_file = code.co_filename == sources.namespace.get("__file__") and "@pytest_ar" not in sources.namespace
+        yield from [file] if not is_file or _compiles_to(file, code) else []
     elif code.co_filename.startswith("<timed "):  # %%time
         cells = list(sources.mentioning(code.co_name.strip("<>")))
         yield from sorted(cells, key=lambda cell: not _compiles_to(cell, code))
 
 
 def _compiles_to(source: Source, code: CodeType) -> bool:
-    def holds(outer: CodeType) -> bool:
-        return outer == code or any(holds(inner) for inner in outer.co_consts if isinstance(inner, CodeType))
-
-    try:
-        return holds(compile(source.tree, code.co_filename, "exec"))
-    except SyntaxError:
-        return False
+    with contextlib.suppress(SyntaxError):
+        return code in code_objects(compile(source.tree, code.co_filename, "exec", dont_inherit=True))
+    return False
 
 
 def _holds(body: ast.expr, code: CodeType) -> bool:
@@ -172,23 +160,16 @@ def _holds(body: ast.expr, code: CodeType) -> bool:
     )
 
 
-def _layers(value: object) -> list[object]:
+def _layers(value: object, depth: int = _MOST_WRAPPERS) -> list[object]:
     """The value, and the callables that it wraps."""
-    layers, level = [value], [value]
-    for _ in range(_MOST_WRAPPERS):
-        held = {id(inner): inner for outer in level for inner in _held_by(outer) if callable(inner)}
-        level = [inner for inner in held.values() if not any(inner is layer for layer in layers)]
-        layers += level
-    return layers
-
-
-def _held_by(value: object) -> list[object]:
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if inspect.isclass(value) or not callable(value):
-        return []
-    closure: Namespace = _closure(value) if isinstance(value, FunctionType) else {}
-    return [*getattr(value, "__dict__", {}).values(), *closure.values()]
+    held = [value.__func__] if isinstance(value, staticmethod | classmethod) else []
+    if callable(value) and not inspect.isclass(value):
+        held += [
+            *getattr(value, "__dict__", {}).values(),
+            *(closure(value).values() if inspect.isfunction(value) else ()),
+        ]
+    inner = (layer for one in held if depth and callable(one) for layer in _layers(one, depth - 1))
+    return list({id(layer): layer for layer in (value, *inner)}.values())
 
 
 def _is_decorated_into(inner: Definition, value: object, layers: list[object]) -> bool:
@@ -203,14 +184,6 @@ def _is_decorated_into(inner: Definition, value: object, layers: list[object]) -
     return maker == outermost or (callable(value) and inspect.unwrap(value) is inner.subject)
 
 
-def _closure(function: FunctionType) -> Namespace:
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not yet assigned
-            variables[name] = cell.cell_contents
-    return variables
-
-
 def _running_variables(qualified_name: str, namespace: Namespace) -> Namespace:
     """No closure keeps what decorators and annotations name, but the function around them may still be running."""
     variables: Namespace = {}
@@ -223,35 +196,15 @@ def _running_variables(qualified_name: str, namespace: Namespace) -> Namespace:
 
 def _classes(tree: ast.AST, qualified_name: str, prefix: str = "") -> Iterator[ast.ClassDef]:
     for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.ClassDef):
-            if prefix + node.name == qualified_name:
-                yield node
-            yield from _classes(node, qualified_name, f"{prefix}{node.name}.")
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _classes(node, qualified_name, f"{prefix}{node.name}.<locals>.")
-        elif not isinstance(node, ast.expr):
-            yield from _classes(node, qualified_name, prefix)
+        if isinstance(node, ast.ClassDef) and prefix + node.name == qualified_name:
+            yield node
+        step = node.name + ("." if type(node) is ast.ClassDef else ".<locals>.") if isinstance(node, Statement) else ""
+        yield from () if isinstance(node, ast.expr) else _classes(node, qualified_name, prefix + step)
 
 
-def _differences(cls: type, node: ast.AST) -> int:
-    """A class with no methods has no line number, so it is told from its namesakes by its fields."""
-    assert isinstance(node, ast.ClassDef)
-    annotated = {ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign)}
-    count = len(annotated ^ set(inspect.get_annotations(cls)))
-    count += sum(isinstance(line, ast.FunctionDef) and line.name not in vars(cls) for line in node.body)
-    members = {**vars(cls), **{name: member.value for name, member in getattr(cls, "__members__", {}).items()}}
-    for name, expression in fields_of(node).items():
-        if name not in members:
-            count += name not in annotated
-        elif isinstance(expression, ast.Constant) and isinstance(members[name], int | float | str | None):
-            count += expression.value != members[name]
-    return count
-
-
-def fields_of(node: ast.ClassDef) -> dict[str, ast.expr]:
-    fields = {}
-    for line in node.body:
-        match line:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                fields[name] = value
-    return fields
+def changed_attributes(definition: Definition) -> Namespace:
+    """Of a class, as after `Config.epochs = 5`. A call is left to the pod, since it may ask whether there is a GPU."""
+    written = {name: ast.unparse(value) for name, value in fields_of(definition.node).items()}
+    members = vars(definition.subject) if isinstance(definition.node, ast.ClassDef) else {}
+    kept = {name for name, text in written.items() if re.search(r"\w\(", text) or text == repr(members.get(name))}
+    return {name: value for name, value in members.items() if name[0] != "_" and name not in kept}

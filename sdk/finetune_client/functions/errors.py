@@ -39,7 +39,4 @@ def _advice(value: object, package: str) -> str:
             return f"Make a plain {plain.__name__} of it, or create it inside the function."
     if inspect.isroutine(value) and not inspect.ismethod(value):
         return "Wrap the function with a decorator on its def, or inside the function that uses it."
-    return (
-        "Create or load it inside the function, from a volume or a bucket if it is data. "
-        "Only functions, classes, imports and plain values such as numbers, text, lists and dicts travel."
-    )
+    return "Create or load it inside the function. Only functions, classes, imports and plain values travel."

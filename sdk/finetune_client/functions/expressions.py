@@ -1,12 +1,14 @@
 """Writes a value as source: a plain one as the expression that makes it, and any other as the import that gives it."""
 
 import ast
+import contextlib
 import datetime
 import decimal
 import enum
 import fractions
 import functools
 import inspect
+import itertools
 import keyword
 import logging
 import math
@@ -31,37 +33,25 @@ _MOST_LINES = 40
 _DEEPEST = 50
 
 
-class _NotPlain(Exception):
-    pass
-
-
 def is_plain(value: object) -> bool:
     """Whether the value holds nothing but numbers, text, paths and containers of those."""
 
     def refer(inner: object, _: Use) -> str:
         if inner is value or not (inspect.isclass(inner) and inner in (float, set, frozenset, pathlib.Path)):
-            raise _NotPlain
+            raise ValueError
         return ""
 
     try:
         literal(value, Use(""), refer)
-    except (_NotPlain, ValueError):
+    except ValueError:
         return False
     return True
 
 
-def literal(value: object, use: Use, refer: Refer) -> str:
-    return _Writer(use, refer).write(value, use, 0)
-
-
 def call(function: str, arguments: list[str], keywords: Mapping[str, str], margin: str = "") -> str:
     # Python normalises names that are not ASCII.
-    named = [
-        f"{key}={text}"
-        if key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
-        else f"**{{{key!r}: {text}}}"
-        for key, text in keywords.items()
-    ]
+    plain = {key for key in keywords if key.isascii() and key.isidentifier() and not keyword.iskeyword(key)}
+    named = [f"{key}={text}" if key in plain else f"**{{{key!r}: {text}}}" for key, text in keywords.items()]
     return _enclose(f"{function}(", [*arguments, *named], ")").replace("\n", f"\n{margin}")
 
 
@@ -72,25 +62,23 @@ def _enclose(start: str, items: list[str], end: str) -> str:
     return start + "".join(f"\n{item}," for item in items).replace("\n", "\n    ") + f"\n{end}"
 
 
-class _Writer:
-    def __init__(self, whole: Use, refer: Refer) -> None:
-        self._whole = whole
-        self._refer = refer
-        self._size = 0
+def literal(whole: object, whole_use: Use, refer: Refer) -> str:
+    size = 0
 
-    def write(self, value: Any, use: Use, depth: int) -> str:
+    def write(value: Any, use: Use, depth: int) -> str:
+        nonlocal size
         kind = type(value)
-        self._size += 1 + (len(value) if kind in (str, bytes) else 0)
-        if self._size > MAX_CODE_CHARACTERS:
-            raise self._whole.refused(
+        size += 1 + (len(value) if kind in (str, bytes) else 0)
+        if size > MAX_CODE_CHARACTERS:
+            raise whole_use.refused(
                 f"is too large for a job, which holds {MAX_CODE_CHARACTERS:,} characters of code. "
                 "Put it on a volume or in a bucket, and load it inside the function."
             )
         if depth > _DEEPEST:
-            raise self._whole.refused("contains itself, or is nested too deeply. Create it inside the function.")
+            raise whole_use.refused("contains itself, or is nested too deeply. Create it inside the function.")
 
         def inner(item: object, step: str = "") -> str:
-            return self.write(item, use.at(step), depth + 1)
+            return write(item, use.at(step), depth + 1)
 
         if kind in _ATOMS or (kind is float and math.isfinite(value)):
             return "..." if value is ... else repr(value)
@@ -98,39 +86,36 @@ class _Writer:
             return _enclose("{", [f"{inner(k)}: {inner(v, f'[{k!r}]')}" for k, v in value.items()], "}")
         if kind in (list, tuple):
             items = [inner(item, f"[{index}]") for index, item in enumerate(value)]
-            if kind is list:
-                return _enclose("[", items, "]")
-            return f"({items[0]},)" if len(items) == 1 else _enclose("(", items, ")")
+            start, end = "[]" if kind is list else "()"
+            return f"({items[0]},)" if kind is tuple and len(items) == 1 else _enclose(start, items, end)
         if kind is set and value:
             return _enclose("{", sorted(map(inner, value)), "}")
         if kind in (set, frozenset):
-            return call(self._refer(kind, use), [inner(set(value))] if value else [], {})
+            return call(refer(kind, use), [inner(set(value))] if value else [], {})
         if isinstance(value, enum.Enum):
-            return f"{self._refer(kind, use)}({inner(value.value)})"
+            return f"{refer(kind, use)}({inner(value.value)})"
         if inspect.isroutine(value) and inspect.isclass(owner := getattr(value, "__self__", None)):
-            return f"{self._refer(owner, use)}.{value.__name__}"
+            return f"{refer(owner, use)}.{value.__name__}"
         if kind is functools.partial:
             arguments = [inner(value.func, ".func"), *(inner(a, f".args[{i}]") for i, a in enumerate(value.args))]
             keywords = {key: inner(item, f".keywords[{key!r}]") for key, item in value.keywords.items()}
-            return call(self._refer(kind, use), arguments, keywords)
+            return call(refer(kind, use), arguments, keywords)
         if made := _maker(value):
             return call(inner(made[0]), [inner(item) for item in made[1:]], {})
-        return self._refer(value, use)
+        return refer(value, use)
+
+    return write(whole, whole_use, 0)
 
 
 def _maker(value: Any) -> tuple[object, ...] | None:
     """The function of the standard library that makes the value, and its arguments."""
     kind = type(value)
-    if kind in (float, decimal.Decimal, fractions.Fraction):
+    if kind in (float, complex, decimal.Decimal, fractions.Fraction, pathlib.PurePosixPath, pathlib.PureWindowsPath):
         return kind, str(value)
-    if kind is complex:
-        return kind, value.real, value.imag
     if kind in (range, slice):
         return kind, value.start, value.stop, value.step
     if kind in (pathlib.PosixPath, pathlib.WindowsPath):
         return pathlib.Path, value.as_posix()
-    if kind in (pathlib.PurePosixPath, pathlib.PureWindowsPath):
-        return kind, str(value)
     if kind in (datetime.date, datetime.time, datetime.datetime):
         return kind.fromisoformat, value.isoformat()
     if kind is datetime.timedelta:
@@ -156,12 +141,11 @@ class Import:
         module = sys.modules.get(self.module)
         if module is None or self.module == "__main__":
             return False
-        try:
+        with contextlib.suppress(AttributeError, ImportError):
             found = getattr(module, self.attribute) if self.attribute else module
-        except (AttributeError, ImportError):
-            return False
-        # Each look-up of a method makes a new object.
-        return found is value or (type(found) is type(value) and hasattr(type(value), "__func__") and found == value)
+            # Each look-up of a method makes a new object.
+            return found is value or (inspect.ismethod(found) and inspect.ismethod(value) and found == value)
+        return False
 
 
 def as_written(name: str, value: object, sources: Sources) -> Import | None:
@@ -192,13 +176,9 @@ def as_exported(value: object, namespace: Namespace) -> Import | None:
 
 def submodule(module: ModuleType, attributes: list[str]) -> str | None:
     """`import torch` alone may not load `torch.distributed`."""
-    name = module.__name__
-    for attribute in attributes:
-        inner = sys.modules.get(f"{name}.{attribute}")
-        if inner is None or inner.__name__ != f"{name}.{attribute}":
-            break
-        name = inner.__name__
-    return name if name != module.__name__ else None
+    names = itertools.accumulate([module.__name__, *attributes], lambda parent, child: f"{parent}.{child}")
+    loaded = [name for name in names if getattr(sys.modules.get(name), "__name__", None) == name]
+    return loaded[-1] if loaded[1:] else None
 
 
 def _written(name: str, sources: Sources) -> Iterator[Import]:

@@ -3,7 +3,7 @@
 import ast
 import re
 import symtable
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 POSTPONED_ANNOTATIONS = "from __future__ import annotations"
@@ -29,38 +29,25 @@ class Names:
 
 def names_in(statement: str) -> Names:
     now, later, assigned = _globals(f"{POSTPONED_ANNOTATIONS}\n{statement}")
-    now |= _read_before_set_in_classes(ast.parse(statement))
+    for node in ast.parse(statement).body:  # in a class, `size = size` reads the global, though the name is its own
+        for name, value in fields_of(node).items():
+            now |= {name for inner in ast.walk(value) if isinstance(inner, ast.Name) and inner.id == name}
     eager_now, eager_later, _ = _globals(statement)
     return Names(now, later, (eager_now | eager_later) - now - later, assigned)
 
 
-def dotted_names(statement: str) -> Iterator[list[str]]:
-    """Yields `["torch", "distributed"]` for `torch.distributed`."""
-    for node in ast.walk(ast.parse(statement)):
-        if isinstance(node, ast.Attribute) and (steps := steps_of(node)):
-            yield steps
-
-
-def steps_of(node: ast.expr) -> list[str]:
-    """Is empty for anything but a name and its attributes."""
-    if isinstance(node, ast.Attribute) and (before := steps_of(node.value)):
-        return [*before, node.attr]
-    return [node.id] if isinstance(node, ast.Name) else []
-
-
 def _globals(statement: str) -> tuple[set[str], set[str], set[str]]:
-    now: set[str] = set()
-    later: set[str] = set()
-    assigned: set[str] = set()
+    now, later, assigned = set[str](), set[str](), set[str]()
 
     def visit(table: symtable.SymbolTable, read: set[str]) -> None:
         for symbol in table.get_symbols():
             # symtable takes any function that is called `top` for the module, and its locals for globals.
-            outside = table is module or (symbol.is_global() and not symbol.is_parameter() and not _is_set(symbol))
+            is_set = symbol.is_assigned() or symbol.is_imported()
+            outside = table is module or (symbol.is_global() and not symbol.is_parameter() and not is_set)
             declared = table is not module and symbol.is_declared_global()
             if declared or (outside and symbol.is_referenced()):
                 read.add(symbol.get_name())
-            if declared and _is_set(symbol):
+            if declared and is_set:
                 assigned.add(symbol.get_name())
         for child in table.get_children():
             deferred = child.get_type() == "function" and child.get_name() not in _COMPREHENSIONS
@@ -71,24 +58,13 @@ def _globals(statement: str) -> tuple[set[str], set[str], set[str]]:
     return now - _MODULE_NAMES, later - _MODULE_NAMES, assigned
 
 
-def _is_set(symbol: symtable.Symbol) -> bool:
-    return symbol.is_assigned() or symbol.is_imported()
-
-
-def _read_before_set_in_classes(tree: ast.Module) -> set[str]:
-    """In a class, `size = size` reads the global, though the name is the class's own."""
-    found = set()
-    for node in tree.body:
-        bound: set[str] = set()
-        for line in node.body if isinstance(node, ast.ClassDef) else []:
-            if isinstance(line, ast.Assign | ast.AnnAssign) and line.value:
-                targets = line.targets if isinstance(line, ast.Assign) else [line.target]
-                own = {target.id for target in targets if isinstance(target, ast.Name)}
-                found |= {name.id for name in ast.walk(line.value) if isinstance(name, ast.Name)} & own - bound
-                bound |= own
-            elif isinstance(line, ast.FunctionDef):
-                bound.add(line.name)
-    return found
+def fields_of(node: ast.AST) -> dict[str, ast.expr]:
+    fields = {}
+    for line in node.body if isinstance(node, ast.ClassDef) else ():
+        match line:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                fields[name] = value
+    return fields
 
 
 def cut(text: str, node: Statement | ast.expr, name: str, edits: Mapping[ast.expr, str], *, decorated: bool) -> str:
@@ -130,10 +106,6 @@ def in_factory(statement: str, name: str, values: Mapping[str, str]) -> str:
 
 
 def _shift(text: str, move: Callable[[str], str]) -> str:
-    within_strings = {
-        number
-        for node in ast.walk(ast.parse(text))
-        if isinstance(node, ast.Constant | ast.JoinedStr)
-        for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)
-    }
+    strings = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Constant | ast.JoinedStr))
+    within_strings = {number for node in strings for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)}
     return "\n".join(line if n in within_strings else move(line) for n, line in enumerate(text.split("\n"), 1))

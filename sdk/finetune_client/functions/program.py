@@ -4,30 +4,20 @@ import ast
 import builtins
 import inspect
 import itertools
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 
 from finetune_client.functions import definitions, expressions
-from finetune_client.functions.definitions import Definition, fields_of, methods_of, node_of
+from finetune_client.functions.definitions import Definition, methods_of, node_of
 from finetune_client.functions.errors import Unportable, Use, not_plain
 from finetune_client.functions.expressions import is_plain, literal
-from finetune_client.functions.names import (
-    POSTPONED_ANNOTATIONS,
-    Names,
-    cut,
-    dotted_names,
-    in_factory,
-    names_in,
-    steps_of,
-)
+from finetune_client.functions.names import POSTPONED_ANNOTATIONS, Names, cut, fields_of, in_factory, names_in
 from finetune_client.functions.sources import Namespace, Sources, is_own
 
-_SHELL_ONLY = {
-    "get_ipython": "is IPython's, which a job does not have. Replace %magics and !commands, as by subprocess.run.",
-    "display": "is IPython's, which a job does not have. Use print.",
-}
+_SHELL_ONLY = {"get_ipython": "Replace %magics and !commands, as by subprocess.run.", "display": "Use print."}
 _EMPTY: dict[type, str] = {dict: "{}", list: "[]", set: "set()"}
 _TYPING_MODULES = ("typing", "typing_extensions")
 _UNSET = object()
@@ -42,6 +32,7 @@ class Part:
     """The names that must be bound before it."""
     later: set[str] = field(default_factory=set)
     """The names that must be bound before it is called."""
+    annotations: set[str] = field(default_factory=set)
     empty: str | None = None
     """Stands in for a registry, while the decorators that fill it run."""
 
@@ -67,8 +58,7 @@ def _in_order(parts: Mapping[str, Part]) -> Iterator[str]:
         possible = [name for name, part in waiting.items() if not part.now & waiting.keys()]
         if not possible:
             raise Unportable(
-                f"{', '.join(waiting)} cannot be sent to the job: each needs another of them to be defined first. "
-                "Define them inside the function."
+                f"{', '.join(waiting)} each need another to be defined first. Define them in the function."
             )
         name = next((name for name in possible if not reach[name] & waiting.keys()), possible[0])
         for early in sorted(reach[name] & waiting.keys()):
@@ -79,26 +69,20 @@ def _in_order(parts: Mapping[str, Part]) -> Iterator[str]:
 
 
 def _reach(names: set[str], parts: Mapping[str, Part]) -> set[str]:
-    found: set[str] = set()
-    while names := (names & parts.keys()) - found:
-        found |= names
-        names = {inner for name in names for inner in parts[name].now | parts[name].later}
-    return found
+    found = names & parts.keys()
+    wider = found.union(*(parts[name].now | parts[name].later for name in found)) & parts.keys()
+    return found if wider == found else _reach(wider, parts)
 
 
 class Program:
     def __init__(self, home: Namespace) -> None:
         """`home` is the notebook or the file of the function. Other modules are imported, and not taken apart."""
         self._home = home
-        self._sources: dict[int, Sources] = {}
         self._values: Namespace = {}
-        self._constants: set[str] = set()
-        self._imports: set[str] = set()
         self._parts: dict[str, Part] = {}
-        self._annotations: dict[str, set[str]] = {}
+        self._constants, self._imports, self._assigned = set[str](), set[str](), set[str]()
         self._postponed = sys.version_info >= (3, 14)
         self._undefined: list[Use] = []
-        self._assigned: set[str] = set()
 
     def expression(self, value: object, use: Use, part: Part | None = None) -> str:
         """Returns what gives the value in the script, and adds what that needs."""
@@ -109,24 +93,21 @@ class Program:
                 part.now.add(name)
             return name
 
-        return literal(value, use, refer)
+        shared = [name for name in self._parts if self._values[name] is value and type(value) in _EMPTY]
+        return shared[0] if shared and part is None else literal(value, use, refer)
 
     def text(self) -> str:
         for use in self._undefined:
             if use.name not in self._assigned:
                 raise use.refused("is not defined. Run the cell that defines or imports it, or make it a parameter.")
-        for name, used in self._annotations.items():
-            (self._parts[name].later if self._postponed else self._parts[name].now).update(used)
+        for part in self._parts.values():
+            (part.later if self._postponed else part.now).update(part.annotations)
         future = f"{POSTPONED_ANNOTATIONS}\n\n" if self._postponed else ""
         return future + lay_out(self._imports, self._parts)
 
-    def sizes(self) -> dict[str, int]:
-        return {name: len(part.text) for name, part in self._parts.items()}
-
-    def _sources_of(self, namespace: Namespace) -> Sources:
-        if id(namespace) not in self._sources:
-            self._sources[id(namespace)] = Sources(namespace)
-        return self._sources[id(namespace)]
+    def definitions(self) -> dict[str, tuple[str, object]]:
+        """The text and the live object for each name that the script binds by more than an import."""
+        return {name: (part.text, self._values[name]) for name, part in self._parts.items()}
 
     def _is_free(self, name: str, value: object) -> bool:
         """A name is kept for what it means at home, since a function that is found later may use it."""
@@ -137,7 +118,7 @@ class Program:
         for name, known in self._values.items():
             if known is value and name not in self._constants:
                 return name
-        found = self._find(None, value, self._sources_of(self._home), use)
+        found = self._find(None, value, Sources(self._home), use)
         if found is None:
             raise not_plain(value, use)
         own = found.name if isinstance(found, Definition) else found.attribute or found.module.rpartition(".")[2]
@@ -182,19 +163,17 @@ class Program:
         if inspect.isclass(value):
             module = sys.modules.get(value.__module__)
             if value.__module__ != self._home.get("__name__") and module:
-                sources = self._sources_of(vars(module))
+                sources = Sources(vars(module))
             made = definitions.of_class(value, sources) or definitions.of_assignment(value.__name__, value, sources)
         elif type(value).__module__ in _TYPING_MODULES or type(value).__name__ in ("GenericAlias", "UnionType"):
             return definitions.of_assignment(name, value, sources) if name else None
         else:
-            made = definitions.of_callable(value, self._sources_of)
+            made = definitions.of_callable(value)
         if made is None and (inspect.isclass(value) or definitions.is_users(value)):
             raise use.refused(
                 "has no source that can be found. Define it in a file, a notebook or IPython, not by exec or at "
-                "Python's own prompt. If its file has changed since it was imported, import it again."
+                "Python's own prompt. If its file has changed since it was imported, reload it."
             )
-        if made and isinstance(value, FunctionType) and hasattr(value, "dispatch") and hasattr(value, "registry"):
-            raise use.refused("would lose what is registered with it. Move it to a .py file, and import it.")
         return made
 
     def _add(self, name: str, value: object, found: Definition | expressions.Import) -> None:
@@ -218,19 +197,20 @@ class Program:
         part.text = cut(source, node, name, edits, decorated=decorated)
         if shadowed:
             part.text = in_factory(part.text, name, shadowed)
-        for attribute, value in definitions.attributes_set_later(definition).items():
-            part.text += f"\n\n\n{name}.{attribute} = {self.expression(value, Use(f'{user}.{attribute}'), part)}"
-            part.now.discard(name)
+        for key, value in definitions.changed_attributes(definition).items():
+            is_sent = is_plain(value) or any(definition.sources.mentioning(f"{user}.{key} = "))
+            if is_sent and fields_of(node).get(key) not in values:
+                part.text += f"\n{name}.{key} = {self.expression(value, Use(f'{user}.{key}'), part)}"
+                part.now.discard(name)
         return part
 
     def _bind_all(self, name: str, names: Names, definition: Definition, part: Part) -> dict[str, str]:
         """Returns the expressions for those names that mean something else in the script."""
         scope, shadowed = vars(builtins) | definition.scope, {}
-        self._annotations[name] = set()
         for used in sorted(names.now | names.later | names.annotations):
             use = Use(used, definition.name or name)
             if used in _SHELL_ONLY and getattr(scope.get(used), "__module__", "").startswith(("IPython", "ipykernel")):
-                raise use.refused(_SHELL_ONLY[used])
+                raise use.refused(f"is IPython's, which a job does not have. {_SHELL_ONLY[used]}")
             if used not in scope and used in names.annotations:
                 self._postponed = True
             elif used not in scope:
@@ -239,21 +219,19 @@ class Program:
                 shadowed[used] = self.expression(scope[used], use, part)
             else:
                 self._bind(used, scope[used], definition.sources, use)
-                when = part.now if used in names.now else part.later if used in names.later else self._annotations[name]
+                when = part.now if used in names.now else part.later if used in names.later else part.annotations
                 when.add(used)
         return shadowed
 
     def _import_submodules(self, statement: str, names: Names, scope: Namespace) -> None:
-        for first, *rest in dotted_names(statement):
+        for first, *rest in (dotted.split(".") for dotted in re.findall(r"(?<![\w.])\w+(?:\.\w+)+", statement)):
             module = scope.get(first) if first in names.now | names.later | names.annotations else None
             if isinstance(module, ModuleType) and (inner := expressions.submodule(module, rest)):
                 top = inner.partition(".")[0]
                 package = module if module.__name__ == top else sys.modules[top]  # transformers swaps its own
-                if self._is_free(top, package):
-                    self._values[top] = package
-                    self._imports.add(f"import {inner}")
-                else:
-                    self._imports.add(f"import {inner} as _{inner.replace('.', '_')}")
+                is_free = self._is_free(top, package)
+                self._values |= {top: package} if is_free else {}
+                self._imports.add(f"import {inner}" if is_free else f"import {inner} as _{inner.replace('.', '_')}")
 
 
 def _names_in(statement: str, user: str) -> Names:
@@ -262,10 +240,8 @@ def _names_in(statement: str, user: str) -> Names:
     try:
         return names_in(statement)
     except SyntaxError as error:
-        raise Unportable(
-            f"{user} cannot be sent to the job without the function around it ({error.msg}). "
-            "Keep its state in a dict or a global."
-        ) from None
+        problem = f"{user} cannot be sent to the job without the function around it ({error.msg})"
+        raise Unportable(f"{problem}. Keep its state in a dict or a global.") from None
 
 
 def drifted(definition: Definition) -> dict[ast.expr, object]:
@@ -278,10 +254,10 @@ def drifted(definition: Definition) -> dict[ast.expr, object]:
         # A call is left to the pod: it may ask whether there is a GPU.
         if not names or any(isinstance(node, ast.Call | ast.Lambda) for node in inside):
             continue
+        is_of_module = isinstance(expression, ast.Attribute) and inspect.ismodule(scope.get(names[0]))
         if isinstance(expression, ast.Name):
-            if scope.get(expression.id, _UNSET) is not value:
-                found[expression] = value
-        elif is_plain(value) and not (steps_of(expression) and inspect.ismodule(scope.get(names[0]))):
+            found |= {expression: value} if scope.get(expression.id, _UNSET) is not value else {}
+        elif is_plain(value) and not is_of_module:
             found[expression] = value
     return found
 

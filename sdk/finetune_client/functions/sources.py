@@ -1,25 +1,23 @@
 """Finds the user's source: the file or notebook cells of a namespace, and the own modules that travel as files."""
 
 import ast
+import contextlib
 import linecache
 import re
 import sys
-import sysconfig
 import tokenize
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from importlib.machinery import ModuleSpec
+from functools import cached_property, lru_cache
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
 from finetune_api.job import MAIN_FILE
 from finetune_client.functions.errors import Unportable
+from finetune_client.functions.snapshot import is_installed
 
 Namespace = dict[str, Any]
-# These run their body in the notebook's namespace, and may leave no source behind.
-_RUNNING_MAGICS = ("time", "capture", "prun")
 # The image has these, also where they are installed here from a checkout.
 _OURS = ("finetune_api", "finetune_client", "finetune_operator", "finetune_trainer")
 
@@ -36,15 +34,19 @@ class Source:
             return ast.Module([], [])
 
 
+_parsed = lru_cache(maxsize=256)(Source)
+
+
 class Sources:
     def __init__(self, namespace: Namespace) -> None:
-        self.namespace = namespace
-        self._history = _history(namespace)
-        file = namespace.get("__file__")
-        texts = [*self._history, *(_cached_cells() if "get_ipython" in namespace else [])]
-        if isinstance(file, str):
+        self.namespace, self._history = namespace, _history(namespace)
+        # A cell that a program ran is not in the history. The cache knows a cell by its having no time of change.
+        cached = (e[2] for e in reversed([*linecache.cache.values()]) if len(e) == 4 and e[1] is None)
+        texts = [*self._history, *(map("".join, cached) if "get_ipython" in namespace else ())]
+        if isinstance(file := namespace.get("__file__"), str):
+            linecache.cache.pop(file, None)  # it may have been edited and reloaded
             texts.append("".join(linecache.getlines(file, namespace)))
-        self._newest_first = [Source(text) for text in dict.fromkeys(texts)]
+        self._newest_first = list(map(_parsed, dict.fromkeys(texts)))
 
     def mentioning(self, word: str) -> Iterator[Source]:
         """The newest comes first."""
@@ -54,41 +56,17 @@ class Sources:
         text = "".join(linecache.getlines(name, self.namespace))
         # IPython's cache also breaks lines at U+2028 and the like, even within a string. Its history does not.
         exact = (cell for cell in self._history if "\n".join(cell.splitlines()).rstrip() == text.rstrip())
-        return Source(next(exact, text)) if text else None
+        return _parsed(next(exact, text)) if text else None
 
 
 def _history(namespace: Namespace) -> list[str]:
-    if "get_ipython" not in namespace:
-        return []
     cells = []
-    for cell in reversed(namespace.get("_ih", [])):
-        while (body := _body_of_magic(cell)) is not None:
-            cell = namespace["get_ipython"]().transform_cell(body)
+    for cell in reversed(namespace.get("_ih", []) if "get_ipython" in namespace else []):
+        # These magics run their body in the notebook's namespace, and may leave no source behind.
+        while found := re.fullmatch(r"get_ipython\(\)\.run_cell_magic(\('(?:time|capture|prun)', .*\))\s*", cell):
+            cell = namespace["get_ipython"]().transform_cell(ast.literal_eval(found[1])[2])
         cells.append(cell.replace("\r\n", "\n"))
     return cells
-
-
-def _body_of_magic(cell: str) -> str | None:
-    if cell.startswith("get_ipython().run_cell_magic("):
-        match Source(cell).tree.body:
-            case [ast.Expr(ast.Call(args=[ast.Constant(magic), _, ast.Constant(str(body))]))]:
-                return body if magic in _RUNNING_MAGICS else None
-    return None
-
-
-def _cached_cells() -> list[str]:
-    """A cell that a program ran is not in the history. The cache knows a cell by its having no time of change."""
-    entries = reversed(list(linecache.cache.values()))
-    return ["".join(entry[2]) for entry in entries if len(entry) == 4 and entry[1] is None]
-
-
-def is_installed(path: str) -> bool:
-    file = Path(path)
-    return (
-        path.startswith("<frozen ")
-        or not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
-        or file.is_relative_to(sysconfig.get_path("stdlib"))
-    )
 
 
 def is_own(module: str) -> bool:
@@ -127,23 +105,17 @@ def own_files(source: str, packages: Sequence[str]) -> dict[str, str]:
     return dict(sorted(files.items()))
 
 
-def _spec(top: str) -> ModuleSpec | None:
-    try:
-        return find_spec(top)
-    except (ImportError, ValueError):
-        return None
-
-
 def _places(top: str) -> list[Path]:
     """The file, or the folders, of a module of the user's own."""
-    if top in (*_OURS, "__main__") or top in sys.builtin_module_names or not (spec := _spec(top)):
-        return []
-    places = spec.submodule_search_locations or ([spec.origin] if spec.origin and spec.has_location else [])
-    # `pip install --target` leaves its records beside the package.
-    return [Path(p) for p in places if not is_installed(str(p)) and not _has_record(Path(p))]
+    with contextlib.suppress(ImportError, ValueError):
+        if top not in (*_OURS, "__main__", *sys.builtin_module_names) and (spec := find_spec(top)):
+            places = spec.submodule_search_locations or ([spec.origin] if spec.origin and spec.has_location else [])
+            return [Path(p) for p in places if not is_installed(str(p)) and not _has_record(Path(p))]
+    return []
 
 
 def _has_record(place: Path) -> bool:
+    """`pip install --target` leaves its records beside the package."""
     records = place.parent.glob("*.dist-info/RECORD")
     return any(line.startswith(place.name) for record in records for line in record.read_text("utf-8").splitlines())
 
@@ -173,6 +145,4 @@ def _read(name: str, path: Path) -> str:
     except (OSError, SyntaxError, UnicodeError) as error:
         raise Unportable(f"{path} is imported by the function, but cannot be read: {error}") from None
     # The pod writes UTF-8, so the file must not declare anything else.
-    return (
-        text if file.encoding.startswith("utf-8") else re.sub(r"(coding[:=][ \t]*)[-\w.]+", r"\1utf-8", text, count=1)
-    )
+    return re.sub(r"\A((?:#.*\n)?#.*coding[:=][ \t]*)[-\w.]+", r"\1utf-8", text)
