@@ -51,6 +51,13 @@ class NetworkPolicy(Model):
     """Its ports."""
 
 
+class JobNetworkPolicy(Model):
+    enabled: bool = True
+    """Gives each job a NetworkPolicy, unless its `spec.networkPolicy` is false."""
+    metrics_from: list[JsonObject] = Field(default_factory=list)
+    """Who besides the operator may read a job's progress port, such as Prometheus, as the peers of a NetworkPolicy."""
+
+
 class GangScheduling(Model):
     coscheduling: bool = False
     """Those of the scheduler-plugins project."""
@@ -130,6 +137,8 @@ class Values(Model):
     """For the operator's pods."""
     network_policy: NetworkPolicy = NetworkPolicy()
     """For the operator's pods."""
+    job_network_policy: JobNetworkPolicy = JobNetworkPolicy()
+    """For the jobs' pods."""
     resources: JsonObject = Field(
         default={"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": "512Mi"}}
     )

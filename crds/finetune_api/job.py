@@ -56,6 +56,8 @@ class Script(Model):
     """Text files by relative name, written beside the source and importable from it."""
     working_dir: Location | None = None
     """The folder to run in. Unset, it is that of the source and the files, or without either the image's."""
+    independent_ranks: bool | None = None
+    """Lets ranks take optimizer steps without having joined each other, as when each trains a model of its own."""
 
     rules = (
         Rule(
@@ -177,7 +179,7 @@ class JobSpec(Model):
     output: Location | None = None
     """A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one."""
     if_output_exists: IfOutputExists | None = None
-    """When `output` holds a run with other settings: `Fail` (if unset), or `Overwrite` what that run wrote."""
+    """When `output` holds a run with other settings: `Fail` (if unset), `Overwrite` it, or for a script `Reuse` it."""
     discard_output: bool | None = None
     """Lets a recipe train with no `output`. The model is then thrown away, and a restart begins at step 0."""
     tracking: Tracking | None = None
@@ -200,6 +202,8 @@ class JobSpec(Model):
     """The time that a pod has to save a checkpoint when it is told to stop."""
     pod_retention_seconds: Annotated[int, Field(ge=0, le=_MOST_SECONDS)] | None = None
     """Removes the pods and the Service this long after the job has finished. Unset, they stay for their logs."""
+    network_policy: bool | None = None
+    """From the next attempt on, whether a NetworkPolicy keeps other pods out. Unset, the chart decides."""
     pod_template: PodTemplate | None = None
     """Merged over the runtime's template, lists by `name`."""
 
@@ -213,6 +217,11 @@ class JobSpec(Model):
             "spec.recipe or spec.script is needed",
             "has(self.recipe) || has(self.script)",
             lambda spec: bool(spec.recipe or spec.script),
+        ),
+        Rule(
+            "ifOutputExists: Reuse is for a script. For a recipe, use Overwrite or another output",
+            "!has(self.recipe) || !has(self.ifOutputExists) || self.ifOutputExists != 'Reuse'",
+            lambda spec: not spec.recipe or spec.if_output_exists != "Reuse",
         ),
         no_url("output", but=BUCKET_SCHEMES),
         Rule(

@@ -19,7 +19,7 @@ MAX_MESSAGE_BYTES = 4096  # where Kubernetes cuts a termination message
 VALUE_LINE_PREFIX = "finetune-value: "
 MAX_VALUE_BYTES = 2**20
 
-IfOutputExists = Literal["Fail", "Overwrite"]
+IfOutputExists = Literal["Fail", "Overwrite", "Reuse"]
 
 INVALID_INPUT = "InvalidInput"
 DIVERGED = "Diverged"
@@ -89,6 +89,8 @@ class Assignment(Record):
     if_output_exists: IfOutputExists | None = None
     startup_deadline_seconds: int = 1800
     stall_timeout_seconds: int = 1800
+    env_digest: str | None = None
+    """For a script, whose settings may lie in `spec.env`."""
 
 
 class ProgressReport(Message):

@@ -112,6 +112,13 @@ networkPolicy:
   # Its ports.
   apiServerPorts: [443, 6443]
 
+# For the jobs' pods.
+jobNetworkPolicy:
+  # Gives each job a NetworkPolicy, unless its `spec.networkPolicy` is false.
+  enabled: true
+  # Who besides the operator may read a job's progress port, such as Prometheus, as the peers of a NetworkPolicy.
+  metricsFrom: []
+
 # Of the operator's container.
 resources: {limits: {memory: 512Mi}, requests: {cpu: 100m, memory: 128Mi}}
 

@@ -88,7 +88,7 @@ async def _run(config: Config, port: int) -> None:
         QUEUE_DEPTH.set_function(lambda: len(queue))
         cache, events = Cache(for_jobs, config.namespaces, queue), EventPoster(for_jobs)
         poller = ProgressPoller(interval=config.progress_interval_seconds, notify=queue.add)
-        reconciler = Reconciler(Cluster(for_jobs), cache, events, poller, config.allow)
+        reconciler = Reconciler(Cluster(for_jobs), cache, events, poller, config.allow, config.job_network_policy)
         election, health = (
             LeaderElection(api, config.lease.namespace, config.lease.name),
             WatchHealth(config.namespaces),

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from rich.console import Console
+from rich.control import strip_control_codes
 from rich.progress import BarColumn, SpinnerColumn, TextColumn
 from rich.progress import Progress as ProgressBar
 
@@ -111,7 +112,10 @@ class _Terminal:
             self._bar.stop()
 
     def line(self, text: str) -> None:
-        self._console.print(text)
+        if self._bar.live.is_started:
+            self._console.print(text)
+        else:  # rich would take most of the time of a job that prints much
+            sys.stderr.write(f"{strip_control_codes(text)}\n")
 
     def show(self, state: BarState) -> None:
         self._bar.update(

@@ -1,6 +1,8 @@
 """Joins a Hugging Face Trainer to its job. `FineTuneCallback` is public."""
 
+import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.script import reporting
+from finetune_trainer.script.trainer_checkpoints import MARKER
 
 __all__ = ["FineTuneCallback"]
 
@@ -21,6 +24,8 @@ class FineTuneCallback(TrainerCallback):
         self._is_stopping = False
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        with contextlib.suppress(OSError):  # the Trainer says so itself, if it ever saves
+            Path(args.output_dir or "", MARKER).touch()
         if state.global_step:
             reporting.note_resumed(state.global_step)
         _report_progress(state)
@@ -48,9 +53,12 @@ class FineTuneCallback(TrainerCallback):
         reporting.report_result(_scores(given.get("metrics") or {}))
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if dist.is_available() and dist.is_initialized():
-            dist.barrier()  # each rank writes a file of its own
-        reporting.report_checkpoint(state.global_step)
+        # Each rank writes a file of its own. Rank 0 uploads last, since its files make a checkpoint complete.
+        for is_turn in (not state.is_world_process_zero, state.is_world_process_zero):
+            if dist.is_available() and dist.is_initialized():
+                dist.barrier()
+            if is_turn:
+                reporting.report_checkpoint(state.global_step)
         self._exit_if_stopping()
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

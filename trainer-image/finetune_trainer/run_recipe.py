@@ -33,6 +33,7 @@ from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.lock import OutputLock, Writer
 from finetune_trainer.storage.model_download import download_model
+from finetune_trainer.storage.volume import inherit_privacy, restoring_umask
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
 from finetune_trainer.training.metrics_logger import MetricsLogger
@@ -63,11 +64,12 @@ class RunConfig:
 
 def run_recipe(config: RunConfig, world: World, channel: WorkerChannel) -> None:
     folder = open_storage(config.output) if config.output else None
-    if folder and world.is_rank_zero:
-        with _locked(folder, config, channel) as fenced:
-            _run(config, fenced, world, channel)
-    else:
-        _run(config, folder, world, channel)
+    with restoring_umask():
+        if folder and world.is_rank_zero:
+            with _locked(folder, config, channel) as fenced:
+                _run(config, fenced, world, channel)
+        else:
+            _run(config, folder, world, channel)
     world.barrier()
 
 
@@ -252,6 +254,13 @@ def _load(
     with locations.downloads(folder.parent) as scratch:
         files = preparation.find_files(recipe, downloads, output, scratch)
         source = open_source(location.resolved(downloads), legacy=origin.legacy)
+        given = recipe.data.train, recipe.data.eval
+        inherit_privacy(
+            path
+            for paths, place in zip(files.values(), given, strict=False)
+            if "://" not in str(place)
+            for path in paths
+        )
         mounted = output.local_path if output else None
         cache = Cache(mounted / _CACHE_IN_OUTPUT) if mounted and not shared.root else shared
         preparation.prepare(recipe, files, source, cache, folder, legacy=origin.legacy)

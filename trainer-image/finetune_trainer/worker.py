@@ -31,6 +31,7 @@ from finetune_trainer.runtime.process import (
     read_recipe,
     wait_for_master_name,
 )
+from finetune_trainer.script.startup.finetune_hooks import keep_stores_on_loopback
 
 log = logging.getLogger("finetune_trainer.worker")
 
@@ -121,6 +122,7 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
         if rank:
             logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # it would repeat rank 0
             _wait_for_store()
+        keep_stores_on_loopback(sys.modules["torch"])
         with joined_world(assignment.accelerator) as world:
             run_recipe(config, world, channel)
     except Exception as error:

@@ -415,6 +415,9 @@ spec:
                     minLength: 1
                     type: string
                     description: The folder to run in. Unset, it is that of the source and the files, or without either the image's.
+                  independentRanks:
+                    type: boolean
+                    description: Lets ranks take optimizer steps without having joined each other, as when each trains a model of its own.
                 type: object
                 x-kubernetes-validations:
                 - message: set source or command, not both
@@ -667,8 +670,9 @@ spec:
                 enum:
                 - Fail
                 - Overwrite
+                - Reuse
                 type: string
-                description: 'When `output` holds a run with other settings: `Fail` (if unset), or `Overwrite` what that run wrote.'
+                description: 'When `output` holds a run with other settings: `Fail` (if unset), `Overwrite` it, or for a script `Reuse` it.'
               discardOutput:
                 type: boolean
                 description: Lets a recipe train with no `output`. The model is then thrown away, and a restart begins at step 0.
@@ -744,6 +748,9 @@ spec:
                 minimum: 0
                 type: integer
                 description: Removes the pods and the Service this long after the job has finished. Unset, they stay for their logs.
+              networkPolicy:
+                type: boolean
+                description: From the next attempt on, whether a NetworkPolicy keeps other pods out. Unset, the chart decides.
               podTemplate:
                 properties:
                   metadata:
@@ -1272,6 +1279,8 @@ spec:
               rule: "!(has(self.recipe) && has(self.script))"
             - message: spec.recipe or spec.script is needed
               rule: has(self.recipe) || has(self.script)
+            - message: 'ifOutputExists: Reuse is for a script. For a recipe, use Overwrite or another output'
+              rule: "!has(self.recipe) || !has(self.ifOutputExists) || self.ifOutputExists != 'Reuse'"
             - message: 'output cannot be a URL other than s3://, gs://, az://: put the files on a volume'
               rule: "!has(self.output) || !self.output.contains('://') || self.output.startsWith('s3://') || self.output.startsWith('gs://') || self.output.startsWith('az://')"
             - message: tracking.tensorboard needs output, which is where it writes

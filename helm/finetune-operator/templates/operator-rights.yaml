@@ -9,6 +9,9 @@
 - apiGroups: [""]
   resources: [pods, services]
   verbs: [list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
+  verbs: [create, patch, delete]
 # Only a pod's Events say why a volume is not mounted, and only a PVC says whether nodes can share it.
 - apiGroups: [""]
   resources: [events]

@@ -82,6 +82,15 @@ class Cluster:
     async def touch_service(self, job: FineTuneJob, uid: str, mark: str) -> JsonObject | None:
         return await self.patch(_service_path(job), uid, metadata={"annotations": {REMINDER_ANNOTATION: mark}})
 
+    async def apply_network_policy(self, job: FineTuneJob, manifest: JsonObject) -> None:
+        """An apply needs no read, and also undoes an edit of the policy since the last attempt."""
+        options = {"content_type": "application/apply-patch+yaml", "fieldManager": MANAGER, "force": "true"}
+        await self.api.request("PATCH", _network_policy_path(job), manifest, **options)
+
+    async def delete_network_policy(self, job: FineTuneJob) -> None:
+        with _unless_gone():
+            await self.api.request("DELETE", _network_policy_path(job))
+
     async def list_pod_groups(self, job: FineTuneJob) -> list[PodGroup]:
         """Without the CRD or the right there are none to see, and creating one then tells the user why."""
         selector = f"{names.JOB_UID_LABEL}={job.metadata.uid},{names.ATTEMPT_LABEL}>0"  # only numbers match
@@ -172,6 +181,10 @@ def pod_path(job: FineTuneJob, pod: Pod) -> str:
 
 def _service_path(job: FineTuneJob) -> str:
     return _core_path(job, f"services/{service_name(job)}")
+
+
+def _network_policy_path(job: FineTuneJob) -> str:
+    return f"/apis/networking.k8s.io/v1/namespaces/{job.metadata.namespace}/networkpolicies/{service_name(job)}"
 
 
 def _core_path(job: FineTuneJob, tail: str) -> str:

@@ -16,6 +16,7 @@ from finetune_api.base import DnsLabel, DnsName, JsonObject, Model
 from finetune_api.kubectl_yaml import parse_documents
 from finetune_api.validation import InvalidResource, parse
 from finetune_operator.kube.client import MANAGER, Api
+from finetune_operator.pods.manifests import JobNetworkPolicy
 from finetune_operator.pods.template import merge
 from finetune_operator.policy.allow import Policy
 
@@ -38,6 +39,7 @@ class Config(Model):
     relist_seconds: Annotated[float, Field(gt=0)] = 60
     api_requests_per_second: Annotated[int, Field(ge=0)] = 0
     allow: Policy = Field(default_factory=Policy)
+    job_network_policy: JobNetworkPolicy = Field(default_factory=JobNetworkPolicy)
     progress_interval_seconds: Annotated[float, Field(gt=0)] = 15
     runtimes: list[FineTuneRuntime] = Field(default_factory=list)
     """The bundled ones."""

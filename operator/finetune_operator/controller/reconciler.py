@@ -24,6 +24,7 @@ from finetune_operator.planner.actions import Event, Plan
 from finetune_operator.planner.observation import Observation, Pod
 from finetune_operator.planner.plan import plan
 from finetune_operator.planner.status import MAX_MESSAGE_LENGTH
+from finetune_operator.pods.manifests import JobNetworkPolicy
 from finetune_operator.policy.allow import Policy
 
 log = logging.getLogger(__name__)
@@ -47,13 +48,19 @@ class Reconciler:
     """Does all I/O for a job. Every decision is the planner's."""
 
     def __init__(
-        self, cluster: Cluster, cache: Cache, events: EventPoster, poller: ProgressPoller, policy: Policy
+        self,
+        cluster: Cluster,
+        cache: Cache,
+        events: EventPoster,
+        poller: ProgressPoller,
+        policy: Policy,
+        network: JobNetworkPolicy,
     ) -> None:
         self._cluster = cluster
         self._cache = cache
         self._events = events
         self._poller = poller
-        self._policy = policy
+        self._policy, self._network = policy, network
         self._diagnostics = PendingPodDiagnostics(cluster)
         self.dns_refresher = DnsRefresher()
         self._known: set[JobKey] = set()
@@ -142,7 +149,7 @@ class Reconciler:
         return await self._diagnostics.diagnose(seen, datetime.now(UTC))
 
     def _plan(self, seen: Observation) -> Plan:
-        return plan(seen, self._policy, datetime.now(UTC))
+        return plan(seen, self._policy, datetime.now(UTC), self._network)
 
     async def _dry_run(self, job: FineTuneJob, pod: JsonObject) -> str | None:
         try:
@@ -186,6 +193,8 @@ class Reconciler:
             )
         for group in decided.delete_groups:
             await self._cluster.delete_pod_group(job, group)
+        if decided.delete_network_policy:
+            await self._cluster.delete_network_policy(job)
         if decided.delete_service and service:
             await self._cluster.delete_service(job, service.uid)
         if errors:  # only now, so that a pod which cannot be deleted keeps no other running
@@ -215,9 +224,14 @@ class Reconciler:
         return None
 
     async def _create_one(self, job: FineTuneJob, manifest: JsonObject) -> JsonObject | None:
-        if manifest["kind"] != "PodGroup":
-            return await self._cluster.create(job, manifest)
-        await self._cluster.create_pod_group(job, manifest)
+        """Returns the stored object, if it is of a kind that is watched."""
+        match manifest["kind"]:
+            case "PodGroup":
+                await self._cluster.create_pod_group(job, manifest)
+            case "NetworkPolicy":
+                await self._cluster.apply_network_policy(job, manifest)
+            case _:
+                return await self._cluster.create(job, manifest)
         return None
 
     async def _write_all(self, writes: Sequence[Awaitable[JsonObject | None]]) -> list[BaseException]:

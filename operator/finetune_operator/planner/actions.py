@@ -54,6 +54,7 @@ class Plan:
     force_delete: Sequence[str] = ()
     """Terminating pods whose kubelet will never confirm their end."""
     delete_service: bool = False
+    delete_network_policy: bool = False
     delete_groups: Sequence[PodGroup] = ()
     poll: Pod | None = None
     """The pod to ask for progress."""
@@ -81,7 +82,8 @@ class Plan:
 
     @property
     def _has_actions(self) -> bool:
-        return any((self.create, self.delete, self.stop, self.force_delete, self.delete_service, self.delete_groups))
+        removals = self.delete, self.force_delete, self.delete_service, self.delete_network_policy, self.delete_groups
+        return any((self.create, self.stop, *removals))
 
 
 def _but_nodes(status: JobStatus) -> JsonObject:

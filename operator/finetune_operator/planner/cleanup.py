@@ -71,6 +71,7 @@ def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:
         delete=released.delete,
         force_delete=released.force_delete,
         delete_service=is_over and seen.has_service,
+        delete_network_policy=is_over and seen.has_service,
         wake_at=earliest(released.wake_at, None if is_over else retention_ends),
     )
 

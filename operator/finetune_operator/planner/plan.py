@@ -16,12 +16,19 @@ from finetune_operator.planner.pending import claim_note, explain_start, size_of
 from finetune_operator.planner.pod_spec import check_has_output, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
 from finetune_operator.planner.retry_policy import Cause, late_node, root_cause
-from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
+from finetune_operator.pods.manifests import (
+    JobNetworkPolicy,
+    build_network_policy,
+    build_pod,
+    build_pod_group,
+    build_service,
+)
 from finetune_operator.pods.template import ResolvedPodSpec
 from finetune_operator.policy.allow import Policy
 
 
-def plan(seen: Observation, policy: Policy | None, now: datetime) -> Plan:
+def plan(seen: Observation, policy: Policy | None, now: datetime, network: JobNetworkPolicy | None = None) -> Plan:
+    """Where the nodes are the user's own processes, there is neither a `policy` nor a `network`."""
     job = seen.job
     status = job.status or JobStatus()
     if job.metadata.deletion_timestamp:
@@ -30,7 +37,7 @@ def plan(seen: Observation, policy: Policy | None, now: datetime) -> Plan:
     status = transitions.with_generation(status, job.metadata.generation)
     if status.run_id != job.spec.run_id:
         status = transitions.new_run(status, job.spec.run_id, now)
-    decided = _Planner(seen, policy, now).decide(status)
+    decided = _Planner(seen, policy, now, network).decide(status)
     return replace(
         decided, events=events_for(job, decided.status), delete_groups=pending.unused_pod_groups(decided.status, seen)
     )
@@ -43,6 +50,7 @@ class _Planner:
     seen: Observation
     policy: Policy | None
     now: datetime
+    network: JobNetworkPolicy | None
     resolved: ResolvedPodSpec | None = None
     """The pod spec of an attempt that begins in this reconcile."""
 
@@ -139,8 +147,15 @@ class _Planner:
         missing = [
             partial(build_pod, job, pod_spec, attempt.number, node) for node in range(attempt.nodes) if node not in pods
         ]
-        decided = self._keep_running(status, pods, missing=[group.copy, *missing] if group else missing)
-        return replace(decided, wake_at=earliest(decided.wake_at, offer_at))
+        before_pods: list[Callable[[], JsonObject]] = [group.copy] if group else []
+        is_opened = False
+        if self.network and not pods:  # so no pod of the attempt is ever open, and a running one is never changed
+            if self.network.enabled if job.spec.network_policy is None else job.spec.network_policy:
+                before_pods.insert(0, partial(build_network_policy, job, self.network))
+            else:
+                is_opened = attempt.number > 1
+        decided = self._keep_running(status, pods, missing=[*before_pods, *missing])
+        return replace(decided, delete_network_policy=is_opened, wake_at=earliest(decided.wake_at, offer_at))
 
     def _keep_running(
         self,
@@ -186,6 +201,7 @@ class _Planner:
     def _restart(self, status: JobStatus, reason: str, message: str) -> Plan:
         """The next attempt begins in a later reconcile, so that this cause reaches the status and the Events."""
         status = transitions.end_attempt(status, reason, message, self.now)
+        message += self._lost_steps(status)
         if status.retry_time and status.retry_time > self.now:
             message += f" The next attempt waits {(status.retry_time - self.now).seconds} s."
         status = transitions.waiting(status, reason, message, self.now)
@@ -197,7 +213,15 @@ class _Planner:
             reason, message = reasons.SUSPENDING, "The nodes are saving their work and stopping."
         else:
             reason, message = reasons.SUSPENDED, "The job holds no nodes. Remove spec.suspend to resume it."
+            message += self._lost_steps(status)
         return replace(released, status=transitions.with_phase(status, "Suspended", reason, message, self.now))
+
+    def _lost_steps(self, status: JobStatus) -> str:
+        """A recipe saves as it stops. A script does only if it was written to."""
+        progress = status.progress
+        if not (self.seen.job.spec.script and progress and progress.step and progress.checkpoint_step is None):
+            return ""
+        return f" The script has reported no checkpoint, so unless it saves one, its {progress.step} steps are lost."
 
     def _exceed_deadline(self, status: JobStatus) -> Plan:
         limit = self.seen.job.spec.active_deadline_seconds

@@ -39,6 +39,7 @@ _NEEDS_NO_NEW_PODS = {
     "pod_retention_seconds",
     "discard_output",
     "if_output_exists",
+    "network_policy",
 }
 # Known by name too, so that a GPU with no runtime is an error and not a job on the CPU.
 _ACCELERATOR = re.compile(r"^gpu\b|[/.-](v?gpu|tpu|mig-|neuron|gaudi)|^nvidia\.com/(?!.*(nic|rdma|hostdev))")

@@ -66,8 +66,17 @@ def root_cause(attempt: Attempt, pods: Mapping[int, Pod], *, is_recipe: bool) ->
     first = min(filter(None, causes), key=lambda cause: cause.precedence, default=None)
     if first and first.is_secondary:
         silent = next((pod for pod in pods.values() if pod.is_node_silent), None)
-        return _dead_machine(silent) if silent else late_node(attempt, pods) or first
+        return _dead_machine(silent) if silent else late_node(attempt, pods) or _left_early(first, pods) or first
     return first
+
+
+def _left_early(lost: Cause, pods: Mapping[int, Pod]) -> Cause | None:
+    """Every node has either succeeded or lost its connection, so there is no other cause to wait for."""
+    finished = [pod for pod in pods.values() if pod.phase == "Succeeded"]
+    if lost.reason != reasons.PEER_LOST or not finished or not all(pod.exit for pod in pods.values()):
+        return None
+    message = f"{node_name(finished[0].node)} exited with code 0 while others still needed it. {lost.message}"
+    return Cause(reasons.TRAINER_ERROR, message, lost.time, lost.order, traceback=lost.traceback)
 
 
 def late_node(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:

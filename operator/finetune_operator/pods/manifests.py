@@ -1,22 +1,49 @@
-"""Builds the Service, the PodGroups and the pods of a job, with each node's environment variables."""
+"""Builds the Service, the NetworkPolicy, the PodGroups and the pods of a job, with each node's environment."""
 
+import hashlib
 import json
 
+from pydantic import Field
+
 from finetune_api import FineTuneJob, names
-from finetune_api.base import JsonObject
+from finetune_api.base import JsonObject, Model
 from finetune_api.job import Script
 from finetune_api.messages import Assignment
 from finetune_api.names import ASSIGNMENT_VARIABLE, MASTER_PORT, SCRIPT_VARIABLE_PREFIX
 from finetune_api.runtime import Launcher
 from finetune_operator.pods import scheduling
 from finetune_operator.pods.naming import group_name, pod_name, service_name
-from finetune_operator.pods.template import ResolvedPodSpec, as_literal, merge
+from finetune_operator.pods.template import ResolvedPodSpec, as_literal, merge, trainer_of
 
 _LAUNCHER = ["python", "-m", "finetune_trainer.launcher"]
 _DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 _DEAD_NODE_SECONDS = 10
 # Linux ends a variable at 128 KiB, and a character takes up to four bytes.
 _PART_CHARACTERS = 30_000
+
+
+class JobNetworkPolicy(Model):
+    enabled: bool = True
+    """For jobs that do not say."""
+    progress_from: list[JsonObject] = Field(default_factory=list)
+    """The operator and the scrapers, as the peers of a NetworkPolicy."""
+
+
+def build_network_policy(job: FineTuneJob, settings: JobNetworkPolicy) -> JsonObject:
+    """Ranks connect on ports that the system chooses, so all are open between them."""
+    own = {"matchLabels": {names.JOB_UID_LABEL: job.metadata.uid}}
+    progress = {"from": settings.progress_from, "ports": [{"port": names.PROGRESS_PORT, "protocol": "TCP"}]}
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": _metadata(job, service_name(job)),
+        "spec": {
+            "podSelector": own,
+            "policyTypes": ["Ingress"],
+            # A rule with no peers would admit everyone.
+            "ingress": [{"from": [{"podSelector": own}]}, *([progress] if settings.progress_from else [])],
+        },
+    }
 
 
 def build_service(job: FineTuneJob) -> JsonObject:
@@ -71,6 +98,7 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
         # A layer is copied, while a base is shared by all the pods.
         {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, name), "spec": pod_spec.template["spec"]},
         {"metadata": pod_spec.template["metadata"]},
+        _secret_copies(pod_spec) if pod_spec.launcher != "none" else {},
         scheduling.kueue_layer(job, pod_spec.template, attempt),
         scheduling.gang_layer(job, pod_spec, attempt),
         {
@@ -95,6 +123,30 @@ def _start(script: Script | None, pod_spec: ResolvedPodSpec) -> JsonObject:
         return {"command": _LAUNCHER}
     argv = [*(script.command or []), *(script.args or [])]
     return {"command": list(map(as_literal, argv)), "workingDir": script.working_dir}
+
+
+def _secret_copies(pod_spec: ResolvedPodSpec) -> JsonObject:
+    """Tells the launcher which values to hide. The operator may not read Secrets, and so does not know their keys."""
+    trainer, prefix = trainer_of(pod_spec.template), names.SECRET_VARIABLE_PREFIX
+    sources = trainer.get("envFrom", [])
+    copies = [{**source, "prefix": f"{prefix}{n}_"} for n, source in enumerate(sources) if "secretRef" in source]
+    variables = [
+        {**variable, "name": prefix + variable["name"]}
+        for variable in trainer.get("env", [])
+        if "secretKeyRef" in variable.get("valueFrom", {})
+    ]
+    volumes = {volume["name"] for volume in pod_spec.template["spec"]["volumes"] if _holds_a_secret(volume)}
+    if mounts := [mount["mountPath"] for mount in trainer["volumeMounts"] if mount.get("name") in volumes]:
+        variables.append({"name": names.MOUNTED_SECRETS_VARIABLE, "value": as_literal(json.dumps(mounts))})
+    changes = {"name": names.TRAINER_CONTAINER, "env": variables, "envFrom": [*sources, *copies] or None}
+    return {"spec": {"containers": [changes]}}
+
+
+def _holds_a_secret(volume: JsonObject) -> bool:
+    match volume:
+        case {"projected": {"sources": list(sources)}}:
+            return any(isinstance(source, dict) and "secret" in source for source in sources)
+    return "secret" in volume
 
 
 def _tolerations(given: list[JsonObject]) -> list[JsonObject]:
@@ -144,6 +196,7 @@ def node_environment(
         if_output_exists=job.spec.if_output_exists,
         startup_deadline_seconds=job.spec.startup_deadline_seconds,
         stall_timeout_seconds=job.spec.stall_timeout_seconds,
+        env_digest=_env_digest(job) if job.spec.script and job.spec.env else None,
     )
     variables = {
         "WORLD_SIZE": job.spec.nodes * processes,
@@ -163,6 +216,11 @@ def node_environment(
         **{f"{SCRIPT_VARIABLE_PREFIX}{index}": part for index, part in enumerate(script_parts)},
     }
     return [{"name": name, "value": as_literal(str(value))} for name, value in variables.items()]
+
+
+def _env_digest(job: FineTuneJob) -> str:
+    variables = {variable.name: variable.as_written() for variable in job.spec.env or []}
+    return hashlib.sha256(json.dumps(variables, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _in_parts(script: Script) -> list[str]:

@@ -17,6 +17,7 @@ from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
 
 if TYPE_CHECKING:
     from finetune_api.base import JsonObject
+    from finetune_api.job import JobSpec
     from finetune_api.recipe import TaskName
     from finetune_client.job_input import JobFile
 
@@ -151,14 +152,21 @@ def run(
                 display.line(f"Note: {note}")
             status = run_locally(lambda: local.job, job_file.runtimes, display)
     except KeyboardInterrupt:
-        resuming = " Run it again to resume from the last checkpoint." if local.job.spec.output else ""
-        click.echo(f"Interrupted. The nodes have been stopped.{resuming}", err=True)
+        click.echo(f"Interrupted. The nodes have been stopped.{_about_resuming(local.job.spec)}", err=True)
         sys.exit(INTERRUPTED)
     text = summary(job_file.job.metadata.name, status, job_file.job.spec.as_written())
     click.echo(text, err=as_json or status.phase == "Failed")
     if as_json:
         click.echo(json.dumps(job_file.job.as_written() | {"status": status.to_json()}, indent=2))
     sys.exit(0 if status.phase == "Complete" else 1)
+
+
+def _about_resuming(spec: "JobSpec") -> str:
+    if not spec.script:
+        return " Run it again to resume from the last checkpoint." if spec.output else ""
+    if not spec.output or ("://" not in spec.output and not any(Path(spec.output).glob("[!.]*"))):
+        return " The script has saved nothing in an output, so it will start from the beginning."
+    return f" It resumes only if it looks for what it has saved in {spec.output}."
 
 
 @click.command()

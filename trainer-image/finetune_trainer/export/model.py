@@ -13,6 +13,7 @@ import yaml
 from transformers import PreTrainedModel
 
 from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.credentials import redacted
 from finetune_api.messages import one_line, printable
 from finetune_api.names import MODEL_FOLDER, RELEASE, SETTINGS_FILE
 from finetune_api.recipe import Recipe
@@ -159,7 +160,7 @@ def write_export(draft: Path, model: PreTrainedModel, report: Report) -> None:
         task.tokenizer.backend_tokenizer.no_truncation()
     task.tokenizer.model_max_length = task.max_length  # where `truncation=True` cuts
     task.tokenizer.save_pretrained(folder)
-    (folder / CARD).write_text(model_card(report), encoding="utf-8")
+    (folder / CARD).write_text(redacted(model_card(report)), encoding="utf-8")
     files = sorted([SETTINGS_FILE, *(path.name for path in folder.iterdir())])
     settings = {"formatVersion": FORMAT_VERSION, "files": files, "task": task.name, "maxLength": task.max_length}
     (folder / SETTINGS_FILE).write_text(

@@ -22,7 +22,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import UNFINISHED, Storage
 from finetune_trainer.storage.manifest import file_digest, files_in
 from finetune_trainer.storage.model_download import exported_files
-from finetune_trainer.storage.run_record import RunRecord, read_record
+from finetune_trainer.storage.run_record import SCRIPT_KEY, RunRecord, read_record
 from finetune_trainer.training.history import History
 
 log = logging.getLogger(__name__)
@@ -194,7 +194,7 @@ class RunOutput:
                 raise InvalidInput(f"{self._folder / name} {problem}. Move it, or choose another output.")
 
     def _compare(self, stored: JsonObject) -> str:
-        return "; ".join(differences(stored, self._run.settings))
+        return "a script's" if SCRIPT_KEY in stored else "; ".join(differences(stored, self._run.settings))
 
 
 def prefixed(groups: dict[str, JsonObject]) -> JsonObject:

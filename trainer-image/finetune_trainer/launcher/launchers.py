@@ -1,36 +1,21 @@
-"""One class for each way to start a node's ranks, and the environment that they get."""
+"""The interface for starting a node's ranks, the launcher of a recipe, and the environment that all ranks get."""
 
-import contextlib
 import logging
 import os
-import signal
 import subprocess
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
-import psutil
-
-from finetune_api.job import Script
-from finetune_api.messages import Assignment
-from finetune_api.names import PARENT_PID_VARIABLE, SCRIPT_VARIABLE_PREFIX
-from finetune_api.status import Result
+from finetune_api.names import SCRIPT_VARIABLE_PREFIX
 from finetune_trainer.runtime.channel import (
     FOLDER_VARIABLE,
     HandlesStop,
-    ProcessGroup,
-    RunResult,
-    StopRequested,
-    UploadFinished,
-    UploadRequested,
     WorkerChannel,
 )
-from finetune_trainer.runtime.errors import explain
-from finetune_trainer.script.reporting import OUTPUT_FOLDER_VARIABLE
-from finetune_trainer.script.workspace import ScriptOutput, prepare_workspace, starts_own_processes
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +53,12 @@ class Launcher(ABC):
     def poll(self) -> None:  # noqa: B027
         """Is called again and again while the child runs."""
 
+    def kill(self) -> None:  # noqa: B027
+        """Ends whatever the child has started."""
+
+    def close(self) -> None:  # noqa: B027
+        """Is called last, also after an error."""
+
     def finish(self, code: int) -> int:
         """Takes the child's exit code, and returns the node's."""
         return code
@@ -83,87 +74,6 @@ class RecipeLauncher(Launcher):
         return not self._channel.has(HandlesStop)
 
 
-class PlainLauncher(Launcher):
-    """Runs a script's command once on the node, and uploads its output if that is in a bucket."""
-
-    runs_script = True
-    _runs_for_each_rank = False
-
-    def __init__(self, channel: WorkerChannel, script: Script) -> None:
-        super().__init__(channel)
-        self._script = script
-        self._output = ScriptOutput(os.environ["FINETUNE_OUTPUT"], channel.folder)
-        self._signalled: set[int] = set()
-        self._upload: Future[None] | None = None
-
-    def set_up(self) -> None:
-        self._output.restore()
-        self._channel.send(prepare_workspace(self._script, self._channel.folder, self._runs_for_each_rank))
-
-    def start(self, environment: Mapping[str, str]) -> Process:
-        own = {OUTPUT_FOLDER_VARIABLE: str(self._output.folder), PARENT_PID_VARIABLE: str(os.getpid())}
-        return self._spawn({**environment, **own})
-
-    def _spawn(self, environment: Mapping[str, str]) -> Process:
-        return Process([sys.executable, "-m", "finetune_trainer.script.rank"], env=environment, start_new_session=True)
-
-    def forward_stop(self) -> bool:
-        groups = self._groups()
-        if not self._channel.has(HandlesStop):  # a script that calls `should_stop` gets no signal
-            _signal(groups - self._signalled, signal.SIGTERM)
-            self._signalled |= groups
-        return not any(map(psutil.pid_exists, groups))  # torchrun would still wait for the other nodes
-
-    def poll(self) -> None:
-        if (self._upload is None or self._upload.done()) and self._channel.has(UploadRequested):
-            self._upload = in_background(self._upload_checkpoint)
-
-    def finish(self, code: int) -> int:
-        channel = self._channel
-        _signal(self._groups(), signal.SIGKILL)
-        if self._upload:
-            self._upload.result()
-        # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
-        code = code or int(channel.has(StopRequested))
-        # An interrupted script may have left an incomplete checkpoint, which must not follow a complete one.
-        if os.environ["RANK"] == "0" and not (code and channel.has(UploadFinished)):
-            self._output.upload()
-            reported = channel.read(RunResult) or RunResult(result=Result())
-            channel.send(RunResult(result=reported.result.replace(model=self._output.model)))
-        return code
-
-    def _groups(self) -> set[int]:
-        return {group.id for group in self._channel.read_all(ProcessGroup)}
-
-    def _upload_checkpoint(self) -> None:
-        try:
-            self._output.upload()
-        except Exception as error:
-            log.warning("The checkpoint is on this node only. %s", explain(error, "The upload")[1])
-            self._channel.send(UploadFinished(succeeded=False))
-        else:
-            self._channel.send(UploadFinished(succeeded=True))
-        self._channel.remove(UploadRequested)
-
-
-class TorchrunLauncher(PlainLauncher):
-    """Runs a script's command once for each rank, under torchrun."""
-
-    _runs_for_each_rank = True
-
-    def _spawn(self, environment: Mapping[str, str]) -> Process:
-        torchrun = [sys.executable, "-m", "finetune_trainer.launcher.torchrun"]
-        return Process([*torchrun, "--module", "finetune_trainer.script.rank"], env=environment)
-
-
-def launcher_for(assignment: Assignment, script: Script | None, channel: WorkerChannel) -> Launcher:
-    if script is None:
-        return RecipeLauncher(channel)
-    if assignment.launcher == "plain" or starts_own_processes(script):
-        return PlainLauncher(channel, script)
-    return TorchrunLauncher(channel, script)
-
-
 def in_background(work: Callable[[], None]) -> Future[None]:
     """Uses a daemon thread. Python would wait for an executor's thread when the launcher is told to stop."""
     future: Future[None] = Future()
@@ -177,12 +87,6 @@ def in_background(work: Callable[[], None]) -> Future[None]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def _signal(groups: Iterable[int], number: int) -> None:
-    for group in groups:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)
 
 
 def worker_environment(given: Mapping[str, str], scratch: Path, processes: int) -> dict[str, str]:

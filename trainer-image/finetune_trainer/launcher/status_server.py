@@ -1,6 +1,5 @@
 """Serves a node's progress to the operator, and its metrics to Prometheus."""
 
-import os
 import socket
 import socketserver
 import threading
@@ -15,11 +14,11 @@ from typing import Any, TypeVar, cast
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from finetune_api.credentials import redacted
 from finetune_api.messages import Outcome, ProgressReport
 from finetune_api.names import PROGRESS_PATH
 from finetune_api.status import MAX_WARNING_LENGTH, MAX_WARNINGS, JobWarning
 from finetune_trainer.runtime.channel import ProgressUpdate, RunWarnings, WorkerChannel
-from finetune_trainer.runtime.logs import redacted
 
 M = TypeVar("M", bound=Outcome | ProgressReport)
 
@@ -27,7 +26,7 @@ M = TypeVar("M", bound=Outcome | ProgressReport)
 def with_warnings(report: M, channel: WorkerChannel) -> M:
     """Adds as many of the run's warnings as there is room for, and says how many are left out."""
     sent = channel.read(RunWarnings) or RunWarnings(warnings=[])
-    warnings = [one.replace(message=redacted(one.message, os.environ)[:MAX_WARNING_LENGTH]) for one in sent.warnings]
+    warnings = [one.replace(message=redacted(one.message)[:MAX_WARNING_LENGTH]) for one in sent.warnings]
     for count in range(len(warnings), -1, -1):
         rest = JobWarning(
             reason="MoreWarnings", message=f"{len(warnings) - count} more are in the log and the model card."

@@ -1,17 +1,24 @@
 """The one supervision loop for recipes and scripts, up to the outcome in the pod's termination message.
 
-What differs between them is in `launchers.py`.
+What differs between them is in `launchers.py` and `script_launchers.py`.
 """
 
+import contextlib
+import json
 import logging
 import os
+import shutil
 import signal
 import tempfile
+import threading
 import time
 from concurrent.futures import wait
 from pathlib import Path
 
+import psutil
+
 from finetune_api import names
+from finetune_api.credentials import redacted_json
 from finetune_api.messages import (
     STARTUP_DEADLINE_EXCEEDED,
     TRAINER_ERROR,
@@ -19,7 +26,8 @@ from finetune_api.messages import (
     Outcome,
 )
 from finetune_api.names import OUTCOME_FILE_VARIABLE
-from finetune_trainer.launcher.launchers import Launcher, in_background, launcher_for, worker_environment
+from finetune_trainer.launcher.launchers import Launcher, RecipeLauncher, in_background, worker_environment
+from finetune_trainer.launcher.script_launchers import script_launcher
 from finetune_trainer.launcher.status_server import NodeCollector, serving_status, with_warnings
 from finetune_trainer.launcher.tracker import tracking
 from finetune_trainer.launcher.watchdog import Limits, Watchdog
@@ -55,11 +63,44 @@ class StopSignal:
         self._signalled = True
 
     def __bool__(self) -> bool:
-        return self._signalled or os.getppid() != self._parent
+        return self._signalled or self.is_orphaned
+
+    @property
+    def is_orphaned(self) -> bool:
+        return os.getppid() != self._parent
+
+
+def _stand_in_for_killed_parent(stop: StopSignal, grace_seconds: int) -> None:
+    """On this machine `finetune run` enforces the grace period, unless it was killed."""
+    while not stop.is_orphaned:
+        time.sleep(0.5)
+    time.sleep(grace_seconds)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _remove_node_folder() -> None:
+    """The last node to end also removes the job's."""
+    folder = Path(os.environ[OUTCOME_FILE_VARIABLE]).parent
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.parent.rmdir()
 
 
 def main() -> int:
     stop = StopSignal()
+    if (grace := os.environ.get(names.GRACE_SECONDS_VARIABLE)) is None:
+        return _run(stop)
+    threading.Thread(target=_stand_in_for_killed_parent, args=(stop, int(grace)), daemon=True).start()
+    try:
+        return _run(stop)
+    finally:
+        if stop.is_orphaned:
+            _remove_node_folder()
+
+
+def _run(stop: StopSignal) -> int:
     start_logging("launcher")
     host, _, port = os.environ.get(names.PROGRESS_ADDRESS_VARIABLE, f":{names.PROGRESS_PORT}").rpartition(":")
     with tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True) as scratch:
@@ -79,7 +120,9 @@ def main() -> int:
         with serving_status(collector, host, int(port)), tracking(channel, tracked, script) as finish_tracking:
             try:
                 channel.reserve_room()
-                code = _supervise(launcher_for(assignment, script, channel), channel, limits, stop)
+                launcher = script_launcher(assignment, script, channel) if script else RecipeLauncher(channel)
+                with contextlib.closing(launcher):
+                    code = _supervise(launcher, channel, limits, stop)
             except Exception as error:
                 code, (reason, message) = 1, explain(error, "the launcher")
                 log.error(message)
@@ -91,8 +134,8 @@ def main() -> int:
                 channel.send_fault("launcher", TRAINER_ERROR, f"training ended with code {code}. See the log.")
             outcome = write_outcome(channel, has_failed=code != 0)
             finish_tracking(outcome, bool(stop))
-        if outcome.result and outcome.result.value_in_log and (value := channel.read(ReturnValue)):
-            print(f"\n{VALUE_LINE_PREFIX}{value.as_json}", flush=True)
+        if outcome.result and outcome.result.value_in_log and (value := _value(channel)):
+            print(f"\n{VALUE_LINE_PREFIX}{value}", flush=True)
     return code
 
 
@@ -111,29 +154,39 @@ def _supervise(launcher: Launcher, channel: WorkerChannel, limits: Limits, stop:
     set_up.result()
 
     process = launcher.start(worker_environment(os.environ, channel.folder, limits.processes))
-    while process.poll() is None:
-        if stop:
-            # By a message, so that the ranks can agree on a step and take as long as they need to save it.
-            channel.send(StopRequested())
-        if (stop and launcher.forward_stop()) or watchdog.has_stalled():
-            process.kill()
-            watchdog.kill_ranks()
-            process.wait()
-        launcher.poll()
-        time.sleep(_POLL_SECONDS)
+    try:
+        while process.poll() is None:
+            if stop:
+                # By a message, so that the ranks can agree on a step and take as long as they need to save it.
+                channel.send(StopRequested())
+            if (stop and launcher.forward_stop()) or watchdog.has_stalled():
+                watchdog.kill_ranks()
+                launcher.kill()
+                break
+            launcher.poll()
+            time.sleep(_POLL_SECONDS)
+    finally:
+        process.kill()
+        process.wait()
     return launcher.finish(process.returncode if process.returncode >= 0 else 128 - process.returncode)
 
 
 def write_outcome(channel: WorkerChannel, *, has_failed: bool) -> Outcome:
-    update, finished, value = channel.read(ProgressUpdate), channel.read(RunResult), channel.read(ReturnValue)
+    update, finished = channel.read(ProgressUpdate), channel.read(RunResult)
+    result = finished.result.replace(metrics=redacted_json(finished.result.metrics)) if finished else None
     outcome = Outcome(
         progress=update.progress if update else None,
         fault=channel.first_fault() if has_failed else None,
-        result=finished.result if finished and not has_failed else None,
+        result=None if has_failed else result,
     )
-    outcome = with_warnings(fitted(outcome, value.as_json if value else None), channel)
+    outcome = with_warnings(fitted(outcome, _value(channel)), channel)
     Path(os.environ.get(OUTCOME_FILE_VARIABLE, "/dev/termination-log")).write_text(outcome.encode(), encoding="utf-8")
     return outcome
+
+
+def _value(channel: WorkerChannel) -> str | None:
+    value = channel.read(ReturnValue)
+    return json.dumps(redacted_json(json.loads(value.as_json)), separators=(",", ":")) if value else None
 
 
 def fitted(outcome: Outcome, value: str | None) -> Outcome:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from finetune_api.credentials import redacted_arguments
 from finetune_api.job import Script
 from finetune_api.messages import Assignment, Outcome
 from finetune_api.status import Result
@@ -66,7 +67,7 @@ def _start(channel: WorkerChannel, assignment: Assignment, script: Script | None
         processes=int(os.environ["WORLD_SIZE"]),
         tracking=assignment.tracking or {},
         recipe=assignment.recipe,
-        script_parameters={name: shlex.join(words) for name, words in given.items() if words},
+        script_parameters={name: shlex.join(redacted_arguments(words)) for name, words in given.items() if words},
     )
     try:
         channel.send(config)

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from finetune_api.base import Record
+from finetune_api.credentials import redacted
 from finetune_api.messages import PEER_LOST, TRAINER_ERROR, Fault
 from finetune_api.status import JobWarning, Progress, Result
 from finetune_trainer.runtime.errors import describe_exit, may_follow_lost_peer
-from finetune_trainer.runtime.logs import redacted
 
 M = TypeVar("M", bound=Record)
 FOLDER_VARIABLE = "FINETUNE_SCRATCH"
@@ -66,6 +66,13 @@ class ProcessGroup(Record):
     """The process group in which a rank of a script runs."""
 
     id: int
+
+
+class CommandEnded(Record):
+    """A rank's command has exited, though what it started may still run."""
+
+    rank: int
+    code: int
 
 
 class UploadRequested(Record):
@@ -131,11 +138,20 @@ class WorkerChannel:
         if self.has(Fault, sender):
             return
         (self.folder / _RESERVE).unlink(missing_ok=True)
-        one_line = " ".join("".join(c if c.isprintable() else " " for c in redacted(message, os.environ)).split())
+        one_line = " ".join("".join(c if c.isprintable() else " " for c in redacted(message)).split())
         clipped = one_line.encode()[:_MAX_FAULT_BYTES].decode(errors="ignore")
         at = at or time.time()
         fault = Fault(reason=reason, message=clipped, time=at, is_secondary=is_secondary, traceback=traceback)
         self.send(fault.replace(exit_code=exit_code), sender)
+
+    def warn(self, reason: str, message: str | None) -> None:
+        """Replaces the warning of this reason, or with None takes it back."""
+        earlier = self.read(RunWarnings)
+        others = [warning for warning in earlier.warnings if warning.reason != reason] if earlier else []
+        if message or earlier:
+            self.send(
+                RunWarnings(warnings=[*others, JobWarning(reason=reason, message=message)] if message else others)
+            )
 
     def send_exit(self, rank: int, code: int) -> None:
         """Reports a rank that ended without a fault of its own, as when a signal kills it."""

@@ -4,36 +4,18 @@ import contextlib
 import json
 import logging
 import os
-import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from finetune_api.credentials import redacted
 from finetune_api.messages import printable
 from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
 _FORMAT_VARIABLE = "FINETUNE_LOG_FORMAT"
-_SECRET_NAME = re.compile(r"SECRET|TOKEN(?!IZER)|PASSW|CREDENTIAL|CONNECTION_STRING|(ACCESS|API|ACCOUNT|STORAGE)_KEY")
-_SHORTEST_SECRET = 8
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+(?=@)")
-_SIGNATURE = re.compile(r"(?i)\b((?:sig|signature|credential|security-token|accountkey)=)[^&;\s'\"]+")
-_HIDDEN = "****"
-
-
-def redacted(text: str, environment: Mapping[str, str]) -> str:
-    """Hides the credentials that an error may quote."""
-    secrets = [
-        value.strip()
-        for name, value in environment.items()
-        if _SECRET_NAME.search(name.upper()) and not name.endswith(("_FILE", "_PATH"))
-    ]
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, _HIDDEN)
-    return _SIGNATURE.sub(rf"\1{_HIDDEN}", _URL_LOGIN.sub(_HIDDEN, text))
 
 
 class _TextFormatter(logging.Formatter):
@@ -41,7 +23,7 @@ class _TextFormatter(logging.Formatter):
         super().__init__(f"%(asctime)s {process}: %(message)s", "%H:%M:%S")
 
     def format(self, record: logging.LogRecord) -> str:
-        return printable(redacted(super().format(record), os.environ))
+        return printable(redacted(super().format(record)))
 
 
 class _JsonFormatter(logging.Formatter):
@@ -66,7 +48,7 @@ class _JsonFormatter(logging.Formatter):
                 "level": record.levelname.lower(),
                 **self._origin,
                 # Before they are encoded: an escaped credential is no longer recognised.
-                **{name: redacted(text, os.environ) for name, text in texts.items()},
+                **{name: redacted(text) for name, text in texts.items()},
             }
         )
 
@@ -100,7 +82,7 @@ def log_traceback() -> None:
         # Critical, since torchrun's process has disabled the levels below.
         log.critical("An unexpected error", exc_info=True)
     else:
-        sys.stderr.write(redacted(traceback.format_exc(), os.environ))
+        sys.stderr.write(redacted(traceback.format_exc()))
 
 
 @contextlib.contextmanager

@@ -1,149 +1,88 @@
-"""Runs a script's command for one rank, as the leader of its process group, and works out why it failed."""
+"""Runs a script's command for one rank, as the leader of its process group, and relays what it prints."""
 
+import codecs
+import contextlib
+import math
 import os
-import re
 import selectors
 import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
-from pathlib import PurePath
+from dataclasses import dataclass, field
+from typing import BinaryIO
 
-from finetune_api import messages
+from finetune_api.credentials import Redactor
 from finetune_api.messages import INVALID_INPUT
-from finetune_trainer.runtime.channel import ProcessGroup, StopRequested, WorkerChannel
-from finetune_trainer.runtime.errors import LOST_PEER, LOST_PEER_ERRORS, NO_MEMORY, describe_exit, may_follow_lost_peer
+from finetune_trainer.runtime.channel import CommandEnded, ProcessGroup, StopRequested, WorkerChannel
+from finetune_trainer.runtime.errors import may_follow_lost_peer
 from finetune_trainer.runtime.heartbeat import remove_heartbeat
-from finetune_trainer.runtime.logs import redacted, start_logging
-from finetune_trainer.runtime.process import exit_with_parent, wait_for_master_name
+from finetune_trainer.runtime.logs import start_logging
+from finetune_trainer.runtime.process import exit_at_once, exit_with_parent, wait_for_master_name
+from finetune_trainer.script.commands import why_not_started
+from finetune_trainer.script.failures import TRACEBACK_HEADER, parse_failure
 from finetune_trainer.script.workspace import Invocation
 
-TRACEBACK_HEADER = "Traceback (most recent call last):"
-_RANK_PREFIX = re.compile(r"\[rank(\d+)\]: (.*)")  # torch.distributed's, before each line of a fatal traceback
-_GROUP_MARGIN = re.compile(r"^ +\| ")
-_FRAME = re.compile(r'  File "(.+)", line (\d+)')
-_CHAINS = ("During handling of the above", "The above exception was")
-_CARETS = re.compile(r"\s*[~^]+")
-# A traceback with more unindented lines after it was of an error that the script survived.
-_MOST_LINES_AFTER = 60
-_MOST_MESSAGE_LINES = 8
-_LINE_CHARACTERS = 400
-_TORCHRUNS_OWN = ("torch.distributed.elastic.multiprocessing.", "subprocess.CalledProcessError")
-# Python exits with 1. On its way out, torchrun may end it, or a library's thread may abort it.
-_CODES_AFTER_RAISING = (1, -signal.SIGTERM, -signal.SIGABRT)
 _KEPT_CHARACTERS = 2**16
 
 
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-    message: str
-    traceback: str | None = None
-
-
-@dataclass(frozen=True)
-class _Raised:
-    exception: str
-    place: str
-    traceback: str
-
-
-def parse_failure(process: str, code: int, stderr: str) -> Failure:
-    lines = stderr.replace("\r", "\n").split("\n")
-    # A command that starts processes of its own has the tracebacks of them all.
-    of_ranks: dict[str, list[str]] = {}
-    for line in filter(None, map(_RANK_PREFIX.search, lines)):
-        of_ranks.setdefault(f"rank {line[1]}", []).append(line[2])
-    raisers = [failure for rank, own in of_ranks.items() if (failure := _explain(rank, code, own)).traceback]
-    first = min(raisers, key=lambda failure: failure.reason == messages.PEER_LOST, default=None)
-    return first or _explain(process, code, lines)
-
-
-def _explain(process: str, code: int, lines: list[str]) -> Failure:
-    if any(line.endswith(f"Exception Group {TRACEBACK_HEADER}") for line in lines):
-        lines = [_GROUP_MARGIN.sub("", line) for line in lines]
-    raised = _last_raised(lines) if code in _CODES_AFTER_RAISING else None
-    if raised is None:
-        last = next((line.strip() for line in reversed(lines) if line.strip()), "") if code > 0 else ""
-        ending = f"exited with code {code}: {last[-300:].rstrip('.')}." if last else describe_exit(code)
-        return Failure(messages.TRAINER_ERROR, f"{process} {ending}")
-    kind = raised.exception.partition(":")[0]
-    is_torchs = kind == "RuntimeError" or kind.startswith("torch.")
-    if kind.endswith("MemoryError") or (is_torchs and NO_MEMORY.search(raised.exception)):
-        return Failure(messages.OUT_OF_MEMORY, f"{process} ran out of memory{raised.place}.", raised.traceback)
-    if kind.endswith(LOST_PEER_ERRORS) or (is_torchs and LOST_PEER.search(raised.exception)):
-        return Failure(messages.PEER_LOST, f"{process} lost its connection to another rank.", raised.traceback)
-    message = f"{process} raised {raised.exception[:600].rstrip('. ')}{raised.place}."
-    return Failure(messages.TRAINER_ERROR, message, raised.traceback)
-
-
-def _last_raised(lines: list[str]) -> _Raised | None:
-    headers = [index for index, line in enumerate(lines) if line.endswith(TRACEBACK_HEADER)]
-    found = []
-    for start, stop in zip(headers, [*headers[1:], len(lines)], strict=False):
-        end = next((index for index in range(start + 1, stop) if not lines[index].startswith(" ")), None)
-        is_ignored = start > 0 and lines[start - 1].startswith("Exception ignored")
-        if end is not None and not is_ignored and sum(bool(x[:1].strip()) for x in lines[end:]) <= _MOST_LINES_AFTER:
-            found.append((start, end, stop))
-    # A command that starts processes of its own only repeats that one of them failed.
-    own = [block for block in found if not lines[block[1]].startswith(_TORCHRUNS_OWN)] or found
-    if not own:
-        return None
-    start, end, stop = own[-1]
-    first = start
-    while first >= 2 and lines[first - 2].startswith(_CHAINS) and first != headers[0]:
-        first = headers[headers.index(first) - 1]
-    shown = [TRACEBACK_HEADER, *lines[first + 1 : min(stop, end + _MOST_MESSAGE_LINES)]]
-    text = "\n".join(line[:_LINE_CHARACTERS] for line in shown if not _CARETS.fullmatch(line)).rstrip()
-    return _Raised(lines[end], _place(lines[start:end]), text)
-
-
-def _place(stack: list[str]) -> str:
-    """The innermost frame that is not a library's."""
-    frames = [frame for frame in map(_FRAME.match, stack) if frame and not re.search(r"/lib/python|^<", frame[1])]
-    return f" ({PurePath(frames[-1][1]).name}, line {frames[-1][2]})" if frames else ""
-
-
 @dataclass
-class _StderrTail:
+class _Relay:
+    """Passes one of the command's streams on, with credentials hidden, and keeps its end."""
+
+    target: BinaryIO
+    redactor: Redactor
     text: str = ""
     raised_at: float | None = None
-    unfinished: bytes = b""
+    unfinished: str = ""
+    decoder: codecs.IncrementalDecoder = field(
+        default_factory=lambda: codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    )
 
     def add(self, chunk: bytes, *, is_last: bool = False) -> None:
         """Passes on complete lines, since a credential that is cut in two is no longer recognised."""
-        chunk = self.unfinished + chunk
-        end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
-        if is_last or len(chunk) - end > _KEPT_CHARACTERS:
-            end = len(chunk)
-        self.unfinished = chunk[end:]
-        text = redacted(chunk[:end].decode(errors="surrogateescape"), os.environ)
-        sys.stderr.buffer.write(text.encode(errors="surrogateescape"))
-        sys.stderr.buffer.flush()
+        text = self.unfinished + self.decoder.decode(chunk, is_last)
+        end = len(text) if is_last else max(text.rfind("\n"), text.rfind("\r")) + 1
+        text, self.unfinished = self.redactor(text[:end]), text[end:]
+        if len(self.unfinished) > _KEPT_CHARACTERS + (held_back := 4096 + self.redactor.longest):
+            hidden = self.redactor(self.unfinished)
+            text, self.unfinished = text + hidden[:-held_back], hidden[-held_back:]
+        with contextlib.suppress(BrokenPipeError):  # `finetune run` was killed, and the script still has to save
+            self.target.write(text.encode(errors="surrogateescape"))
+            self.target.flush()
         if TRACEBACK_HEADER in text:
             self.raised_at = time.time()
         self.text = (self.text + text)[-_KEPT_CHARACTERS:]
 
 
-def _relay(process: subprocess.Popen[bytes]) -> _StderrTail:
-    """Does not wait for the pipe to close, since a child of the command may keep it open."""
-    assert process.stderr
-    tail, last_read = _StderrTail(), float("inf")
+def _relay(process: subprocess.Popen[bytes], rank: int, channel: WorkerChannel) -> _Relay:
+    """Returns the relay of stderr. A child may keep the pipes open, and is waited for only while it may be saving."""
+    redactor, last_read = Redactor(os.environ), math.inf
+    errors = _Relay(sys.stderr.buffer, redactor)
+    relays = {process.stdout: _Relay(sys.stdout.buffer, redactor), process.stderr: errors}
     with selectors.DefaultSelector() as selector:
-        selector.register(process.stderr, selectors.EVENT_READ)
-        while time.monotonic() < last_read:
-            has_ended = process.poll() is not None
-            if selector.select(0 if has_ended else 0.2):
-                if not (chunk := os.read(process.stderr.fileno(), _KEPT_CHARACTERS)):
-                    break
-                tail.add(chunk)
-            elif has_ended:
+        for pipe in filter(None, relays):
+            selector.register(pipe, selectors.EVENT_READ, relays[pipe])
+        while selector.get_map():
+            if last_read == math.inf and (code := process.poll()) is not None:
+                last_read = time.monotonic() + 1
+                channel.send(CommandEnded(rank=rank, code=code), f"rank-{rank}")
+            is_ending = last_read < math.inf and not channel.has(StopRequested)
+            ready = selector.select(0 if is_ending else 0.2)
+            if is_ending and (not ready or time.monotonic() > last_read):
                 break
-            if has_ended:
-                last_read = min(last_read, time.monotonic() + 1)
-    tail.add(b"", is_last=True)
-    return tail
+            sizes = [0]
+            for key, _ in ready:
+                key.data.add(chunk := os.read(key.fd, _KEPT_CHARACTERS))
+                sizes.append(len(chunk))
+                if not chunk:
+                    selector.unregister(key.fileobj)
+            if 0 < max(sizes) < 4096:
+                time.sleep(0.005)  # lines then come many at a time, which costs far less
+    for relay in relays.values():
+        relay.add(b"", is_last=True)
+    channel.send(CommandEnded(rank=rank, code=process.wait()), f"rank-{rank}")
+    return errors
 
 
 def main() -> int:
@@ -154,20 +93,22 @@ def main() -> int:
     if not invocation.runs_for_each_rank:
         start_logging("launcher")
         wait_for_master_name(seconds_since_start=0)
-    # It reaches the whole group, and is for the command to answer. A command would inherit SIG_IGN.
+    # torchrun sends it to the whole group, and it is for the command to answer. A command would inherit SIG_IGN.
     signal.signal(signal.SIGTERM, lambda *_: None)
     channel.send(ProcessGroup(id=os.getpid()), f"rank-{rank}")
     try:
         process = subprocess.Popen(
-            invocation.argv, cwd=invocation.folder, env=invocation.environment(os.environ), stderr=subprocess.PIPE
+            invocation.argv,
+            cwd=invocation.folder,
+            env=invocation.environment(os.environ),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
         )
     except OSError as error:
-        channel.send_fault(f"rank-{rank}", INVALID_INPUT, f"script.command: {invocation.argv[0]}: {error.strerror}.")
+        cause = why_not_started(invocation.argv[0], invocation.folder, error)
+        channel.send_fault(f"rank-{rank}", INVALID_INPUT, f"script.command: {invocation.argv[0]}: {cause}.")
         return 1
-    if channel.has(StopRequested):  # the signal may have come before the command was there
-        process.terminate()
-    tail = _relay(process)
-    code = process.wait()
+    tail, code = _relay(process, rank, channel), process.wait()
     remove_heartbeat(channel.folder, rank)
     if code == 0 or channel.has(StopRequested):
         return 0  # after a failure, torchrun would give the other ranks only 30 s to save
@@ -189,4 +130,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_at_once(main())

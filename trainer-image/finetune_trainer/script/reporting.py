@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from finetune_api.messages import MAX_VALUE_BYTES, PEER_LOST
-from finetune_api.status import MAX_METRICS, JobWarning, Progress, Result
+from finetune_api.status import MAX_METRICS, Progress, Result
 from finetune_trainer.runtime.channel import (
     FOLDER_VARIABLE,
     HandlesStop,
     ReturnValue,
     RunResult,
-    RunWarnings,
     StopRequested,
     TokenRate,
     UploadFinished,
@@ -25,9 +24,11 @@ from finetune_trainer.runtime.channel import (
     WorkerChannel,
 )
 from finetune_trainer.runtime.heartbeat import State, heartbeat
+from finetune_trainer.script.trainer_checkpoints import latest_in
 
 OUTPUT_FOLDER_VARIABLE = "FINETUNE_OUTPUT_FOLDER"
 _TRACKED_LOSS_SECONDS = 1
+_LARGEST_COUNT = 2**53
 
 
 @dataclass
@@ -48,6 +49,12 @@ def output_folder() -> Path:
     return folder
 
 
+def latest_checkpoint(folder: str | os.PathLike[str] | None = None) -> str | None:
+    """The last complete checkpoint of a Hugging Face Trainer in the output, for its `resume_from_checkpoint`."""
+    found = latest_in(output_folder() if folder is None else Path(folder))
+    return str(found) if found else None
+
+
 def report_progress(
     step: int,
     total_steps: int | None = None,
@@ -60,16 +67,18 @@ def report_progress(
 
     `tokens` is the count so far, over all ranks.
     """
-    now, before, step = time.monotonic(), _reported.progress, int(step)
-    total = before.total_steps if total_steps is None else int(total_steps)
-    if tokens is not None:
-        _reported.token_rate.mark(now, int(tokens))
+    now, before, step = time.monotonic(), _reported.progress, int(_count(step, _reported.progress.step))
+    total = int(_count(total_steps, before.total_steps))
+    if (counted := _count(tokens, -1)) >= 0:
+        _reported.token_rate.mark(now, int(counted))
     _reported.first_step = first, began = _reported.first_step or (step, now)
     _update(
         step=step,
         total_steps=total,
-        epoch=before.epoch if epoch is None else round(float(epoch), 4),
-        eta_seconds=round((now - began) * (total - step) / (step - first)) if first < step <= total else None,
+        epoch=round(_count(epoch, before.epoch), 4),
+        eta_seconds=round(_count((now - began) * (total - step) / (step - first), 0))
+        if first < step <= total
+        else None,
     )
     if loss is None:
         return
@@ -89,12 +98,14 @@ def report_metrics(metrics: Mapping[str, SupportsFloat], step: int | None = None
 
 def report_checkpoint(step: int) -> None:
     """Says that a checkpoint in `output_folder()` is complete. With a bucket, it returns after the upload."""
-    if channel := _channel_of_rank_0():
+    is_first_of_another_node = os.environ.get("LOCAL_RANK") == "0" and os.environ.get("PET_NODE_RANK") != "0"
+    if FOLDER_VARIABLE in os.environ and (os.environ["RANK"] == "0" or is_first_of_another_node):
+        channel = WorkerChannel.from_environment()
         channel.send(UploadRequested())
         while channel.has(UploadRequested):
             heartbeat.beat()
             time.sleep(0.05)
-        if (upload := channel.read(UploadFinished)) and upload.succeeded:
+        if (upload := channel.read(UploadFinished)) and upload.succeeded and _channel_of_rank_0():
             _update(checkpoint_step=int(step))
 
 
@@ -108,20 +119,13 @@ def report_result(metrics: Mapping[str, SupportsFloat] | None = None, value: Any
         channel.send(RunResult(result=Result(metrics=dict(finite[:MAX_METRICS]))))
         left_out = [name[:40] for name in numbers if name not in dict(finite[:MAX_METRICS])]
         message = f"The result lacks {', '.join(left_out[:10])}. Report at most {MAX_METRICS} metrics, all finite."
-        _set_warning(channel, "MetricsLeftOut", message if left_out else None)
+        channel.warn("MetricsLeftOut", message if left_out else None)
     if value is not None:
         text, constants = _as_json(value), list[str]()
         strict = json.loads(text, parse_constant=constants.append)  # which returns None
         channel.send(ReturnValue(as_json=json.dumps(strict, separators=(",", ":")) if constants else text))
         message = "JSON has no NaN or Infinity, so the result's value has null in their place. Report them as text."
-        _set_warning(channel, "ValueNotFinite", message if constants else None)
-
-
-def _set_warning(channel: WorkerChannel, reason: str, message: str | None) -> None:
-    earlier = channel.read(RunWarnings)
-    others = [warning for warning in earlier.warnings if warning.reason != reason] if earlier else []
-    if message or earlier:
-        channel.send(RunWarnings(warnings=[*others, JobWarning(reason=reason, message=message)] if message else others))
+        channel.warn("ValueNotFinite", message if constants else None)
 
 
 def should_stop() -> bool:
@@ -169,6 +173,11 @@ def _update(**changes: Any) -> None:
 
 def _channel_of_rank_0() -> WorkerChannel | None:
     return WorkerChannel.from_environment() if FOLDER_VARIABLE in os.environ and os.environ["RANK"] == "0" else None
+
+
+def _count(value: SupportsFloat | None, otherwise: float) -> float:
+    """What the status cannot hold, such as NaN, must not end the training."""
+    return float(value) if value is not None and 0 <= float(value) < _LARGEST_COUNT else otherwise
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,5 +1,6 @@
-"""Sets a script up on its node: its files, its packages, its output folder, and the command that runs it."""
+"""Sets a script up on its node: its files, its packages, and the command that runs it."""
 
+import json
 import logging
 import os
 import re
@@ -8,24 +9,24 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path, PurePath
+from pathlib import Path
 
-from finetune_api.base import Record, is_bucket_url
+from finetune_api.base import Record
 from finetune_api.job import MAIN_FILE, Script
-from finetune_api.names import MODEL_FOLDER
+from finetune_api.names import SECRET_VARIABLE_PREFIX
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
-from finetune_trainer.storage.sync import BucketSync
-from finetune_trainer.storage.volume import Volume
+from finetune_trainer.script.startup import finetune_hooks
+from finetune_trainer.script.startup.finetune_hooks import NODE_VARIABLE, Node
 
 log = logging.getLogger(__name__)
 
+CODE_FOLDER = "code"
 _PIP = ["-m", "pip", "install", "--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
 _UNREACHABLE = re.compile(r"Retrying \(Retry|connection broken|timed out|too many 5\d\d|HTTP error (429|5\d\d)", re.I)
 _WRONG_REQUEST = re.compile(r"No matching distribution|ResolutionImpossible|Invalid requirement|User for |\b40[13]\b")
-_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "torch.distributed.run", "torch.distributed.launch"}
 
 
 @dataclass(frozen=True)
@@ -81,28 +82,6 @@ def failure(lines: Sequence[str]) -> ExplainedError:
     return ExplainedError(f"pip could not install script.packages: {cause}")
 
 
-class ScriptOutput:
-    """The folder that a script writes to. With an output in a bucket, it is the node's own copy."""
-
-    def __init__(self, location: str, scratch: Path) -> None:
-        is_mounted = location and not is_bucket_url(location)
-        self.folder = Path(location).absolute() if is_mounted else scratch / "output"
-        self._location = str(self.folder) if is_mounted else location.rstrip("/")
-        self.upload: Callable[[], None] = lambda: None
-
-    def restore(self) -> None:
-        Volume(self.folder).check_writable()
-        if is_bucket_url(self._location):
-            sync = BucketSync(self._location, self.folder)
-            sync.restore()
-            self.upload = sync.publish
-
-    @property
-    def model(self) -> str | None:
-        is_kept = self._location and any((self.folder / MODEL_FOLDER).glob("*"))
-        return f"{self._location}/{MODEL_FOLDER}" if is_kept else None
-
-
 class Invocation(Record):
     """The launcher's message to each rank: what to run, and where."""
 
@@ -111,6 +90,8 @@ class Invocation(Record):
     search_paths: dict[str, list[str]]
     """Folders that go first in PATH and PYTHONPATH."""
     runs_for_each_rank: bool
+    variables: dict[str, str]
+    """Defaults, which the job's own replace."""
 
     def environment(self, given: Mapping[str, str]) -> dict[str, str]:
         paths = {
@@ -118,32 +99,37 @@ class Invocation(Record):
             for name, folders in self.search_paths.items()
         }
         # The safe path guards our own processes. A script expects to import what lies beside it.
+        ours = "PYTHONSAFEPATH", SECRET_VARIABLE_PREFIX
         return {
-            name: value
-            for name, value in {"PYTHONUNBUFFERED": "1", **given, **paths}.items()
-            if name != "PYTHONSAFEPATH"
+            name: value for name, value in {**self.variables, **given, **paths}.items() if not name.startswith(ours)
         }
 
 
-def starts_own_processes(script: Script) -> bool:
-    argv = script.command or ["python"]
-    return (argv[2] if argv[1:2] == ["-m"] and argv[2:] else PurePath(argv[0]).name) in _LAUNCHERS
-
-
-def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool) -> Invocation:
-    code = scratch / "code"
+def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool, accelerator: str | None) -> Invocation:
+    code = scratch / CODE_FOLDER
     _write_code(script, code)
     overlay = install(script.packages, scratch / "packages", code) if script.packages else None
     python = overlay.python if overlay else Path(sys.executable)
+    nodes, rank, processes = (int(os.environ[f"PET_{name}"]) for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE"))
+    master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    node = Node(str(scratch), nodes, rank, processes, *master, runs_for_each_rank, not script.independent_ranks)
+    variables = {"PYTHONUNBUFFERED": "1", NODE_VARIABLE: json.dumps(node)}
+    if accelerator is None and nodes * processes > 1 and node.must_join:
+        variables["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate and the Trainer ignore the other CPU ranks
     return Invocation(
         argv=[*(script.command or [str(python), str(code / MAIN_FILE)]), *(script.args or [])],
         folder=str(code / (script.working_dir or "")) if script.source or script.files or script.working_dir else None,
         search_paths={
             "PATH": [str(python.parent), str(Path(sys.executable).parent)],
             # For the image's own programs, which name its Python in their first line.
-            "PYTHONPATH": [str(code), *([str(overlay.packages)] if overlay else [])],
+            "PYTHONPATH": [
+                str(Path(finetune_hooks.__file__).parent),
+                str(code),
+                *([str(overlay.packages)] if overlay else []),
+            ],
         },
         runs_for_each_rank=runs_for_each_rank,
+        variables=variables,
     )
 
 

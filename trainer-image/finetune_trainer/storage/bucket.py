@@ -3,7 +3,6 @@
 import contextlib
 import io
 import itertools
-import os
 import re
 import tempfile
 import uuid
@@ -13,8 +12,8 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from finetune_api.base import BUCKET_SCHEMES, JsonObject, is_bucket_url
+from finetune_api.credentials import redacted
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.runtime.logs import redacted
 from finetune_trainer.storage.base import UNFINISHED, FileInfo, Storage, in_removal_order, in_write_order, upload_folder
 from finetune_trainer.storage.manifest import MANIFEST, files_in, write_manifest
 from finetune_trainer.storage.providers import Provider, provider_for
@@ -46,7 +45,7 @@ class Bucket(Storage):
     def at(cls, url: str) -> Self:
         parts = _URL.fullmatch(url.rstrip("/")) if is_bucket_url(url) else None
         if not parts or (parts[3] and not is_safe_path(parts[3])):
-            shown = redacted(re.sub(r"(?<=://).*@", "****@", url), os.environ)
+            shown = redacted(re.sub(r"(?<=://).*@", "****@", url))
             raise InvalidInput(
                 f"{shown} is not a bucket URL: {', '.join(BUCKET_SCHEMES)}, then BUCKET/PATH, "
                 "with no login and no empty, . or .. part."

@@ -115,7 +115,7 @@ def _describe_if_transient(subject: str, error: Exception) -> str:
     if status in (401, 403, 404):
         raise InvalidInput(
             f"{subject} is neither a folder nor open to this job on the hub (HTTP {status}). "
-            "Check the name. A private or gated one needs HF_TOKEN in spec.env."
+            "Check the name. A private or gated one needs HF_TOKEN in a Secret of spec.secrets."
         ) from None
     if status:
         return f"the hub answered HTTP {status}"

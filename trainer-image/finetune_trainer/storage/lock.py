@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 BEAT_SECONDS = 2.0
 _BEATS_UNTIL_EXPIRY = 5
 _LAST_BEAT_SECONDS = 5
-_START, _END, _HELD = ".writer-", ".json", ".held"
+LEASE_PREFIX, _END, _HELD = ".writer-", ".json", ".held"
 _LEASE_BYTES = 1024
 Verdict = Literal["replace", "wait", "yield", "refuse"]
 
@@ -144,21 +144,21 @@ class _Leases:
         self._folder = folder
 
     def tokens(self) -> set[str]:
-        return {name[len(_START) : -len(_END)] for name in self._folder.list(_START) if name.endswith(_END)}
+        return {name[len(LEASE_PREFIX) : -len(_END)] for name in self._folder.list(LEASE_PREFIX) if name.endswith(_END)}
 
     def write(self, token: str, content: bytes, *, is_new: bool) -> None:
         """Renews in place and at one size, which works on a full disk and never brings back a deleted lease."""
-        with Path(str(self._folder), f"{_START}{token}{_END}").open("xb" if is_new else "r+b") as file:
+        with Path(str(self._folder), f"{LEASE_PREFIX}{token}{_END}").open("xb" if is_new else "r+b") as file:
             file.write(content.ljust(_LEASE_BYTES))
 
     def read(self, token: str) -> bytes | None:
-        return self._folder.read(f"{_START}{token}{_END}")
+        return self._folder.read(f"{LEASE_PREFIX}{token}{_END}")
 
     def holds(self, token: str) -> bool:
         return self.read(token) is not None  # not by a stat, which NFS answers from its cache
 
     def remove(self, token: str, *, retries: bool = True) -> None:
-        self._folder.delete(f"{_START}{token}{_END}")
+        self._folder.delete(f"{LEASE_PREFIX}{token}{_END}")
 
 
 class _BucketLeases(_Leases):
@@ -171,13 +171,13 @@ class _BucketLeases(_Leases):
     def write(self, token: str, content: bytes, *, is_new: bool) -> None:
         bucket = replace(self._folder, retries=is_new)  # the next renewal is the retry
         if is_new:
-            bucket.write(f"{_START}{token}{_HELD}", b"")
-        if is_new or bucket.has(f"{_START}{token}{_HELD}"):
-            bucket.write(f"{_START}{token}{_END}", content)
+            bucket.write(f"{LEASE_PREFIX}{token}{_HELD}", b"")
+        if is_new or bucket.has(f"{LEASE_PREFIX}{token}{_HELD}"):
+            bucket.write(f"{LEASE_PREFIX}{token}{_END}", content)
 
     def holds(self, token: str) -> bool:
-        return self._folder.has(f"{_START}{token}{_HELD}")
+        return self._folder.has(f"{LEASE_PREFIX}{token}{_HELD}")
 
     def remove(self, token: str, *, retries: bool = True) -> None:
         for ending in (_HELD, _END):
-            replace(self._folder, retries=retries).delete(f"{_START}{token}{ending}")
+            replace(self._folder, retries=retries).delete(f"{LEASE_PREFIX}{token}{ending}")

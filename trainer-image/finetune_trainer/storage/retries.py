@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import os
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
@@ -10,9 +9,9 @@ from typing import NoReturn, TypeVar
 
 import tenacity
 
+from finetune_api.credentials import redacted
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput, StorageFailed, causes_of
 from finetune_trainer.runtime.heartbeat import heartbeat
-from finetune_trainer.runtime.logs import redacted
 from finetune_trainer.storage.providers import Provider
 
 log = logging.getLogger(__name__)
@@ -89,5 +88,5 @@ def _describe_if_transient(action: str, provider: Provider, error: Exception) ->
 
 def _shortened(error: BaseException) -> str:
     """A long text has the address at its start and the cause at its end."""
-    text = redacted(str(error), os.environ).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    text = redacted(str(error)).strip().partition("\n")[0].rstrip(".") or type(error).__name__
     return f"{text[:150]} ... {text[-150:]}" if len(text) > 300 else text

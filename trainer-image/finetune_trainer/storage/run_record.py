@@ -15,6 +15,8 @@ from finetune_trainer.storage.manifest import Versioned
 
 RECORD_FILE = ".finetune-run.json"
 FORMAT_VERSION = 1
+# Only a script's record has this among its settings.
+SCRIPT_KEY = "script"
 
 
 class RunRecord(Versioned):
@@ -30,6 +32,8 @@ class RunRecord(Versioned):
     """The SHA-256 of each exported file."""
     replacing: dict[str, str] = Field(default_factory=dict)
     """The same for an earlier export's files, while they are being replaced."""
+    foreign: list[str] | None = None
+    """While a script runs, in place of `files`: the files and folders that are not its own."""
 
     def write(self, output: Storage) -> None:
         output.write(RECORD_FILE, (self.model_dump_json(indent=2, exclude_defaults=True) + "\n").encode())

@@ -7,7 +7,7 @@ or removed. So wherever it is interrupted, the journal tells how to read the sta
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
@@ -18,6 +18,8 @@ from finetune_api.names import MODEL_FOLDER
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.storage.base import UNFINISHED, in_removal_order, in_write_order, is_entry_file, is_unfinished
 from finetune_trainer.storage.bucket import PARTIAL_PREFIX, PROBE_PREFIX, Bucket, is_safe_path
+from finetune_trainer.storage.lock import LEASE_PREFIX
+from finetune_trainer.storage.run_record import RECORD_FILE
 
 __all__ = ["BucketSync"]
 
@@ -53,14 +55,15 @@ def _sources(present: Collection[str], journal: _Journal | None) -> dict[str, st
 
 
 def _is_ours(name: str) -> bool:
-    return name.startswith((_STAGING, PROBE_PREFIX)) or is_unfinished([name]) or f"/{PARTIAL_PREFIX}" in f"/{name}"
+    ours = _STAGING, PROBE_PREFIX, LEASE_PREFIX, RECORD_FILE
+    return name.startswith(ours) or is_unfinished([name]) or f"/{PARTIAL_PREFIX}" in f"/{name}"
 
 
 class BucketSync:
     """Syncs one folder for the length of an attempt, and remembers what it has restored and uploaded."""
 
-    def __init__(self, url: str, folder: Path) -> None:
-        self._bucket = Bucket.at(url)
+    def __init__(self, url: str, folder: Path, guard: Callable[[], None] = lambda: None) -> None:
+        self._bucket = Bucket.at(url).fenced(guard)
         self._folder = folder
         self._synced: dict[str, _Stamp] = {}
         self._paths: dict[str, Path] = {}
@@ -89,6 +92,15 @@ class BucketSync:
                     raise
         return None
 
+    def add_own_files(self) -> None:
+        """For any node but the first. It removes nothing, and leaves a new file alone that another has uploaded."""
+        files = self._local_files()
+        changed = [name for name, stamp in files.items() if self._synced.get(name) != stamp]
+        present = self._bucket.list() if changed else {}
+        for name in in_write_order(name for name in changed if name in self._synced or name not in present):
+            self._bucket.upload(self._paths[name], name)
+            self._synced[name] = files[name]
+
     def _publish(self, files: dict[str, _Stamp]) -> None:
         bucket = self._bucket
         if earlier := self._read_journal():
@@ -111,10 +123,14 @@ class BucketSync:
 
     def _plan(self, files: Mapping[str, _Stamp], present: Collection[str]) -> _Journal:
         changed = [name for name, stamp in files.items() if self._synced.get(name) != stamp or name not in present]
+        removed = [name for name in self._synced if name not in files]
+        # An old checkpoint's folder also holds what the other nodes have added.
+        gone = {parent for parent in {PurePosixPath(n).parent for n in removed} if not (self._folder / parent).exists()}
+        removed += [n for n in present if PurePosixPath(n).parent in gone and n not in self._synced and not _is_ours(n)]
         return _Journal(
             new=[name for name in changed if name not in present],
             replaced=[name for name in changed if name in present],
-            removed=[name for name in self._synced if name not in files],
+            removed=removed,
         )
 
     def _apply_or_roll_back(self, journal: _Journal) -> None:

@@ -5,7 +5,6 @@ import enum
 import itertools
 import json
 import logging
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,10 +12,10 @@ from pathlib import Path
 from typing import Protocol
 
 from finetune_api.base import JsonObject, Record
+from finetune_api.credentials import redacted, redacted_json
 from finetune_api.status import Result
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.errors import causes_of
-from finetune_trainer.runtime.logs import redacted
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +91,7 @@ def final_point(result: Result, last_step: int) -> Point:
 def _parse(line: bytes) -> Point | None:
     """None for what no destination takes, such as a line that a full disk truncated, which would block the rest."""
     with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
-        posted = json.loads(line)
+        posted = redacted_json(json.loads(line))
         metrics = {name.encode(errors="replace").decode(): float(value) for name, value in posted["metrics"].items()}
         if abs(step := int(posted["step"])) <= _MOST_STEP:
             return Point(step, float(posted["time"]), metrics)
@@ -152,4 +151,4 @@ def _cause(error: BaseException) -> str:
     *_, root = causes_of(error)
     text = str(root if isinstance(root, OSError) else error) or type(error).__name__
     # Redacted first, since a credential that is cut short is no longer recognised.
-    return " ".join(redacted(text, os.environ).split())[:_MOST_CAUSE_CHARACTERS]
+    return " ".join(redacted(text).split())[:_MOST_CAUSE_CHARACTERS]

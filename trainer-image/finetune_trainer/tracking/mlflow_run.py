@@ -16,10 +16,10 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.credentials import redacted
 from finetune_api.recipe import Recipe
 from finetune_api.validation import InvalidResource, parse
 from finetune_trainer.runtime.channel import WorkerChannel
-from finetune_trainer.runtime.logs import redacted
 from finetune_trainer.storage.base import in_write_order
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.tracking.delivery import Ending, MetricsQueue, Point, TrackerConfig, final_point

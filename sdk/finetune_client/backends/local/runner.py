@@ -20,7 +20,7 @@ from typing import Protocol
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject
-from finetune_api.messages import Assignment, ProgressReport
+from finetune_api.messages import MAX_VALUE_BYTES, Assignment, ProgressReport
 from finetune_api.pod_template import parse_quantity
 from finetune_api.status import JobStatus
 from finetune_client.errors import require_trainer
@@ -30,6 +30,8 @@ from finetune_operator.planning import Exit, Observation, Pod, Report, plan, res
 LOOPBACK = "127.0.0.1"
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _TICK_SECONDS = 0.25
+# A longer line is shown in pieces. A script's value must fit into one.
+_LONGEST_LINE = MAX_VALUE_BYTES + 2**10
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,10 @@ class ProcessPod:
             process_command(trainer),
             cwd=trainer.get("workingDir"),
             env=process_environment(trainer, placement, os.environ, cores)
-            | {names.PARENT_PID_VARIABLE: str(os.getpid())},
+            | {
+                names.PARENT_PID_VARIABLE: str(os.getpid()),
+                names.GRACE_SECONDS_VARIABLE: str(int(self._grace.total_seconds())),
+            },
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -161,7 +166,7 @@ class ProcessPod:
     def _relay_log(self, show: Callable[[str], None]) -> None:
         assert self._process.stdout
         with self._process.stdout as log:
-            for line in log:
+            for line in iter(lambda: log.readline(_LONGEST_LINE), b""):
                 # As on a terminal, a progress bar shows only as it was last drawn.
                 self._last_line = line.decode(errors="replace").rstrip().rpartition("\r")[2]
                 show(self._last_line)
@@ -223,7 +228,9 @@ class _Machine:
         master_port, *progress_ports = _free_ports(len(manifests) + 1)
         for manifest, port in zip(manifests, progress_ports, strict=True):
             name = manifest["metadata"]["name"]
-            self._pods[name] = self._start(manifest, Placement(master_port, f"{LOOPBACK}:{port}", self._scratch / name))
+            # A short name, since multiprocessing puts sockets in TMPDIR, and their paths end at 107 bytes.
+            folder = self._scratch / "-".join(name.split("-")[-2:])
+            self._pods[name] = self._start(manifest, Placement(master_port, f"{LOOPBACK}:{port}", folder))
 
     def _start(self, manifest: JsonObject, placement: Placement) -> ProcessPod:
         node = int(manifest["metadata"]["labels"][names.NODE_LABEL])

@@ -1,0 +1,179 @@
+"""The launchers of a script: once on each node, or once for each rank under torchrun."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+
+import psutil
+
+from finetune_api.job import Script
+from finetune_api.messages import Assignment
+from finetune_api.names import PARENT_PID_VARIABLE
+from finetune_api.status import Result
+from finetune_trainer.launcher.launchers import Launcher, Process, in_background
+from finetune_trainer.runtime.channel import (
+    CommandEnded,
+    HandlesStop,
+    ProcessGroup,
+    RunResult,
+    StopRequested,
+    UploadFinished,
+    UploadRequested,
+    WorkerChannel,
+)
+from finetune_trainer.runtime.errors import Fenced, InvalidInput, explain
+from finetune_trainer.script.commands import starts_own_processes
+from finetune_trainer.script.output import ScriptOutput, ScriptRun, files_under, settings_of
+from finetune_trainer.script.processes import ScriptProcesses
+from finetune_trainer.script.reporting import OUTPUT_FOLDER_VARIABLE
+from finetune_trainer.script.startup.finetune_hooks import ALONE, REFUSED
+from finetune_trainer.script.workspace import CODE_FOLDER, prepare_workspace
+from finetune_trainer.storage.lock import Writer
+
+log = logging.getLogger(__name__)
+
+_LOCK_CHECK_SECONDS = 5
+
+
+class PlainLauncher(Launcher):
+    """Runs a script's command once on the node, and looks after its output."""
+
+    runs_script = True
+    _runs_for_each_rank = False
+
+    def __init__(self, channel: WorkerChannel, script: Script, assignment: Assignment) -> None:
+        super().__init__(channel)
+        self._script, self._accelerator = script, assignment.accelerator
+        job, location = os.environ["FINETUNE_JOB"], os.environ["FINETUNE_OUTPUT"]
+        self._is_first_node = os.environ["RANK"] == "0"
+        run = ScriptRun(
+            Writer(job=job, uid=assignment.job_uid or job, attempt=int(os.environ["FINETUNE_ATTEMPT"])),
+            assignment.run_id,
+            settings_of(script, assignment.env_digest, location),
+            assignment.if_output_exists,
+            self._is_first_node,
+        )
+        self._output = ScriptOutput(location, channel.folder, run)
+        self._code = channel.folder / CODE_FOLDER
+        self._given_files: set[str] = set()
+        self._processes = ScriptProcesses()
+        self._upload: Future[None] | None = None
+        self._lock_check: Future[None] | None = None
+        self._next_lock_check = 0.0
+
+    def set_up(self) -> None:
+        channel = self._channel
+        self._output.open(lambda: channel.has(StopRequested))
+        channel.send(prepare_workspace(self._script, channel.folder, self._runs_for_each_rank, self._accelerator))
+        self._given_files = set(files_under(self._code))
+        if self._output.is_retry_from_nothing and self._is_first_node:
+            message = "This attempt starts from the beginning, since the earlier ones saved nothing in spec.output."
+            self._warn("StartedOver", f"{message} To resume, save checkpoints in finetune_trainer.output_folder().")
+
+    def start(self, environment: Mapping[str, str]) -> Process:
+        own = {OUTPUT_FOLDER_VARIABLE: str(self._output.folder), PARENT_PID_VARIABLE: str(os.getpid())}
+        return self._spawn({**environment, **own})
+
+    def _spawn(self, environment: Mapping[str, str]) -> Process:
+        return Process([sys.executable, "-m", "finetune_trainer.script.rank"], env=environment, start_new_session=True)
+
+    def forward_stop(self) -> bool:
+        groups = [group.id for group in self._channel.read_all(ProcessGroup)]
+        # A script that calls `should_stop` gets no signal, but what it leaves behind does.
+        if not self._channel.has(HandlesStop) or len(self._channel.read_all(CommandEnded)) == len(groups):
+            self._processes.terminate()
+        return not (self._processes.running() or any(map(psutil.pid_exists, groups)))  # torchrun would wait for others
+
+    def poll(self) -> None:
+        self._raise_for(REFUSED)
+        if (self._upload is None or self._upload.done()) and self._channel.has(UploadRequested):
+            self._upload = in_background(self._upload_checkpoint)
+        # A script writes to a volume directly, so only ending it keeps it from an output that it has lost.
+        if self._lock_check and self._lock_check.done() and isinstance(error := self._lock_check.exception(), Fenced):
+            raise error
+        if (self._lock_check is None or self._lock_check.done()) and time.monotonic() > self._next_lock_check:
+            self._lock_check = in_background(self._output.check_lock)
+            self._next_lock_check = time.monotonic() + _LOCK_CHECK_SECONDS
+
+    def kill(self) -> None:
+        self._processes.kill()
+
+    def finish(self, code: int) -> int:
+        channel, output = self._channel, self._output
+        while channel.has(StopRequested) and self._processes.running():  # the shell that started them has gone
+            self.forward_stop()
+            self.poll()
+            time.sleep(0.1)
+        self.kill()
+        if self._upload:
+            self._upload.result()
+        # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
+        code = code or int(channel.has(StopRequested))
+        self._raise_for(REFUSED, *[ALONE] * (code == 0))
+        if self._is_first_node:
+            self._keep_working_folder()
+        result = None
+        if self._is_first_node and not code:
+            reported = channel.read(RunResult) or RunResult(result=Result())
+            result = reported.result.replace(model=output.find_model())
+            channel.send(RunResult(result=result))
+        # An interrupted script may have left an incomplete checkpoint, which must not follow a complete one.
+        if not (code and channel.has(UploadFinished)):
+            output.upload()
+        output.record_end(result)
+        return code
+
+    def close(self) -> None:
+        self.kill()
+        self._output.close()
+
+    def _raise_for(self, *kinds: str) -> None:
+        """For a message that the hooks in the script's own processes have left."""
+        for path in (path for kind in kinds for path in self._channel.folder.glob(f"{kind}*")):
+            with contextlib.suppress(FileNotFoundError):
+                raise InvalidInput(path.read_text())
+
+    def _keep_working_folder(self) -> None:
+        """Files within the working folder keep their relative paths, and so do those beside it."""
+        created = sorted(set(files_under(self._code)) - self._given_files)
+        inner = f"{os.path.normpath(self._script.working_dir or '.')}/"
+        within = [name.removeprefix(inner) for name in created if name.startswith(inner)]
+        self._output.keep(self._code / inner, within)
+        self._output.keep(self._code, [name for name in created if not name.startswith(inner)])
+        if created and not self._output.location:
+            self._warn("FilesNotKept", f"The script created {created[0][:200]}, which is lost. Set spec.output.")
+
+    def _warn(self, reason: str, message: str) -> None:
+        log.warning("%s: %s", reason, message)
+        self._channel.warn(reason, message)
+
+    def _upload_checkpoint(self) -> None:
+        try:
+            self._output.upload()
+        except Exception as error:
+            log.warning("The checkpoint is on this node only. %s", explain(error, "The upload")[1])
+            self._channel.send(UploadFinished(succeeded=False))
+        else:
+            self._channel.send(UploadFinished(succeeded=True))
+        self._channel.remove(UploadRequested)
+
+
+class TorchrunLauncher(PlainLauncher):
+    """Runs a script's command once for each rank, under torchrun."""
+
+    _runs_for_each_rank = True
+
+    def _spawn(self, environment: Mapping[str, str]) -> Process:
+        torchrun = [sys.executable, "-m", "finetune_trainer.launcher.torchrun"]
+        return Process([*torchrun, "--module", "finetune_trainer.script.rank"], env=environment)
+
+
+def script_launcher(assignment: Assignment, script: Script, channel: WorkerChannel) -> Launcher:
+    runs_once = assignment.launcher == "plain" or starts_own_processes(
+        [*(script.command or ["python", "main.py"]), *(script.args or [])]
+    )
+    return (PlainLauncher if runs_once else TorchrunLauncher)(channel, script, assignment)
