@@ -13,10 +13,9 @@ import numpy as np
 import torch
 from datasets import load_dataset
 from transformers import AutoModel, AutoTokenizer, EvalPrediction, Trainer, TrainingArguments, set_seed
-from transformers.trainer_utils import get_last_checkpoint
 
 from finetune_client import Client
-from finetune_trainer import output_folder
+from finetune_trainer import latest_checkpoint, output_folder
 from finetune_trainer.callback import FineTuneCallback
 
 MAX_LENGTH = 384
@@ -83,7 +82,7 @@ def train(encoder: str, data: str, epochs: int, rate: float) -> dict[str, Any]:
         compute_metrics=token_f1,
         callbacks=[FineTuneCallback()],
     )
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(checkpoints))
+    trainer.train(resume_from_checkpoint=latest_checkpoint())
     trainer.save_model(str(output_folder() / "model"))
     scores = [entry["eval_f1"] for entry in trainer.state.log_history if "eval_f1" in entry]
     return {"f1 by epoch": scores, "f1 of the kept model": trainer.evaluate()["eval_f1"]}

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import subprocess
 import sys
 
@@ -10,7 +11,8 @@ import pytest
 import yaml
 
 from hack.cluster.network import CONTROL_PLANE
-from jobs import ODD_TEXT, ROOT, document, reviews, runtime, script
+from jobs import DATA_VOLUME, ODD_TEXT, ROOT, document, reviews, runtime, script, trainer
+from killed_trainer import expected, script_fields
 from package_index import private_index
 
 
@@ -80,3 +82,35 @@ def test_render_takes_the_runtimes_as_kubectl_prints_them(bench, with_launcher, 
     render = [sys.executable, "-m", "finetune_client", "render", job, "--json", "--runtime=-"]
     printed = subprocess.check_output(render, input=bench.kubectl("get", "ftr", "--output=yaml").stdout, text=True)
     assert json.loads(printed)["items"][1]["spec"]["containers"][0]["command"] == ["true"]
+
+
+def test_a_trainer_that_is_killed_at_random_moments_ends_as_an_unbroken_one(bench):
+    kills = int(os.environ.get("TRAINER_KILLS", 2))
+    written = script(**script_fields(kills))
+    bench.apply(document(changes=written, nodes=2, volumes=[DATA_VOLUME], output="/data/test", backoffLimit=kills))
+    status = bench.await_end(seconds=100 * (kills + 1))
+    assert (status["restarts"], json.loads(status["result"]["value"])) == (kills, expected(kills, ranks=2))
+
+
+def test_no_value_of_a_secret_is_in_the_status_the_events_or_the_log(bench):
+    values = {"PLAIN": "madeup-one", "LINES": "madeup-two\nmadeup-three"}
+    bench.kubectl(
+        "create", "secret", "generic", "all", *(f"--from-literal={key}={value}" for key, value in values.items())
+    )
+    for name in ("picked", "mounted"):
+        bench.kubectl("create", "secret", "generic", name, f"--from-literal=a=madeup-{name}")
+    source = """\
+import os
+found = [os.environ[name] for name in ("PLAIN", "LINES", "PICKED")] + [open("/keys/a").read()]
+print(*found)
+raise KeyError(found)
+"""
+    template = trainer(volumeMounts=[{"name": "keys", "mountPath": "/keys"}])
+    template["spec"]["volumes"] = [{"name": "keys", "secret": {"secretName": "mounted"}}]
+    env = [{"name": "PICKED", "valueFrom": {"secretKeyRef": {"name": "picked", "key": "a"}}}]
+    bench.apply(document(changes=script(source=source), secrets=["all"], env=env, podTemplate=template, backoffLimit=0))
+    assert str(["****"] * 4) in bench.await_end()["attempts"][0]["message"]
+    (pod,) = bench.pods()
+    assert (
+        "madeup" not in json.dumps(bench.get("ftj,events,pods")) + bench.kubectl("logs", pod["metadata"]["name"]).stdout
+    )

@@ -50,9 +50,34 @@ def test_what_a_launcher_cannot_do_is_refused(launcher, changes, field):
 
 
 def test_secrets_add_to_the_runtimes_own():
-    own = {"configMapRef": {"name": "proxy"}}
+    own, secret = {"configMapRef": {"name": "proxy"}}, {"secretRef": {"name": "bucket"}}
     simulation = Simulation([runtime(podTemplate=trainer(envFrom=[own]))], secrets=["bucket"], output="s3://a/b").run()
-    assert trainer_in(simulation)["envFrom"] == [own, {"secretRef": {"name": "bucket"}}]
+    assert trainer_in(simulation)["envFrom"] == [own, secret, secret | {"prefix": "FINETUNE_SECRET_1_"}]
+
+
+def test_the_pod_is_told_of_every_secret_that_it_has():
+    source = {"valueFrom": {"secretKeyRef": {"name": "login", "key": "a"}}}
+    template = trainer(volumeMounts=[{"name": "keys", "mountPath": "/keys"}])
+    template["spec"]["volumes"] = [{"name": "keys", "secret": {"secretName": "keys"}}]
+    variables = trainer_in(Simulation(env=[{"name": "A"} | source], podTemplate=template).run())["env"]
+    assert {"name": "FINETUNE_SECRET_A"} | source in variables
+    assert {"name": "FINETUNE_MOUNTED_SECRETS", "value": '["/keys"]'} in variables
+
+
+def test_a_restart_says_how_many_steps_a_script_without_checkpoints_loses():
+    simulation = Simulation(changes=script(source="pass")).run()
+    simulation.report = Report(simulation.pod(0).name, Progress(step=7, total_steps=9, epoch=0))
+    simulation.change(1, disruption="It was evicted.")
+    simulation.step()
+    assert simulation.status.cause.message.endswith("unless it saves one, its 7 steps are lost.")
+
+
+def test_a_node_that_ends_while_the_other_needs_it_is_named_at_once():
+    simulation = Simulation(changes=script(source="pass"), backoffLimit=0).run()
+    simulation.end(1, 0)
+    simulation.fail(0, "PeerLost")
+    simulation.step()
+    assert simulation.status.cause.message.startswith("node-1 exited with code 0 while others still needed it.")
 
 
 def test_progress_with_no_total_and_a_last_failure_with_its_traceback():

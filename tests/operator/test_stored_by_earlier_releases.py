@@ -112,13 +112,13 @@ def test_the_failure_of_an_old_trainer_is_reported():
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_new_pod_is_assigned_what_an_old_one_was(name):
-    """So a trainer and an operator of different releases understand each other. Only `version` is gone."""
+    """So a trainer and an operator of different releases understand each other. `version` is gone, `envDigest` new."""
     sim = upgraded(name)
     sim.change(0, disruption="evicted")
     environment = sim.run().manifests[sim.pod(0).name]["spec"]["containers"][0]["env"]
     (sent,) = (variable["value"] for variable in environment if variable["name"] == "FINETUNE_ASSIGNMENT")
     old = JOBS[name]["assignment"]
-    assert Assignment.model_validate_json(sent) == Assignment.model_validate_json(old)
+    assert Assignment.model_validate_json(sent).replace(env_digest=None) == Assignment.model_validate_json(old)
     assert (
         json.loads(sent).items() >= {key: value for key, value in json.loads(old).items() if key != "version"}.items()
     )

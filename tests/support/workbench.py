@@ -42,8 +42,8 @@ class Workbench(Namespace):
     def status(self, job="job"):
         return self.get("ftj", job).get("status", {})
 
-    def await_end(self, job="job"):
-        return eventually(lambda: "completionTime" in (status := self.status(job)) and status, JOB_SECONDS)
+    def await_end(self, job="job", seconds=JOB_SECONDS):
+        return eventually(lambda: "completionTime" in (status := self.status(job)) and status, seconds)
 
     def await_training(self, attempt):
         """Returns the status once the attempt has taken a step of its own."""

@@ -322,3 +322,14 @@ def test_predict_takes_an_encoding_and_only_strings(classifier, tmp_path):
     assert CliRunner().invoke(main, [*arguments, "--encoding", "cp1250"]).stdout == "negative\n"
     with pytest.raises(Unusable, match="text must be one string, but is of the type int"):
         Client.predict(classifier[0].model, text=5)
+
+
+@pytest.mark.parametrize(("mode", "closed"), [(0o600, 0o077), (0o640, 0o007), (0o644, 0)])
+def test_nothing_made_from_the_data_is_more_readable_than_the_data(tmp_path, small, mode, closed):
+    data = {"evalFraction": 0.3, "cacheDir": str(tmp_path / "out/cache")}
+    recipe = recipe_for(tmp_path, small, reviews(40), data=data, maxSteps=1)
+    (tmp_path / "train.jsonl").chmod(mode)
+    run_here(tmp_path, recipe)
+    (tmp_path / "later").touch()
+    usual = (tmp_path / "later").stat().st_mode
+    assert {path.stat().st_mode for path in (tmp_path / "out").rglob("*") if path.is_file()} == {usual & ~closed}

@@ -2,10 +2,8 @@
 {{- $_ := set $config "lease" (dict "namespace" .Release.Namespace "name" (include "finetune.name" .)) }}
 {{- $namespace := dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace) }}
 {{- $operator := dict "namespaceSelector" $namespace "podSelector" (dict "matchLabels" (include "finetune.selector" . | fromYaml)) }}
-{{- /* An upgrade with --reuse-values has none of a newer chart's defaults. */}}
-{{- $isolation := .Values.jobNetworkPolicy | default (dict "enabled" true) }}
-{{- $peers := prepend ($isolation.metricsFrom | default list) $operator }}
-{{- $_ := set $config "jobNetworkPolicy" (dict "enabled" (ne (toString $isolation.enabled) "false") "progressFrom" $peers) }}
+{{- $peers := prepend (.Values.jobNetworkPolicy.metricsFrom | default list) $operator }}
+{{- $_ := set $config "jobNetworkPolicy" (dict "enabled" .Values.jobNetworkPolicy.enabled "progressFrom" $peers) }}
 {{- $_ := merge $config (pick .Values "allow" "apiRequestsPerSecond" "namespaces" "progressIntervalSeconds") -}}
 apiVersion: v1
 kind: ConfigMap

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import psutil
 
 from finetune_api.job import Script
-from finetune_api.messages import Assignment
+from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
 from finetune_api.status import Result
 from finetune_trainer.launcher.launchers import Launcher, Process, in_background
@@ -135,7 +135,11 @@ class PlainLauncher(Launcher):
         """For a message that the hooks in the script's own processes have left."""
         for path in (path for kind in kinds for path in self._channel.folder.glob(f"{kind}*")):
             with contextlib.suppress(FileNotFoundError):
-                raise InvalidInput(path.read_text())
+                # Dated, since the exit that it caused may have been reported already.
+                self._channel.send_fault(
+                    "launcher", INVALID_INPUT, message := path.read_text(), at=path.stat().st_mtime
+                )
+                raise InvalidInput(message)
 
     def _keep_working_folder(self) -> None:
         """Files within the working folder keep their relative paths, and so do those beside it."""

@@ -84,7 +84,7 @@ def accelerate_arguments(given: list[str], node: Node, *, has_default_config: bo
 def _prepare_launcher(launcher: str, node: Node) -> None:
     first = 2 if sys.argv[1:2] == ["launch"] else 1
     options = _options(sys.argv[first:])
-    if node.runs_for_each_rank and (node.processes > 1 or node.nodes > 1):
+    if node.runs_for_each_rank and node.processes > 1:
         _refuse(
             node,
             f"The script starts {launcher}, but it already runs once for each rank. Put {launcher} in script.command "
@@ -98,13 +98,20 @@ def _prepare_launcher(launcher: str, node: Node) -> None:
                 f"Leave out --standalone and --nnodes. {_IF_INTENDED}",
             )
         os.environ.update(PET_NNODES="1", PET_NODE_RANK="0", PET_MASTER_ADDR="127.0.0.1")
-    if launcher == "accelerate launch" and node.nodes * node.processes > 1:
+    if node.runs_for_each_rank:  # it starts one process, which inherits the rendezvous
+        if (
+            launcher == "accelerate launch"
+            and os.environ.get("ACCELERATE_USE_CPU")
+            and not _ACCELERATE_MODES & options.keys()
+        ):
+            sys.argv.insert(first, "--cpu")
+    elif launcher == "accelerate launch" and node.nodes * node.processes > 1:
         home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
         has_config = (home / "accelerate/default_config.yaml").is_file()
         sys.argv[first:] = accelerate_arguments(sys.argv[first:], node, has_default_config=has_config)
         if "--cpu" in options:
             os.environ["ACCELERATE_USE_CPU"] = "true"
-    if launcher == "deepspeed" and not {"--hostfile", "-H", "--world_info"} & options.keys():
+    elif launcher == "deepspeed" and not {"--hostfile", "-H", "--world_info"} & options.keys():
         added = [f"--master_addr={node.master}", f"--master_port={node.port}"]
         if node.nodes > 1:
             hosts = Path(node.folder, "hostfile")
