@@ -55,7 +55,6 @@ def token_f1(scored: EvalPrediction) -> dict[str, float]:
 
 def train(encoder: str, data: str, epochs: int, rate: float) -> dict[str, Any]:
     checkpoints = output_folder() / "checkpoints"
-    checkpoints.mkdir(exist_ok=True)
     arguments = TrainingArguments(
         str(checkpoints),
         num_train_epochs=epochs,
