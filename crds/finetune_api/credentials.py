@@ -20,18 +20,21 @@ from finetune_api.names import MOUNTED_SECRETS_VARIABLE, SECRET_VARIABLE_PREFIX
 HIDDEN = "****"
 # A shorter value, such as 1 or yes, is all over any log.
 _SHORTEST, _SHORTEST_WITHIN_A_WORD = 4, 8
+_LONGEST_PARSED = 2**14
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 _PASSWORD = re.compile(r"PASS(WORD|WD|PHRASE)S?$")
-_CREDENTIAL = re.compile(
-    r"(SECRET|TOKEN|CREDENTIAL|(API|ACCESS|ACCOUNT|STORAGE|PRIVATE)_?KEY|CONNECTION_STRING|AUTHORIZATION)S?(_|$)"
-)
+_KEY = re.compile(r"(API|ACCESS|ACCOUNT|STORAGE|PRIVATE|SECRET)_?KEYS?(_|$)")
+_CREDENTIAL = re.compile(r"(SECRET|CREDENTIAL|CONNECTION_STRING|AUTHORIZATION)S?(_|$)|TOKEN$")
 # These also name columns and settings, so the value must look random too.
-_MAYBE_CREDENTIAL = re.compile(r"(^|_)(KEY|PASS|PWD|PAT|AUTH)$")
+_MAYBE_CREDENTIAL = re.compile(r"(^|_)((KEY|PASS|PWD|PAT|AUTH)$|TOKENS?(_|$))")
+_RANDOM = re.compile(r"(?=(.*[0-9]){2})(?![a-z0-9]+(_[a-z][a-z0-9]*)+$)(?!.*\.[a-z]\w{0,7}$)\S{12,}")
 _ABOUT_A_CREDENTIAL = re.compile(
     r"_(FILE|PATH|DIR|NAME|COLUMN|TYPE|ENV|VAR|VARIABLE|PATTERN|PREFIX|UR[LI])$"
     r"|(^|_)(PAD|[BE]OS|UNK|CLS|SEP|MASK|SPECIAL|START|END|STOP)_TOKEN"
 )
-_PATH_OR_PLACEHOLDER = re.compile(r"(\.{0,2}|~)/[-\w./]*\.\w+$|/[a-z]+/[-\w./]*$|[<\[][^\n\"]*[>\]]$|[A-Z]+(_[A-Z]+)+$")
+_PLACEHOLDER = re.compile(r"[<\[][^\n\"]*[>\]]")
+_PATH_OR_VARIABLE = re.compile(r"(\.{0,2}|~)/[-\w./]*\.\w+|/[a-z]+/[-\w./]*|[A-Z]+(_[A-Z]+)+")
+_FIELD = re.compile(r"""(?<![-\w.])([-\w.]+)["']?(?:\s*[=:]\s*|(?<=password) )("[^"]*"|'[^']*'|[^\s;]+)""")
 # Each has one group: the part to hide. All begin with a literal, so that the search is fast.
 _SHAPES = tuple(
     re.compile(shape)
@@ -49,20 +52,24 @@ _SHAPES = tuple(
         r"=(?i:(?<=\bsig=)|(?<=\bsignature=)|(?<=\bcredential=)|(?<=security-token=)|(?<=accountkey=))([^&;\s'\"]+)",
     )
 )
-_URL_LOGIN = re.compile(r"://([^/\s@]+)@")
+# Over HTTP a token can stand in place of the user. In abfss://container@account it is no login at all.
+_URL_LOGIN = re.compile(r"://((?:(?<=http://)|(?<=https://)|(?=[^/\s@]*:))[^/\s@]+)@")
 _URL_PASSWORD = re.compile(r"://[^/\s@:]*:([^/\s@{}$%<][^/\s@{}]*)@")
 
 
 def is_credential(name: str, value: str) -> bool:
     """By its name, such as HF_TOKEN, dbPassword or --api-key."""
     words, value = "_".join(_WORD.findall(name)).upper(), value.strip()
-    if _ABOUT_A_CREDENTIAL.search(words) or _PATH_OR_PLACEHOLDER.match(value):
+    if _ABOUT_A_CREDENTIAL.search(words) or _PLACEHOLDER.fullmatch(value):
         return False
     if _PASSWORD.search(words):
         return len(value) >= _SHORTEST
-    is_random = bool(re.fullmatch(r"(?=.*[0-9])\S{12,}", value))
-    is_named = _CREDENTIAL.search(words) or (is_random and _MAYBE_CREDENTIAL.search(words))
-    return bool(is_named) and len(value) >= _SHORTEST_WITHIN_A_WORD and not value.isdecimal()
+    if len(value) < _SHORTEST_WITHIN_A_WORD or value.isdecimal():
+        return False
+    if _KEY.search(words):
+        return not re.fullmatch(r"[A-Z]+(_[A-Z]+)+|[~./].*\.\w+", value)
+    is_named = _CREDENTIAL.search(words) or (_MAYBE_CREDENTIAL.search(words) and _RANDOM.fullmatch(value[:200]))
+    return bool(is_named) and not _PATH_OR_VARIABLE.fullmatch(value)
 
 
 class Redactor:
@@ -83,7 +90,7 @@ class Redactor:
             if len(form) >= _SHORTEST_WITHIN_A_WORD:
                 text = text.replace(form, HIDDEN)
             elif form in text:
-                text = re.sub(rf"(?<![^\W_]){re.escape(form)}(?![^\W_])", HIDDEN, text)
+                text = re.sub(rf"(?<!\w){re.escape(form)}(?!\w)", HIDDEN, text)
         for shape in (*_SHAPES, _URL_LOGIN):
             text = shape.sub(lambda found: found.string[found.start() : found.start(1)] + HIDDEN + _after(found), text)
         return text
@@ -111,9 +118,12 @@ def _parts(value: str) -> Iterator[str]:
     if len(value.strip()) >= _SHORTEST:
         yield value.strip()
     parts = [line.strip() for line in value.splitlines()]
-    parts += [unquote(password) for password in _URL_PASSWORD.findall(value)]
-    fields = (re.fullmatch(r"[-\w .]+[=:]\s*(\S+)", line) for line in parts[:] if "\n" in value.strip())
-    parts += [field[1].strip("'\"") for field in fields if field]
+    yield from (unquote(password) for password in _URL_PASSWORD.findall(value) if len(password) >= _SHORTEST)
+    for name, field in ((name, field.strip("'\"")) for name, field in _FIELD.findall(value[:_LONGEST_PARSED])):
+        if is_credential(name, field):
+            yield field
+        elif "\n" in value.strip():
+            parts.append(field)
     with contextlib.suppress(ValueError, RecursionError):
         parts += [line.strip() for text in _texts(json.loads(value)) for line in text.splitlines()]
     yield from (part for part in parts if len(part) >= _SHORTEST_WITHIN_A_WORD)
@@ -174,7 +184,7 @@ def credential_in(source: str) -> tuple[str, int] | None:
             is_prose = " " in text.strip() and not text.startswith(("Bearer ", "Basic ", "{"))
             if redactor.finds(text) or (is_credential(name, text) and not (is_prose and "pass" not in name.lower())):
                 yield name or owner or "A text", node.lineno
-        named = _named_values(node)
+        named = _named_values(node, name)
         for child in ast.iter_child_nodes(node):
             yield from search(child, named.get(child, ""), name or getattr(node, "name", None) or owner)
 
@@ -184,10 +194,14 @@ def credential_in(source: str) -> tuple[str, int] | None:
     return next((("A comment", n) for n, line in enumerate(source.split("\n"), 1) if redactor.finds(line)), None)
 
 
-def _named_values(node: ast.AST) -> dict[ast.AST | None, str]:
+def _named_values(node: ast.AST, own_name: str) -> dict[ast.AST | None, str]:
     match node:
         case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
             return {value: ast.unparse(target)}
+        case ast.List(items) | ast.Tuple(items):
+            return dict.fromkeys(items, own_name)
+        case ast.Call(args=[ast.Constant(str(name)), default]):  # such as os.getenv
+            return {default: name}
         case ast.keyword(str(name), value):
             return {value: name}
         case ast.Dict(keys, values):

@@ -23,6 +23,18 @@ def test_so_are_its_fields_and_the_files_of_a_mounted_one(tmp_path):
     assert redacted("madeup-mounted madeup@word", environment) == "**** ****"
 
 
+@pytest.mark.parametrize(
+    "value", ["user=a password=madeup host=b", "A=b;AccountKey=madeup12;C=d", "login a password madeup"]
+)
+def test_so_is_the_password_in_a_connection_string(value):
+    assert "madeup" not in redacted("madeup12" if "Key" in value else "madeup", {f"{SECRET_VARIABLE_PREFIX}A": value})
+
+
+def test_what_only_resembles_a_credential_stays():
+    text = "abfss://data@account/x bert-base-cased train_loss"
+    assert redacted(text, {"TOKEN_CLASSIFIER": "bert-base-cased", f"{SECRET_VARIABLE_PREFIX}A": "train"}) == text
+
+
 def test_a_short_value_is_hidden_only_as_a_word():
     environment = {f"{SECRET_VARIABLE_PREFIX}{name}": value for name, value in {"A": "1", "B": "user"}.items()}
     assert redacted("user, users 1", environment) == "****, users 1"

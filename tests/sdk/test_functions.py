@@ -457,6 +457,17 @@ def test_the_users_own_modules_travel_as_files(notebook, neighbours, run):
         ),
         ("TOKEN = 'madeup-hf-11111111'\ndef train(): return TOKEN", "TOKEN holds a credential.*secrets="),
         ("C = {'db': {'password': 'hunter2'}}\ndef train(): return C", "password holds a credential"),
+        ("import os\ndef train(): os.getenv('DB_PASSWORD', 'CORRECT_HORSE')", "DB_PASSWORD holds a credential"),
+        ("API_KEYS = ['madeup0123456789']\ndef train(): return API_KEYS", "API_KEYS holds a credential"),
+        (
+            "import pydantic\nLR = 1\nclass A(pydantic.BaseModel):\n    lr: int = LR\nLR = 2\ndef train(): A()",
+            "lr.*1 here",
+        ),
+        (
+            "X = 1\nclass A:\n    if X:\n        def f(self): return 1\n    else:\n        def f(self): return 2\n"
+            "X = 0\ndef train(): A()",
+            "A.f > its constants would be",
+        ),
         ("X = ['hf_' + 'aB3' * 12]\ndef train(): return X", "X holds a credential"),
         ("def train(): dict(url='postgres://me:made-up@db/x')", "url holds a credential"),
         ("C = []\nC.append(C)\ndef train(): return C", "C, which train uses, contains itself"),
@@ -512,7 +523,8 @@ def test_names_and_values_that_only_resemble_credentials_travel(notebook, run):
     notebook.run(
         "PAD_TOKEN, eos_token, LABEL_KEY, TOKENIZER = '<|finetune_pad|>', 'endoftext', 'sentence_label', 'bert-base'",
         "TOKEN_FILE, SECRET_NAME, REPO = '/var/token.txt', 'hub-credentials', 'ssh://git@example.com/a'",
-        "def train(): return PAD_TOKEN, eos_token, LABEL_KEY, TOKENIZER, TOKEN_FILE, SECRET_NAME, REPO",
+        "D = dict(Key='data/train-00001.parquet', tokens='input_ids', metric_key='eval_rouge1_f1', )",
+        "def train(): return D, PAD_TOKEN, eos_token, LABEL_KEY, TOKENIZER, TOKEN_FILE, SECRET_NAME, REPO",
     )
     assert run(pack(notebook["train"], {})) == ascii(notebook["train"]())
 
@@ -549,6 +561,18 @@ def test_a_changed_attribute_of_an_own_module_is_refused_only_if_it_is_read(note
     with pytest.raises(Unportable, match=r"settings\.LR would be different in the job: 5 here, and 1 there"):
         pack(notebook["a"], {})
     assert run(pack(notebook["b"], {})) == "2"
+
+
+@pytest.mark.parametrize("change", ["codec = pickle", "prompt.template = 'b'", "weights[2500] = 7"])
+def test_so_is_a_changed_object_of_a_library_there(notebook, neighbours, change):
+    neighbours(
+        {"m.py": "import json as codec, numpy, string\nprompt, weights = string.Template('a'), numpy.zeros(5000)"}
+    )
+    notebook.run("import m, pickle", "def train(): return m.codec, m.prompt, m.weights")
+    assert pack(notebook["train"], {}).files
+    notebook.run(f"m.{change}")
+    with pytest.raises(Unportable, match="would be different"):
+        pack(notebook["train"], {})
 
 
 DEFINITIONS = [

@@ -54,7 +54,30 @@ def test_finished_work_is_kept_from_other_settings_and_overwrite_removes_nothing
 def test_reuse_works_beside_a_model_and_does_not_claim_it(tmp_path):
     run(tmp_path, {"model/a": "1"})
     assert run(tmp_path, {"scores": "2"}, ifOutputExists="Reuse").result.model is None
-    assert contents(tmp_path) == {"model/a": "1", "scores": "2"}
+    for text in "34":
+        assert run(tmp_path, {"./model/a": text, "fails": None}, ifOutputExists="Reuse").phase == "Failed"
+    assert "finished work" in run(tmp_path, {"model/a": "5"}).cause.message
+    assert contents(tmp_path) == {
+        "model/a": "1",
+        "scores": "2",
+        "working-dir/model/a": "3",
+        "working-dir-2/model/a": "4",
+    }
+
+
+def test_a_failed_run_costs_nobody_a_file_and_lends_no_model(tmp_path):
+    run(tmp_path, {"model/a": "1", "./notes": "1", "fails": None})
+    (tmp_path / "notes").write_text("mine")
+    assert run(tmp_path, {"./notes": "2"}).result.model is None
+    assert run_script({"source": "def ("}, output=str(tmp_path), ifOutputExists="Overwrite")[0].phase == "Failed"
+    assert contents(tmp_path) == {"model/a": "1", "notes": "mine", "working-dir/notes": "2"}
+
+
+def test_a_link_and_a_rewritten_file_in_the_working_folder_are_kept(tmp_path):
+    source = "import os; os.mkdir('a'); open('a/w', 'w').write('1'); os.symlink(os.path.abspath('a'), 'model')"
+    written = {"source": f"{source}; open('given', 'w').write('2')", "files": {"given": ""}}
+    assert run_script(written, output=str(tmp_path))[0].result.model == f"{tmp_path}/model"
+    assert [(tmp_path / name).read_text() for name in ("model/w", "given")] == ["1", "2"]
 
 
 def test_the_same_script_runs_again_and_an_edited_one_resumes_unfinished_work(tmp_path):
@@ -118,7 +141,9 @@ def test_with_no_output_the_status_says_what_is_lost():
 def test_a_model_that_is_saved_into_the_output_itself_is_found(tmp_path):
     status = run(tmp_path, {"config.json": "{}", "model.safetensors": "1", "checkpoint-1/a": "2"})
     assert status.result.model == f"{tmp_path}/model"
-    assert contents(tmp_path / "model") == {"config.json": "{}", "model.safetensors": "1"}
+    (tmp_path / "model/notes").write_text("mine")
+    run(tmp_path, {"config.json": "{}", "model.safetensors": "1", "checkpoint-1/a": "2"})
+    assert contents(tmp_path / "model") == {"config.json": "{}", "model.safetensors": "1", "notes": "mine"}
 
 
 @pytest.mark.integration

@@ -23,8 +23,7 @@ class Use:
 
 
 def not_plain(value: object, use: Use) -> Unportable:
-    kind = type(value)
-    package = kind.__module__.partition(".")[0]
+    kind, package = type(value), type(value).__module__.partition(".")[0]
     name = kind.__name__ if package in ("builtins", "__main__", "_io") else f"{package}.{kind.__name__}"
     return use.refused(f"is an object of the type {name}, and cannot be sent to the job. {_advice(value, package)}")
 

@@ -112,11 +112,9 @@ def _check_state(source: str, files: Mapping[str, str], roots: Mapping[str, tupl
     for path, here in live.items():
         if (there := made.get(path, here)) != here:
             values = f": {here} here, and {there} there" if len(here + there) < 200 else ""
-            raise Unportable(
-                redacted(f"{path} would be different in the job{values}. ")
-                + "It, or a name in its definition, has changed since it was defined or imported. Run its cell or "
-                "reload its module again, or set it inside the function, or pass it in func_args."
-            )
+            cause = "It, or a name in its definition, has changed since it was defined, or differs at each import."
+            advice = "Run its cell or reload its module again, or set it inside the function, or pass it in func_args."
+            raise Unportable(redacted(f"{path} would be different in the job{values}. {cause} {advice}"))
 
 
 def _read_attributes(source: str, files: Mapping[str, str]) -> dict[str, list[str]]:

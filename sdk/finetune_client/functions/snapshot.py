@@ -19,7 +19,8 @@ from typing import Any
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 _SHOWN_BY_REPR = ("pathlib", "datetime", "decimal", "fractions", "re", "numpy", "torch", "typing", "uuid")
-_WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func", "args", "keywords", "default_factory")
+_DEFAULTS, _FIELDS = ("__defaults__", "__kwdefaults__"), "__pydantic_fields__"
+_WRAPPED = ("__func__", "__wrapped__", "fget", "fset", "func", "args", "keywords", "default", "default_factory")
 
 
 def is_installed(path: str) -> bool:
@@ -63,14 +64,22 @@ def _describe(value: Any, modules: Mapping[str, list[str]]) -> tuple[str, dict[s
     kind, text, names = type(value), "an object", list[str]()
     children: dict[str, object] = {}
     if kind in _ATOMS or (kind.__module__.partition(".")[0] in _SHOWN_BY_REPR and not callable(value)):
-        return re.sub(r" at 0x[0-9a-f]+>", ">", repr(value)), {}
+        return re.sub(r" at 0x[0-9a-f]+>", ">", repr(value.tolist() if "tolist" in dir(kind) else value)), {}
     if isinstance(value, ModuleType):
-        text, names = "a module", [name for name in modules.get(value.__name__, ()) if name in vars(value)]
+        text, names = (
+            f"the module {value.__name__}",
+            [name for name in modules.get(value.__name__, ()) if name in vars(value)],
+        )
     elif isinstance(value, FunctionType):
         text, children = _describe_function(value, is_whole=value.__globals__.get("__name__") in modules)
-        names = ["__defaults__", "__kwdefaults__", *vars(value)] if children or _is_users(value) else []
+        # Libraries put private marks on each other's functions.
+        names = [*_DEFAULTS, *(n for n in vars(value) if _is_users(value) or n[0] != "_" or n in _WRAPPED)]
     elif inspect.isclass(value) and _is_users(value):
-        own = (n for n, m in vars(value).items() if not re.match(r"_.*_$|_abc_", n) or inspect.isfunction(m))
+        own = (
+            n
+            for n, m in vars(value).items()
+            if not re.match(r"_.*_$|_abc_", n) or inspect.isfunction(m) or n == _FIELDS
+        )
         text, names = "a class", ["__bases__", *own]
     elif inspect.isclass(value) or inspect.isbuiltin(value):
         text = value.__qualname__
@@ -78,7 +87,10 @@ def _describe(value: Any, modules: Mapping[str, list[str]]) -> tuple[str, dict[s
         state = (*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ()))
         names = ["__class__", *(name for name in state if name[:2] != "__")]
     else:
+        is_setting = kind.__module__.startswith(("logging", "_io", "ipykernel"))  # those are not repeated in the job
+        state = (*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())) if not is_setting else ()
         text, names = f"a {kind.__name__}", [name for name in _WRAPPED if name in dir(value)]
+        names += [name for name in state if name[0] != "_" and type(getattr(value, name, ...)) in _ATOMS]
     if isinstance(value, dict | MappingProxyType):
         children = {f"[{_short(key)}]".replace("...", str(n)): item for n, (key, item) in enumerate(value.items())}
         text += f" of {''.join(children)}"
@@ -92,13 +104,15 @@ def _describe(value: Any, modules: Mapping[str, list[str]]) -> tuple[str, dict[s
 
 
 def _describe_function(function: FunctionType, *, is_whole: bool) -> tuple[str, dict[str, object]]:
-    """A function that is cut out of its file gets other bytecode. Its source is checked where it is found."""
+    """A function that is cut out of its file gets other bytecode, but keeps its constants."""
     code = function.__code__
     steps = [step for inner in code_objects(code) for step in dis.get_instructions(inner) if _is_users(function)]
     read = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
     variables = {name: function.__globals__[name] for name in read & function.__globals__.keys()} | closure(function)
     body = [(step.opname, _short(step.argval)) for step in steps if is_whole]
     children = {f" > {name}": variables[name] for name in sorted(variables) if not re.match(r"__\w*__$|@", name)}
+    if "@pytest_ar" not in function.__globals__ and not [*code_objects(code)][1:]:
+        children[" > its constants"] = _short(code.co_consts)
     return f"a function of {code.co_varnames[: code.co_argcount]}{body or ''}", children
 
 

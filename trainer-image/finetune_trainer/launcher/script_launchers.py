@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 import psutil
 
+from finetune_api.credentials import redacted
 from finetune_api.job import Script
 from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
@@ -27,7 +28,8 @@ from finetune_trainer.runtime.channel import (
 )
 from finetune_trainer.runtime.errors import Fenced, InvalidInput, explain
 from finetune_trainer.script.commands import starts_own_processes
-from finetune_trainer.script.output import ScriptOutput, ScriptRun, files_under, settings_of
+from finetune_trainer.script.files import files_under, stamp_of
+from finetune_trainer.script.output import ScriptOutput, ScriptRun, settings_of
 from finetune_trainer.script.processes import ScriptProcesses
 from finetune_trainer.script.reporting import OUTPUT_FOLDER_VARIABLE
 from finetune_trainer.script.startup.finetune_hooks import ALONE, REFUSED
@@ -59,7 +61,7 @@ class PlainLauncher(Launcher):
         )
         self._output = ScriptOutput(location, channel.folder, run)
         self._code = channel.folder / CODE_FOLDER
-        self._given_files: set[str] = set()
+        self._given_files: set[tuple[str, object]] = set()
         self._processes = ScriptProcesses()
         self._upload: Future[None] | None = None
         self._lock_check: Future[None] | None = None
@@ -67,9 +69,10 @@ class PlainLauncher(Launcher):
 
     def set_up(self) -> None:
         channel = self._channel
-        self._output.open(lambda: channel.has(StopRequested))
+        # First, so that a script which cannot start has removed nothing.
         channel.send(prepare_workspace(self._script, channel.folder, self._runs_for_each_rank, self._accelerator))
-        self._given_files = set(files_under(self._code))
+        self._given_files = self._code_files()
+        self._output.open(lambda: channel.has(StopRequested))
         if self._output.is_retry_from_nothing and self._is_first_node:
             message = "This attempt starts from the beginning, since the earlier ones saved nothing in spec.output."
             self._warn("StartedOver", f"{message} To resume, save checkpoints in finetune_trainer.output_folder().")
@@ -141,15 +144,20 @@ class PlainLauncher(Launcher):
                 )
                 raise InvalidInput(message)
 
+    def _code_files(self) -> set[tuple[str, object]]:
+        return {(name, stamp_of(self._code / name)) for name in files_under(self._code)}
+
     def _keep_working_folder(self) -> None:
         """Files within the working folder keep their relative paths, and so do those beside it."""
-        created = sorted(set(files_under(self._code)) - self._given_files)
+        created = sorted(name for name, _ in self._code_files() - self._given_files)
         inner = f"{os.path.normpath(self._script.working_dir or '.')}/"
         within = [name.removeprefix(inner) for name in created if name.startswith(inner)]
         self._output.keep(self._code / inner, within)
         self._output.keep(self._code, [name for name in created if not name.startswith(inner)])
         if created and not self._output.location:
-            self._warn("FilesNotKept", f"The script created {created[0][:200]}, which is lost. Set spec.output.")
+            self._warn(
+                "FilesNotKept", f"The script created {redacted(created[0])[:200]}, which is lost. Set spec.output."
+            )
 
     def _warn(self, reason: str, message: str) -> None:
         log.warning("%s: %s", reason, message)

@@ -174,6 +174,8 @@ def _supervise(launcher: Launcher, channel: WorkerChannel, limits: Limits, stop:
 def write_outcome(channel: WorkerChannel, *, has_failed: bool) -> Outcome:
     update, finished = channel.read(ProgressUpdate), channel.read(RunResult)
     result = finished.result.replace(metrics=redacted_json(finished.result.metrics)) if finished else None
+    if (reported := channel.read(ReturnValue)) and json.loads(reported.as_json) != json.loads(_value(channel) or ""):
+        channel.warn("ValueRedacted", "The result's value held a credential or a Secret's value, which is now ****.")
     outcome = Outcome(
         progress=update.progress if update else None,
         fault=channel.first_fault() if has_failed else None,

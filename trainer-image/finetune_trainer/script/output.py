@@ -4,13 +4,11 @@ A script writes where it likes, so its files are told from others' by what was t
 """
 
 import contextlib
-import hashlib
 import itertools
 import logging
 import os
-import shutil
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -20,26 +18,27 @@ from finetune_api.job import Script
 from finetune_api.messages import IfOutputExists
 from finetune_api.names import MODEL_FOLDER
 from finetune_api.status import Result
-from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
+from finetune_trainer.script.files import files_under, fingerprint, link_as_model, move, remove, stamp_of, top_folders
 from finetune_trainer.script.trainer_checkpoints import set_aside_incomplete
 from finetune_trainer.storage import open_storage
-from finetune_trainer.storage.base import in_removal_order, in_write_order
+from finetune_trainer.storage.base import Storage, in_write_order
 from finetune_trainer.storage.lock import OutputLock, Writer
 from finetune_trainer.storage.manifest import file_digest, json_digest
-from finetune_trainer.storage.run_record import FORMAT_VERSION, RECORD_FILE, SCRIPT_KEY, RunRecord, read_record
+from finetune_trainer.storage.run_record import FORMAT_VERSION, SCRIPT_KEY, RunRecord, read_record
 from finetune_trainer.storage.sync import BucketSync
 from finetune_trainer.storage.volume import Volume
 
 log = logging.getLogger(__name__)
 
-_HASHED_BYTES = 2**26
+_WAIT_SECONDS = 30
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".h5", ".keras", ".msgpack", ".onnx")
 _MOST_LISTED = 1000
 _WORKING_FOLDER = "working-dir"
 _MODEL_CONFIGS = ("config.json", "adapter_config.json")
-_LINKED = ".linked-from-output"
 _ADVICE = "Choose another output, or set spec.ifOutputExists to {}Reuse to work beside it."
 _OVERWRITE = "Overwrite (locally, --overwrite) to replace it, or to "
-Verdict = Literal["continue", "discard", "work beside"]
+Verdict = Literal["continue", "discard"]
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,9 @@ class ScriptRun:
     settings: JsonObject
     if_output_exists: IfOutputExists | None
     is_first_node: bool
+
+    def wrote(self, record: RunRecord) -> bool:
+        return (record.uid, record.run_id) == (self.writer.uid, self.run_id)
 
 
 def settings_of(script: Script, env_digest: str | None, output: str) -> JsonObject:
@@ -67,39 +69,16 @@ def settings_of(script: Script, env_digest: str | None, output: str) -> JsonObje
 
 def decide(record: RunRecord | None, run: ScriptRun, output: str) -> Verdict:
     """Raises InvalidInput if the output holds another run's work, and the job does not say what to do with it."""
-    if record is None or (record.uid, record.run_id) == (run.writer.uid, run.run_id):
+    if record is None or run.wrote(record):
         return "continue"
     is_script = SCRIPT_KEY in record.settings
     differing = [name for name, value in run.settings.items() if record.settings.get(name) != value]
     if run.if_output_exists == "Overwrite" and (record.result or differing):
         return "discard"
-    if is_script and not (record.result and differing):
+    if run.if_output_exists == "Reuse" or (is_script and not (record.result and differing)):
         return "continue"
-    if run.if_output_exists == "Reuse":
-        return "work beside"
     held = f"finished work with other settings ({', '.join(differing)})" if is_script else "the work of a recipe"
     raise InvalidInput(f"{output} holds {held}, from the job {record.job}. {_ADVICE.format(_OVERWRITE)}")
-
-
-def fingerprint(path: Path) -> str:
-    """The SHA-256, or for a large file its size and the SHA-256 of its start: checkpoints can fill terabytes."""
-    if path.is_symlink() and not path.is_file():
-        return f"link:{json_digest(str(path.readlink()))}"
-    with path.open("rb") as file:
-        digest, size = hashlib.sha256(file.read(_HASHED_BYTES)).hexdigest(), os.fstat(file.fileno()).st_size
-    return digest if size <= _HASHED_BYTES else f"{size}:{digest}"
-
-
-def files_under(folder: Path, skipped: Collection[str] = (), prefix: str = "") -> Iterator[str]:
-    """A link counts as a file. Another job's output within this one is left out."""
-    with contextlib.suppress(OSError), os.scandir(folder / prefix) as entries:
-        for entry in entries:
-            if (name := prefix + entry.name) in skipped or entry.name == "__pycache__":
-                continue
-            if entry.is_symlink() or entry.is_file():
-                yield name
-            elif entry.is_dir() and not os.path.lexists(Path(entry, RECORD_FILE)):
-                yield from files_under(folder, skipped, f"{name}/")
 
 
 class ScriptOutput:
@@ -125,8 +104,7 @@ class ScriptOutput:
             return
         storage = open_storage(self.location)
         if not self._run.is_first_node:
-            while decide(read_record(storage), self._run, self.location) == "discard":
-                time.sleep(1)
+            self._wait_for_first_node(storage)
             self._restore(lambda: None)
             if self._sync:
                 set_aside_incomplete(self.folder)
@@ -139,28 +117,37 @@ class ScriptOutput:
         self._restore(lock.check)
         self._begin(earlier, verdict)
 
+    def _wait_for_first_node(self, storage: Storage) -> None:
+        """It must list the output before anyone writes. The wait ends, as the nodes need not share the volume."""
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while not ((record := read_record(storage)) and self._run.wrote(record)):
+            if decide(record, self._run, self.location) != "discard" and time.monotonic() > deadline:
+                return
+            time.sleep(0.2)
+
     def _restore(self, guard: Callable[[], None]) -> None:
         if is_bucket_url(self.location):
             self._sync = BucketSync(self.location, self.folder, guard)
             self._sync.restore()
 
     def _begin(self, earlier: RunRecord | None, verdict: Verdict) -> None:
-        run, own = self._run, self._files_of(earlier) if verdict != "work beside" else set()
-        is_retry = bool(earlier and (earlier.uid, earlier.run_id) == (run.writer.uid, run.run_id))
+        run, own = self._run, self._files_of(earlier)
+        is_retry = bool(earlier and run.wrote(earlier))
         if verdict == "discard":
             log.info("Removing what the earlier run wrote in %s", self.location)
-            _remove(self.folder, own)
+            remove(self.folder, own)
             own = set()
         # Release 0.3.0 kept no record, and a later attempt may be one of its jobs.
         if earlier is None and run.writer.attempt == 1 and run.if_output_exists != "Reuse" and self._model_files():
             raise InvalidInput(f"{self.location} holds a model that no job has recorded. {_ADVICE.format('')}")
-        self._stamps = {name: _stamp(self.folder / name) for name in own}
+        self._stamps = {name: stamp_of(self.folder / name) for name in own if run.if_output_exists != "Reuse"}
         self._foreign, self._model_before = self._files_besides(own), self._model_files()
         self.is_retry_from_nothing = is_retry and not own
         if own and not is_retry:
             log.info("%s holds the work of an earlier run, which the script will find there", self.location)
         set_aside_incomplete(self.folder)
         self.upload()
+        is_same_script = is_retry or (earlier and earlier.settings == run.settings and verdict == "continue")
         self._record = RunRecord(
             format_version=FORMAT_VERSION,
             job=run.writer.job,
@@ -168,18 +155,19 @@ class ScriptOutput:
             run_id=run.run_id,
             settings=run.settings,
             result=earlier.result if earlier and verdict == "continue" else None,
+            earlier_model=earlier.earlier_model if earlier and is_same_script else self._model_digest(),
         )
         self._write_record(foreign=sorted(self._foreign))
 
     def _files_of(self, record: RunRecord | None) -> set[str]:
-        """Those that the run wrote, and that nobody has changed since it finished."""
+        """Those that the run wrote, and that nobody has changed since its last attempt ended."""
         if record is None or record.foreign is not None:  # its last attempt was killed
             return set(self._walk(record.foreign or ())) if record else set()
 
         def is_unchanged(path: Path, stored: str) -> bool:
-            return not stored or stored == fingerprint(path) or (":" not in stored and stored == file_digest(path))
+            return stored == fingerprint(path) or (":" not in stored and stored == file_digest(path))
 
-        present = self._walk({path.name for path in self.folder.iterdir()} - _tops(record.files))
+        present = self._walk({path.name for path in self.folder.iterdir()} - top_folders(record.files))
         return {
             name for name in present if name in record.files and is_unchanged(self.folder / name, record.files[name])
         }
@@ -188,7 +176,7 @@ class ScriptOutput:
         """Where there are very many, a folder in which the run has no file stands for all of its files."""
         if len(found := set(itertools.islice(self._walk(own), _MOST_LISTED))) < _MOST_LISTED:
             return found
-        tops = {path.name for path in self.folder.iterdir()} - _tops(own)
+        tops = {path.name for path in self.folder.iterdir()} - top_folders(own)
         return tops | set(self._walk({*own, *tops}))
 
     def _walk(self, skipped: Collection[str]) -> Iterator[str]:
@@ -196,7 +184,11 @@ class ScriptOutput:
         return files_under(self.folder, {*skipped, *ours})
 
     def _model_files(self) -> dict[Path, object]:
-        return {path: _stamp(path) for path in (self.folder / MODEL_FOLDER).glob("*")}
+        return {path: stamp_of(path) for path in (self.folder / MODEL_FOLDER).glob("*")}
+
+    def _model_digest(self) -> str | None:
+        files = {path.name: fingerprint(path) if path.is_file() else "" for path in self._model_files()}
+        return json_digest(files) if files else None
 
     def check_lock(self) -> None:
         if self._lock:
@@ -213,39 +205,40 @@ class ScriptOutput:
         if not (names and self._record):
             return
         self.check_lock()
-        replaceable = {name for name, stamp in self._stamps.items() if stamp == _stamp(self.folder / name)}
-        in_the_way = set(files_under(self.folder, replaceable | {p.name for p in self.folder.iterdir()} - _tops(names)))
-        taken = _tops(name for name in names if in_the_way & {name, *map(str, Path(name).parents)})
-        taken |= _tops(name for name in names if (self.folder / name).is_dir() or name.startswith("."))
-        for name in in_write_order(names):
-            target = self.folder / (_WORKING_FOLDER if _tops([name]) <= taken else "") / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            source = working_folder / name
-            if source.is_symlink() and source.resolve().is_relative_to(self.folder.resolve()):
-                continue
-            shutil.move(source, draft := target.with_name(f".{target.name[:100]}.partial"))
-            draft.replace(target)
-        log.info("Kept %s from the working folder in %s", ", ".join(sorted(_tops(names))[:10]), self.location)
+        replaceable = {name for name, stamp in self._stamps.items() if stamp == stamp_of(self.folder / name)}
+        for top, group in itertools.groupby(sorted(names), lambda name: name.partition("/")[0]):
+            files = in_write_order(group)
+            others = (f"{_WORKING_FOLDER}{f'-{n}' * (n > 1)}/" for n in itertools.count(1))
+            places = itertools.chain([""] * (top[0] != "."), others)
+            place = next(p for p in places if not any(self._is_in_the_way(p + name, replaceable) for name in files))
+            for name in files:
+                move(working_folder, name, self.folder / place)
+        log.info("Kept %s from the working folder in %s", ", ".join(sorted(top_folders(names))[:10]), self.location)
+
+    def _is_in_the_way(self, name: str, replaceable: Collection[str]) -> bool:
+        parents = (self.folder / parent for parent in list(Path(name).parents)[:-1])
+        is_below_a_file = any(os.path.lexists(path) and (path.is_symlink() or not path.is_dir()) for path in parents)
+        return is_below_a_file or (os.path.lexists(self.folder / name) and name not in replaceable)
 
     def find_model(self) -> str | None:
         """A model that was there before, and that this run has not touched, is not its result."""
         if not self._record:
             return None
-        own, model = set(self._walk(self._foreign)), self.folder / MODEL_FOLDER
-        if own & set(_MODEL_CONFIGS) and ((model / _LINKED).exists() or not os.path.lexists(model)):
-            _link_as_model(self.folder, [name for name in own if "/" not in name and name != MODEL_FOLDER])
-        is_own = MODEL_FOLDER in _tops(own) or self._model_files() != self._model_before
+        saved = [name for name in self._walk(self._foreign) if "/" not in name and name != MODEL_FOLDER]
+        if set(saved) & set(_MODEL_CONFIGS) and any(name.endswith(_WEIGHTS) for name in saved):
+            link_as_model(self.folder, saved)
+        is_own = self._model_files() != self._model_before or self._model_digest() != self._record.earlier_model
         return f"{self.location}/{MODEL_FOLDER}" if is_own and self._model_files() else None
 
     def record_end(self, result: Result | None) -> None:
-        """Takes the result of a script that has completed. The files of any other may still change."""
+        """Takes the result of a script that has completed."""
         if self._record:
-            finished = (result and Result(metrics=result.metrics)) or self._record.result
-            files = dict.fromkeys(self._walk(self._foreign), "")
-            for name in files if result else ():
+            files = {}
+            for name in self._walk(self._foreign):
                 with contextlib.suppress(OSError):  # another node may still be removing its own
                     files[name] = fingerprint(self.folder / name)
-            self._write_record(files=files, result=finished)
+            self._write_record(files=files, result=Result(metrics=result.metrics) if result else self._record.result)
+            self._record = None
 
     def _write_record(self, **changes: object) -> None:
         assert self._record
@@ -253,34 +246,6 @@ class ScriptOutput:
         self._record.replace(**changes).write(self._lock.folder)
 
     def close(self) -> None:
-        self._held.close()
-
-
-def _tops(names: Iterable[str]) -> set[str]:
-    return {name.partition("/")[0] for name in names}
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        return path.lstat().st_mtime_ns, path.lstat().st_ino
-    return None
-
-
-def _remove(folder: Path, names: Iterable[str]) -> None:
-    for name in in_removal_order(names):
-        (folder / name).unlink(missing_ok=True)
-        with contextlib.suppress(OSError):
-            for parent in list(Path(name).parents)[:-1]:
-                (folder / parent).rmdir()
-
-
-def _link_as_model(folder: Path, names: Iterable[str]) -> None:
-    """For a model that was saved into the output itself, where checkpoints lie too."""
-    shutil.rmtree(model := folder / MODEL_FOLDER, ignore_errors=True)
-    model.mkdir()
-    (model / _LINKED).touch()
-    for name in in_write_order(name for name in names if (folder / name).is_file()):
-        try:
-            (model / name).hardlink_to((folder / name).resolve())
-        except OSError:  # some mounts have no hard links
-            shutil.copyfile(folder / name, model / name)
+        """Also after an error the record lists the run's files, or those that somebody adds later would count too."""
+        with self._held, contextlib.suppress(OSError, ExplainedError):
+            self.record_end(None)

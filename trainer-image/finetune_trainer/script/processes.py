@@ -5,6 +5,7 @@ import ctypes
 import re
 import signal
 import sys
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -15,6 +16,7 @@ from finetune_trainer.script.commands import SHELLS
 from finetune_trainer.script.startup.finetune_hooks import launcher_of
 
 _PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_BEFORE_FORKS = 10
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,13 @@ class Member:
         return launcher_of(self.command) is not None
 
 
-def savers(members: Collection[Member]) -> set[int]:
-    """The processes that may answer SIGTERM by saving. A fork only inherited its parent's handler."""
+def savers(members: Collection[Member], *, with_forks: bool = False) -> set[int]:
+    """The processes that may answer SIGTERM by saving. A fork may only have inherited its parent's handler."""
     commands = {member.pid: member.command for member in members if member.catches_sigterm}
     return {
         member.pid
         for member in members
-        if member.catches_sigterm and commands.get(member.parent) != member.command
+        if member.catches_sigterm and (with_forks or commands.get(member.parent) != member.command)
         if not (member.is_data_loader_worker or member.is_launcher or PurePath(member.command[0]).name in SHELLS)
     }
 
@@ -68,6 +70,7 @@ class ScriptProcesses:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._signalled: set[int] = set()
         self._saving: set[int] = set()
+        self._began = 0.0
 
     def running(self) -> list[Member]:
         members = []
@@ -82,7 +85,8 @@ class ScriptProcesses:
     def terminate(self) -> None:
         """Is called again and again. No process is signalled twice."""
         members = self.running()
-        self._saving |= savers(members)
+        self._began = self._began or time.monotonic()
+        self._saving |= savers(members, with_forks=time.monotonic() - self._began > _SECONDS_BEFORE_FORKS)
         chosen = to_signal(members, self._saving) - self._signalled
         self._signalled |= chosen
         _signal([member.pid for member in members if member.pid in chosen], signal.SIGTERM)

@@ -117,7 +117,7 @@ def report_result(metrics: Mapping[str, SupportsFloat] | None = None, value: Any
         numbers = {str(name): _number(name, number) for name, number in metrics.items()}
         finite = [(name, number) for name, number in numbers.items() if math.isfinite(number)]
         channel.send(RunResult(result=Result(metrics=dict(finite[:MAX_METRICS]))))
-        left_out = [name[:40] for name in numbers if name not in dict(finite[:MAX_METRICS])]
+        left_out = [name if len(name) < 80 else "..." for name in numbers if name not in dict(finite[:MAX_METRICS])]
         message = f"The result lacks {', '.join(left_out[:10])}. Report at most {MAX_METRICS} metrics, all finite."
         channel.warn("MetricsLeftOut", message if left_out else None)
     if value is not None:

@@ -34,6 +34,8 @@ class RunRecord(Versioned):
     """The same for an earlier export's files, while they are being replaced."""
     foreign: list[str] | None = None
     """While a script runs, in place of `files`: the files and folders that are not its own."""
+    earlier_model: str | None = None
+    """A digest of the `model/` that was there before the script's run, and so is not its result."""
 
     def write(self, output: Storage) -> None:
         output.write(RECORD_FILE, (self.model_dump_json(indent=2, exclude_defaults=True) + "\n").encode())

@@ -183,7 +183,8 @@ def keep_stores_on_loopback(torch: Any) -> None:
     original = torch.distributed.TCPStore.__init__
 
     def __init__(store: Any, *positional: Any, **named: Any) -> None:  # noqa: N807
-        named.update(zip(("host_name", "port", "world_size", "is_master"), positional, strict=False))
+        names = ("host_name", "port", "world_size", "is_master")[: len(positional)]
+        named.update({name: positional[index] for index, name in enumerate(names)})
         if (
             named.get("is_master")
             and named["host_name"] in ("127.0.0.1", "localhost")
@@ -192,7 +193,7 @@ def keep_stores_on_loopback(torch: Any) -> None:
             with contextlib.suppress(OSError):  # this process has the port already, and the stores share a server
                 listener = socket.create_server(("127.0.0.1", named["port"]), backlog=socket.SOMAXCONN)
                 named.update(port=listener.getsockname()[1], master_listen_fd=listener.detach())
-        leading = [named.pop(name) for name in ("host_name", "port", "world_size", "is_master")[: len(positional)]]
+        leading = [named.pop(name) for name in names]
         original(store, *leading, *positional[4:], **named)
 
     torch.distributed.TCPStore.__init__ = __init__
