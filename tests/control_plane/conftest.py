@@ -22,3 +22,8 @@ def space():
     created = restricted_namespace(f"test-{uuid.uuid4().hex[:8]}")
     yield created
     created.kubectl("delete", "ftj", "--all", "--wait=false")
+
+
+def pytest_collection_modifyitems(items):
+    """After an outage of the API server, Kubernetes' own controllers back off for minutes, so those tests come last."""
+    items.sort(key=lambda item: item.path.name == "test_resilience.py")

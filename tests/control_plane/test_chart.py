@@ -29,6 +29,7 @@ FOR_JOBS = {
     "finetunejobs/finalizers": {"update"},
     "pods": {"list", "watch", "create", "patch", "delete"},
     "services": {"list", "watch", "create", "patch", "delete"},
+    "networkpolicies": {"create", "patch", "delete"},
     "events": {"create", "list"},
     "persistentvolumeclaims": {"get"},
 }

@@ -39,7 +39,6 @@ def test_every_example_gets_its_pods_and_a_pending_claim_holds_none_back(space):
     written = [found for file in EXAMPLES.iterdir() for found in yaml.safe_load_all(file.read_text())]
     volumes = yaml.safe_dump_all(found for found in written if found["kind"] == "PersistentVolume")
     space.apply(volumes)
-    # After another test's outage of the API server, the volume controller's watch can back off for a minute.
     space.kubectl("wait", "--for=jsonpath={.status.phase}=Available", "--timeout=120s", "-f", "-", send=volumes)
     space.kubectl("apply", "-f", EXAMPLES)
     nodes = sum(job["spec"]["nodes"] for job in space.get("ftj")["items"])

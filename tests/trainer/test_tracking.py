@@ -177,7 +177,7 @@ finetune_trainer.report_result({{"f1": 0.5}})
     assert (status.phase, status.restarts) == ("Complete", 1)
     (run,) = experiment.runs()
     assert (run.info.status, run.info.run_name, run.data.tags["finetune.attempt"]) == ("FINISHED", "job", "2")
-    assert run.data.params == {"args": "--rate=0.1 '語' ****"}
+    assert run.data.params == {"args": "--rate=0.1 '語' '****'"}
     assert experiment.curve("loss") == [(1, 11), (2, 12), (3, 13), (3, 23), (4, 24)]
     assert math.isnan(run.data.metrics["recall_5"])
     assert run.data.metrics["損失"] > 1e308

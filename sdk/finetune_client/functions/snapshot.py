@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
+OURS = ("finetune_api", "finetune_client", "finetune_operator", "finetune_trainer")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 _SHOWN_BY_REPR = ("pathlib", "datetime", "decimal", "fractions", "re", "numpy", "torch", "typing", "uuid")
 _DEFAULTS, _FIELDS = ("__defaults__", "__kwdefaults__"), "__pydantic_fields__"
@@ -66,10 +67,7 @@ def _describe(value: Any, modules: Mapping[str, list[str]]) -> tuple[str, dict[s
     if kind in _ATOMS or (kind.__module__.partition(".")[0] in _SHOWN_BY_REPR and not callable(value)):
         return re.sub(r" at 0x[0-9a-f]+>", ">", repr(value.tolist() if "tolist" in dir(kind) else value)), {}
     if isinstance(value, ModuleType):
-        text, names = (
-            f"the module {value.__name__}",
-            [name for name in modules.get(value.__name__, ()) if name in vars(value)],
-        )
+        text, names = f"the module {value.__name__}", [n for n in modules.get(value.__name__, ()) if n in vars(value)]
     elif isinstance(value, FunctionType):
         text, children = _describe_function(value, is_whole=value.__globals__.get("__name__") in modules)
         # Libraries put private marks on each other's functions.
@@ -123,6 +121,8 @@ def _short(value: object) -> str:
 
 
 def _is_users(value: type | FunctionType) -> bool:
+    if str(value.__module__).partition(".")[0] in OURS:  # an editable install lies outside site-packages
+        return False
     if isinstance(value, FunctionType):
         return not is_installed(value.__code__.co_filename)
     file = getattr(sys.modules.get(value.__module__), "__file__", None)

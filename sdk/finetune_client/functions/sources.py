@@ -15,11 +15,10 @@ from typing import Any
 
 from finetune_api.job import MAIN_FILE
 from finetune_client.functions.errors import Unportable
-from finetune_client.functions.snapshot import is_installed
+from finetune_client.functions.snapshot import OURS, is_installed
 
 Namespace = dict[str, Any]
 # The image has these, also where they are installed here from a checkout.
-_OURS = ("finetune_api", "finetune_client", "finetune_operator", "finetune_trainer")
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def own_files(source: str, packages: Sequence[str]) -> dict[str, str]:
 def _places(top: str) -> list[Path]:
     """The file, or the folders, of a module of the user's own."""
     with contextlib.suppress(ImportError, ValueError):
-        if top not in (*_OURS, "__main__", *sys.builtin_module_names) and (spec := find_spec(top)):
+        if top not in (*OURS, "__main__", *sys.builtin_module_names) and (spec := find_spec(top)):
             places = spec.submodule_search_locations or ([spec.origin] if spec.origin and spec.has_location else [])
             return [Path(p) for p in places if not is_installed(str(p)) and not _has_record(Path(p))]
     return []
