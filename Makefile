@@ -33,7 +33,7 @@ FROM_SOURCE := PYTHONPATH=$(subst $() ,:,$(abspath crds operator trainer-image s
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
 .PHONY: help install demo demo-local test lint test-unit test-integration test-servers test-control-plane test-e2e shell \
-	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu
+	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -53,7 +53,7 @@ test: $(VENV) ## Lint, types, and every test that needs only Python
 
 # The pod tests have deadlines, so they get the machine to themselves.
 test-integration: $(VENV) $(KUBE) ## The tests with servers, a control plane and pods; needs root, conda, npm and apt
-	$(MAKE) -j3 images test-servers test-control-plane
+	$(MAKE) -j3 images test-servers test-control-plane test-oldest
 	$(MAKE) test-e2e
 
 lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
@@ -75,7 +75,12 @@ test-gpu: ## Training on a GPU, with this machine's own torch and no network; it
 
 test-control-plane: $(VENV) $(KUBE) ## The chart and the operator against a real API server
 	$(BIN)/python tests/support/tiny_model.py
-	$(WITH_NAMESPACES) $(BIN)/python -m hack.cluster $(BIN)/pytest tests/control_plane $(ARGS)
+	$(WITH_NAMESPACES) $(BIN)/python -m hack.cluster $(BIN)/pytest tests/control_plane \
+		--ignore tests/control_plane/test_oldest.py $(ARGS)
+
+test-oldest: $(VENV) $(KUBE) ## The chart and the rules for edits on the oldest Kubernetes that the chart names
+	$(WITH_NAMESPACES) env "PATH=$(CURDIR)/$(TOOLS)/oldest/bin:$$PATH:/usr/sbin" $(BIN)/python -m hack.cluster $(BIN)/pytest \
+		tests/control_plane/test_oldest.py tests/control_plane/test_edits.py -k "not helm" $(ARGS)
 
 # A KUBECONFIG from the environment is the user's own context, so only one on the command line counts.
 ifeq ($(origin KUBECONFIG),command line)

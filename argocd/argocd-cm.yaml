@@ -104,7 +104,8 @@ data:
     discovery.lua: |
       local status = obj.status or {}
       local is_suspended = obj.spec.suspend == true
-      local is_finished = (status.phase == "Complete" or status.phase == "Failed") and status.runId == obj.spec.runId
+      local is_current = status.observedGeneration == obj.metadata.generation
+      local is_finished = (status.phase == "Complete" or status.phase == "Failed") and is_current
       return {
         suspend = {disabled = is_suspended or is_finished, displayName = "Suspend", iconClass = "fa fa-fw fa-pause"},
         resume = {disabled = not is_suspended, displayName = "Resume", iconClass = "fa fa-fw fa-play"},

@@ -21,6 +21,8 @@ spec:
     storage: true
     subresources:
       status: {}
+    selectableFields:
+    - jsonPath: ".status.phase"
     additionalPrinterColumns:
     - name: Phase
       type: string
@@ -40,6 +42,10 @@ spec:
     - name: Age
       type: date
       jsonPath: ".metadata.creationTimestamp"
+    - name: Run
+      type: string
+      jsonPath: ".status.run"
+      priority: 1
     - name: Message
       type: string
       jsonPath: ".status.conditions[?(@.type==\"Running\")].message"
@@ -665,7 +671,10 @@ spec:
                 maxLength: 1024
                 minLength: 1
                 type: string
-                description: A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one.
+                description: A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one. It may hold `$(FINETUNE_JOB)` and `$(FINETUNE_RUN)`. With the latter, editing the recipe or script starts a new run.
+                x-kubernetes-validations:
+                - message: can hold only the variables $(FINETUNE_JOB) and $(FINETUNE_RUN), spelt just so
+                  rule: "!self.replace('$(FINETUNE_JOB)', '').replace('$(FINETUNE_RUN)', '').matches('[$]([({]|FINETUNE)')"
               ifOutputExists:
                 enum:
                 - Fail
@@ -713,7 +722,7 @@ spec:
               runId:
                 maxLength: 253
                 type: string
-                description: Any text. Changing it starts the job again, also a finished one.
+                description: Any text. Changing it starts a new run, also of a finished job.
               backoffLimit:
                 default: 3
                 description: Retries for the job's own faults. Evicted and deleted pods cost none.
@@ -748,6 +757,11 @@ spec:
                 minimum: 0
                 type: integer
                 description: Removes the pods and the Service this long after the job has finished. Unset, they stay for their logs.
+              ttlSecondsAfterFinished:
+                maximum: 2147483647
+                minimum: 0
+                type: integer
+                description: Deletes the job this long after it has finished, and leaves its output. GitOps would create it again.
               networkPolicy:
                 type: boolean
                 description: From the next attempt on, whether a NetworkPolicy keeps other pods out. Unset, the chart decides.
@@ -1287,14 +1301,10 @@ spec:
               rule: has(self.output) || !has(self.tracking) || !has(self.tracking.tensorboard) || !self.tracking.tensorboard
             - message: volumes has one mountPath twice
               rule: "!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.mountPath == b.mountPath))"
-            - message: recipe can change only together with runId, which starts the job again
-              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe))"
-            - message: script can change only together with runId, which starts the job again
-              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))"
-            - message: output can change only together with runId, which starts the job again
-              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output))"
-            - message: volumes can change only together with runId, which starts the job again
-              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || (has(self.volumes) ? has(oldSelf.volumes) && self.volumes == oldSelf.volumes : !has(oldSelf.volumes))"
+            - message: 'a changed recipe or script would write to the same output: end output with /$(FINETUNE_RUN), so that each run has a folder of its own, or also change runId'
+              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || !(has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)) || ((has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe)) && (has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script))) || (has(self.output) && self.output.contains('$(FINETUNE_RUN)'))"
+            - message: output and volumes can change only together with runId, the recipe or the script, which starts a new run
+              rule: "!(has(self.runId) ? has(oldSelf.runId) && self.runId == oldSelf.runId : !has(oldSelf.runId)) || ((has(self.output) ? has(oldSelf.output) && self.output == oldSelf.output : !has(oldSelf.output)) && (has(self.volumes) ? has(oldSelf.volumes) && self.volumes == oldSelf.volumes : !has(oldSelf.volumes))) || !((has(self.recipe) ? has(oldSelf.recipe) && self.recipe == oldSelf.recipe : !has(oldSelf.recipe)) && (has(self.script) ? has(oldSelf.script) && self.script == oldSelf.script : !has(oldSelf.script)))"
             description: What to train, and on which machines.
           status:
             properties:
@@ -1316,7 +1326,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: "`Running`, `Suspended`, `Complete` or `Failed`."
+                      description: "`Running`, `Suspended`, `Complete` or `Failed`, and for Flux and Helm `Reconciling` or `Stalled`."
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -1349,9 +1359,59 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              run:
+                type: string
+                description: 'The name of the run that this status is about: a digest of `runId` and the recipe or script.'
               runId:
                 type: string
-                description: The `spec.runId` of the run that this status is about.
+                description: That run's `spec.runId`.
+              output:
+                type: string
+                description: That run's output, with the variables filled in.
+              runs:
+                items:
+                  properties:
+                    run:
+                      description: The run's name.
+                      type: string
+                    runId:
+                      description: Its `spec.runId`.
+                      type: string
+                    phase:
+                      description: How it ended. `Stopped` means that an edit started another run first.
+                      enum:
+                      - Complete
+                      - Failed
+                      - Stopped
+                      type: string
+                    output:
+                      type: string
+                      description: Its output.
+                    model:
+                      type: string
+                      description: The folder of its model.
+                    metrics:
+                      type: object
+                      description: That model's scores.
+                      additionalProperties:
+                        type: number
+                    startTime:
+                      format: date-time
+                      type: string
+                      description: When its first attempt began.
+                    completionTime:
+                      format: date-time
+                      type: string
+                      description: When it completed or failed.
+                  required:
+                  - run
+                  - phase
+                  type: object
+                type: array
+                description: The latest 10 earlier runs, newest first.
+              isQueuedByDefault:
+                type: boolean
+                description: Kueue takes the pods though the job names no queue.
               runtime:
                 properties:
                   name:
@@ -1405,7 +1465,7 @@ spec:
                 items:
                   properties:
                     number:
-                      description: Counts from 1, and keeps counting when `runId` changes.
+                      description: Counts from 1, and keeps counting in a new run.
                       type: integer
                     nodes:
                       description: The attempt's number of pods.
@@ -1602,9 +1662,13 @@ spec:
                 description: Why a result that is right may disappoint. Those about the data appear by the first step.
             type: object
             description: What has happened so far. The operator writes it.
+            default:
+              observedGeneration: -1
         required:
         - spec
         type: object
         x-kubernetes-validations:
         - message: metadata.name must have at most 63 characters
           rule: self.metadata.name.size() <= 63
+        - message: 'spec.output holds this job''s finished work, and the edit would write over it: end output with /$(FINETUNE_RUN), so that each run has a folder of its own, or set ifOutputExists: Overwrite'
+          rule: "!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase != 'Complete' || !has(self.spec.output) || self.spec.output.contains('$(FINETUNE_RUN)') || !(has(self.spec.output) ? has(oldSelf.spec.output) && self.spec.output == oldSelf.spec.output : !has(oldSelf.spec.output)) || (has(self.spec.ifOutputExists) && self.spec.ifOutputExists != 'Fail') || !(has(self.spec.volumes) ? has(oldSelf.spec.volumes) && self.spec.volumes == oldSelf.spec.volumes : !has(oldSelf.spec.volumes)) || (has(self.spec.runId) ? has(oldSelf.spec.runId) && self.spec.runId == oldSelf.spec.runId : !has(oldSelf.spec.runId)) || ((has(self.spec.recipe) ? has(oldSelf.spec.recipe) && self.spec.recipe == oldSelf.spec.recipe : !has(oldSelf.spec.recipe)) && (has(self.spec.script) ? has(oldSelf.spec.script) && self.spec.script == oldSelf.spec.script : !has(oldSelf.spec.script)))"

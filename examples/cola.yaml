@@ -27,4 +27,4 @@ spec:
   podTemplate:
     spec:
       securityContext: {runAsUser: 1000, runAsGroup: 100, fsGroup: 100}
-  output: /data/runs/cola
+  output: /data/runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

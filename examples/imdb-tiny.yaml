@@ -23,4 +23,4 @@ spec:
   volumes:
     - {name: data, claimName: data, mountPath: /data, readOnly: true}
     - {name: runs, claimName: runs, mountPath: /runs}
-  output: /runs/imdb-tiny
+  output: /runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

@@ -25,4 +25,4 @@ spec:
   volumes:
     - {name: data, claimName: data, mountPath: /data, readOnly: true}
     - {name: runs, claimName: runs, mountPath: /runs}
-  output: /runs/squad2
+  output: /runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

@@ -115,6 +115,8 @@ class Values(Model):
     """False for each release but the first of a cluster, or if you apply all runtimes yourself."""
     runtimes: dict[DnsName, Runtime] = Field(default_factory=dict)
     """The `spec` of a FineTuneRuntime for each name. A bundled one is merged with it; `enabled: false` removes one."""
+    runtime_user: bool = True
+    """False takes the user, group and `fsGroup` out of the bundled runtimes, so that OpenShift can assign them."""
     allow: Policy = Policy()
     """What a job may ask for beyond what its runtime sets. In a list, `*` stands for any name."""
     aggregate_roles: bool = True
@@ -123,6 +125,8 @@ class Values(Model):
     """Groups that may list the runtimes, with their pod templates. A role in a namespace cannot give that right."""
     gang_scheduling: GangScheduling = GangScheduling()
     """Lets the operator manage PodGroups, for runtimes that set `gangScheduling`."""
+    read_kueue_workloads: bool = True
+    """Lets the operator get Kueue's Workloads, so that a queued job's status says why it waits."""
     monitoring: Monitoring = Monitoring()
     """Objects for Prometheus and Grafana."""
     log_format: Literal["text", "json"] = "text"

@@ -73,6 +73,8 @@ def schema_of(model: type[Model]) -> JsonObject:
         "metadata": {"type": "object"},
     }
     schema["required"] = ["spec"]
+    if status := schema["properties"].get("status"):
+        status["default"] = {"observedGeneration": -1}  # or Flux and Helm take a job with no status for healthy
     return schema
 
 
@@ -116,6 +118,7 @@ def definitions() -> list[JsonObject]:
         _column("Loss", "number", ".status.progress.loss"),
         _column("Restarts", "integer", ".status.restarts"),
         age,
+        _column("Run", "string", ".status.run", wide=True),
         _column("Message", "string", '.status.conditions[?(@.type=="Running")].message', wide=True),
     ]
     runtime_columns = [
@@ -131,6 +134,7 @@ def definitions() -> list[JsonObject]:
             "ftj",
             "Namespaced",
             subresources={"status": {}},
+            selectableFields=[{"jsonPath": ".status.phase"}],
             additionalPrinterColumns=job_columns,
         ),
         _definition(FineTuneRuntime, names.RUNTIME_PLURAL, "ftr", "Cluster", additionalPrinterColumns=runtime_columns),

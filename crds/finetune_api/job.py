@@ -1,10 +1,12 @@
 """The FineTuneJob resource. Its `recipe` and its `status` have modules of their own."""
 
+import itertools
 import re
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from finetune_api import runs
 from finetune_api.base import (
     BUCKET_SCHEMES,
     DnsLabel,
@@ -20,11 +22,12 @@ from finetune_api.base import (
 from finetune_api.messages import IfOutputExists
 from finetune_api.pod_template import KEYED_BY_NAME, NAMES_DIFFER, Env, Image, PodTemplate, Quantity, Resources
 from finetune_api.recipe import Recipe
-from finetune_api.status import JobStatus
+from finetune_api.status import EarlierRun, JobStatus
 
 MAIN_FILE = "main.py"
 # Every pod carries a copy, and kubectl keeps one more in an annotation of at most 256 KiB.
 MAX_CODE_CHARACTERS = 100_000
+MAX_NODES = 4096
 _MAX_FILES = 64
 _FILE_NAME = "^[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}(/[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}){0,7}$"
 
@@ -139,18 +142,20 @@ class Volume(Model):
     """Marks the PVC as a Parallelstore instance, whose driver adds a sidecar. `{}` is enough."""
 
 
-def _unchanged(field: str) -> str:
+def _unchanged(field: str, parent: str = "") -> str:
     """Spelt out, because the API server rates `self.?field == oldSelf.?field` as too costly."""
-    new, old = f"self.{field}", f"oldSelf.{field}"
+    new, old = f"self.{parent}{field}", f"oldSelf.{parent}{field}"
     return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
 
 
-def _changes_with_run_id(field: str) -> Rule:
-    return Rule(
-        f"{field} can change only together with runId, which starts the job again",
-        f"!{_unchanged('runId')} || {_unchanged(field)}",
-        holds=None,
-    )
+_SAME_WORK = f"({_unchanged('recipe')} && {_unchanged('script')})"
+_ADD_RUN = f"end output with /{runs.RUN_VARIABLE}, so that each run has a folder of its own"
+# On the field itself, where the API server lets a stored value pass for as long as it stays the same.
+_KNOWN_VARIABLES = Field(
+    json_schema_extra={
+        "x-kubernetes-validations": [{"rule": runs.KNOWN_VARIABLES_CEL, "message": runs.UNKNOWN_VARIABLE}]
+    }
+)
 
 
 class JobSpec(Model):
@@ -162,7 +167,7 @@ class JobSpec(Model):
     """A FineTuneRuntime. Unset, it is the default one for the accelerator in `resources`."""
     image: Image | None = None
     """Replaces the runtime's image."""
-    nodes: Annotated[int, Field(ge=1, le=4096)] = 1
+    nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] = 1
     """The number of pods."""
     processes_per_node: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = "auto"
     """Training processes in each pod. `auto` is one for each GPU, or one on a CPU."""
@@ -176,8 +181,11 @@ class JobSpec(Model):
     """The pods' service account. Unless it is `default`, the runtime or the chart must allow it."""
     volumes: Annotated[list[Volume], Field(max_length=32), KEYED_BY_NAME, NAMES_DIFFER] | None = None
     """PVCs to mount on every node."""
-    output: Location | None = None
-    """A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one."""
+    output: Annotated[Location | None, _KNOWN_VARIABLES] = None
+    """A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one.
+
+    It may hold `$(FINETUNE_JOB)` and `$(FINETUNE_RUN)`. With the latter, editing the recipe or script starts a new run.
+    """
     if_output_exists: IfOutputExists | None = None
     """When `output` holds a run with other settings: `Fail` (if unset), `Overwrite` it, or for a script `Reuse` it."""
     discard_output: bool | None = None
@@ -189,7 +197,7 @@ class JobSpec(Model):
     suspend: bool | None = None
     """True saves a checkpoint and frees the pods, and false or unset resumes from there."""
     run_id: Annotated[str, Field(max_length=253)] | None = None
-    """Any text. Changing it starts the job again, also a finished one."""
+    """Any text. Changing it starts a new run, also of a finished job."""
     backoff_limit: Annotated[int, Field(ge=0, le=1000)] = 3
     """Retries for the job's own faults. Evicted and deleted pods cost none."""
     active_deadline_seconds: Seconds | None = None
@@ -202,6 +210,8 @@ class JobSpec(Model):
     """The time that a pod has to save a checkpoint when it is told to stop."""
     pod_retention_seconds: Annotated[int, Field(ge=0, le=_MOST_SECONDS)] | None = None
     """Removes the pods and the Service this long after the job has finished. Unset, they stay for their logs."""
+    ttl_seconds_after_finished: Annotated[int, Field(ge=0, le=_MOST_SECONDS)] | None = None
+    """Deletes the job this long after it has finished, and leaves its output. GitOps would create it again."""
     network_policy: bool | None = None
     """From the next attempt on, whether a NetworkPolicy keeps other pods out. Unset, the chart decides."""
     pod_template: PodTemplate | None = None
@@ -234,11 +244,23 @@ class JobSpec(Model):
             "!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.mountPath == b.mountPath))",
             lambda spec: len({volume.mount_path for volume in spec.volumes or []}) == len(spec.volumes or []),
         ),
-        _changes_with_run_id("recipe"),
-        _changes_with_run_id("script"),
-        _changes_with_run_id("output"),
-        _changes_with_run_id("volumes"),
+        Rule(
+            f"a changed recipe or script would write to the same output: {_ADD_RUN}, or also change runId",
+            f"!{_unchanged('runId')} || !{_unchanged('output')} || {_SAME_WORK}"
+            f" || (has(self.output) && self.output.contains('{runs.RUN_VARIABLE}'))",
+            holds=None,
+        ),
+        Rule(
+            "output and volumes can change only together with runId, the recipe or the script, which starts a new run",
+            f"!{_unchanged('runId')} || ({_unchanged('output')} && {_unchanged('volumes')}) || !{_SAME_WORK}",
+            holds=None,
+        ),
     )
+
+    def run_name(self, run_id: str | None) -> str:
+        work = self.recipe or self.script
+        assert work
+        return runs.run_name(run_id, work)
 
     @property
     def lacks_output(self) -> bool:
@@ -264,4 +286,37 @@ class FineTuneJob(Model):
             "self.metadata.name.size() <= 63",
             lambda job: len(job.metadata.name) <= 63,
         ),
+        Rule(
+            f"spec.output holds this job's finished work, and the edit would write over it: {_ADD_RUN}, "
+            "or set ifOutputExists: Overwrite",
+            "!has(oldSelf.status) || !has(oldSelf.status.phase) || oldSelf.status.phase != 'Complete'"
+            f" || !has(self.spec.output) || self.spec.output.contains('{runs.RUN_VARIABLE}')"
+            f" || !{_unchanged('output', 'spec.')}"
+            " || (has(self.spec.ifOutputExists) && self.spec.ifOutputExists != 'Fail')"
+            f" || !{_unchanged('volumes', 'spec.')} || {_unchanged('runId', 'spec.')}"
+            f" || ({_unchanged('recipe', 'spec.')} && {_unchanged('script', 'spec.')})",
+            holds=None,
+        ),
     )
+
+    @property
+    def run(self) -> str:
+        return (self.status and self.status.run) or self.spec.run_name(self.spec.run_id)
+
+    @property
+    def output(self) -> str | None:
+        """The run's own. One that has started keeps its path."""
+        if self.status and self.status.run:
+            return self.status.output
+        return runs.expand_output(self.spec.output, self.metadata.name, self.run)
+
+    @property
+    def unfinished_outputs(self) -> list[str]:
+        """Of the latest runs, for as long as they are unfinished and differ from this one only in their `runId`."""
+
+        def is_retried(earlier: EarlierRun) -> bool:
+            is_beside = earlier.output == runs.expand_output(self.spec.output, self.metadata.name, earlier.run)
+            return earlier.phase != "Complete" and is_beside and earlier.run == self.spec.run_name(earlier.run_id)
+
+        retried = itertools.takewhile(is_retried, (self.status and self.status.other_runs) or [])
+        return [earlier.output for earlier in retried if earlier.output and earlier.output != self.output]

@@ -91,6 +91,14 @@ class Assignment(Record):
     stall_timeout_seconds: int = 1800
     env_digest: str | None = None
     """For a script, whose settings may lie in `spec.env`."""
+    run: str | None = None
+    pod: str | None = None
+    unfinished_outputs: list[str] | None = None
+    """Of earlier runs whose checkpoints this one may take over, newest first."""
+    completed_before: bool | None = None
+    """The job has gone back to a run in which every node succeeded. Node 0's record alone cannot tell that."""
+    provenance: JsonObject | None = None
+    """The job's part of it: the image, and the labels and annotations that people wrote."""
 
 
 class ProgressReport(Message):

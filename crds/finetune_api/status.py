@@ -10,6 +10,7 @@ from finetune_api.base import JsonObject, Record, matching
 Phase = Literal["Pending", "Running", "Restarting", "Suspended", "Complete", "Failed"]
 FINISHED_PHASES: tuple[Phase, ...] = ("Complete", "Failed")
 NodePhase = Literal["Pending", "Running", "Succeeded", "Failed"]
+KEPT_RUNS = 10
 MAX_METRICS = 32
 MAX_WARNINGS = 16
 MAX_WARNING_LENGTH = 1000
@@ -18,7 +19,7 @@ Tally = Annotated[int, Field(ge=0, le=2**53)]
 
 class Condition(Record):
     type: str
-    """`Running`, `Suspended`, `Complete` or `Failed`."""
+    """`Running`, `Suspended`, `Complete` or `Failed`, and for Flux and Helm `Reconciling` or `Stalled`."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -33,7 +34,7 @@ class Condition(Record):
 
 class Attempt(Record):
     number: int
-    """Counts from 1, and keeps counting when `runId` changes."""
+    """Counts from 1, and keeps counting in a new run."""
     nodes: int
     """The attempt's number of pods."""
     device: str
@@ -143,6 +144,25 @@ class RecordedRuntime(Record):
     """The runtime's spec when it was chosen."""
 
 
+class EarlierRun(Record):
+    run: str
+    """The run's name."""
+    run_id: str = ""
+    """Its `spec.runId`."""
+    phase: Literal["Complete", "Failed", "Stopped"]
+    """How it ended. `Stopped` means that an edit started another run first."""
+    output: str | None = None
+    """Its output."""
+    model: str | None = None
+    """The folder of its model."""
+    metrics: dict[str, float] | None = None
+    """That model's scores."""
+    start_time: datetime | None = None
+    """When its first attempt began."""
+    completion_time: datetime | None = None
+    """When it completed or failed."""
+
+
 class JobStatus(Record):
     observed_generation: int | None = None
     """The generation of the spec that this status is about."""
@@ -153,8 +173,16 @@ class JobStatus(Record):
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """`Running` always gives the present cause. `Complete` or `Failed` joins it at the end."""
+    run: str | None = None
+    """The name of the run that this status is about: a digest of `runId` and the recipe or script."""
     run_id: str | None = None
-    """The `spec.runId` of the run that this status is about."""
+    """That run's `spec.runId`."""
+    output: str | None = None
+    """That run's output, with the variables filled in."""
+    runs: list[EarlierRun] | None = None
+    """The latest 10 earlier runs, newest first."""
+    is_queued_by_default: bool | None = None
+    """Kueue takes the pods though the job names no queue."""
     runtime: RecordedRuntime | None = None
     """The runtime as it was when the first trainer started, so that editing it changes no running job."""
     start_time: datetime | None = None
@@ -189,6 +217,29 @@ class JobStatus(Record):
     @property
     def finished(self) -> bool:
         return self.phase in FINISHED_PHASES
+
+    @property
+    def completed_before(self) -> bool:
+        """An edit has gone back to a run that was complete. It stays in `runs` until it is complete again."""
+        return any((earlier.run, earlier.phase) == (self.run, "Complete") for earlier in self.runs or [])
+
+    @property
+    def other_runs(self) -> list[EarlierRun] | None:
+        return [earlier for earlier in self.runs or [] if earlier.run != self.run] or None
+
+    def as_earlier_run(self) -> EarlierRun:
+        """Release 0.3.0 gave a run no name, so its last attempt stands for one."""
+        result = self.result or Result()
+        return EarlierRun(
+            run=self.run or f"attempt-{self.attempts[-1].number}",
+            run_id=self.run_id or "",
+            phase="Complete" if self.phase == "Complete" else "Failed" if self.phase == "Failed" else "Stopped",
+            output=self.output,
+            model=result.model,
+            metrics=result.metrics,
+            start_time=self.start_time,
+            completion_time=self.completion_time,
+        )
 
     @property
     def cause(self) -> Condition | None:

@@ -16,4 +16,8 @@ spec:
   syncPolicy:
     automated: {prune: true, selfHeal: true}
     syncOptions: [CreateNamespace=true]
-    retry: {limit: 5} # the operator's Application may not have made the CRDs yet
+    # The operator's Application may not have made the CRDs yet. With `refresh`, a retry takes the latest commit.
+    retry:
+      limit: -1
+      refresh: true
+      backoff: {duration: 5s, factor: 2, maxDuration: 3m}

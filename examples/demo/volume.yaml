@@ -22,6 +22,9 @@ spec:
     - name: files
       image: finetune-trainer-cpu:0.4.0
       command: [sleep, infinity]
+      resources: # a namespace with a quota takes no pod without them
+        requests: {cpu: 50m, memory: 64Mi}
+        limits: {cpu: 1, memory: 1Gi}
       securityContext:
         allowPrivilegeEscalation: false
         capabilities: {drop: [ALL]}

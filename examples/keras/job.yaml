@@ -27,4 +27,4 @@ spec:
   volumes:
     - {name: code, claimName: code, mountPath: /code, readOnly: true}
     - {name: runs, claimName: runs, mountPath: /runs}
-  output: /runs/keras
+  output: /runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

@@ -32,4 +32,4 @@ spec:
   volumes:
     - {name: code, claimName: code, mountPath: /code, readOnly: true}
     - {name: runs, claimName: runs, mountPath: /runs}
-  output: /runs/fit-line
+  output: /runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

@@ -38,4 +38,4 @@ spec:
       cacheDir: /lustre/cache
   volumes:
     - {name: lustre, claimName: lustre, mountPath: /lustre}
-  output: /lustre/runs/squad
+  output: /lustre/runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

@@ -37,4 +37,4 @@ spec:
   podTemplate:
     spec:
       securityContext: {supplementalGroups: [2000]} # fsGroup does not apply to NFS
-  output: /nfs/runs/reviews
+  output: /nfs/runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

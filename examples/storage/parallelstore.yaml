@@ -36,4 +36,4 @@ spec:
       claimName: parallelstore
       mountPath: /store
       parallelstore: {cpuLimit: "0", memoryLimit: "0"}
-  output: /store/runs/imdb
+  output: /store/runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

@@ -46,4 +46,4 @@ spec:
   volumes:
     - {name: reviews, claimName: library, subPath: text/reviews, mountPath: /reviews, readOnly: true}
     - {name: results, claimName: results, mountPath: /results}
-  output: /results/reviews
+  output: /results/$(FINETUNE_JOB)/$(FINETUNE_RUN)

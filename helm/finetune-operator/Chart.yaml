@@ -4,5 +4,5 @@ description: Fine-tunes transformers from FineTuneJob resources
 type: application
 version: 0.4.0
 appVersion: 0.4.0
-# The first release in which a CRD's CEL rules are stable.
-kubeVersion: ">=1.29.0-0"
+# Earlier API servers rate the CRD's rules as too costly.
+kubeVersion: ">=1.30.0-0"

@@ -27,6 +27,9 @@ installRuntimes: true
 # The `spec` of a FineTuneRuntime for each name. A bundled one is merged with it; `enabled: false` removes one.
 runtimes: {}
 
+# False takes the user, group and `fsGroup` out of the bundled runtimes, so that OpenShift can assign them.
+runtimeUser: true
+
 # What a job may ask for beyond what its runtime sets. In a list, `*` stands for any name.
 allow:
   # Lets jobs have `hostPath` volumes, and others that the node mounts directly, such as `nfs`.
@@ -56,6 +59,9 @@ gangScheduling:
   coscheduling: false
   # Those of Volcano.
   volcano: false
+
+# Lets the operator get Kueue's Workloads, so that a queued job's status says why it waits.
+readKueueWorkloads: true
 
 # Objects for Prometheus and Grafana.
 monitoring:

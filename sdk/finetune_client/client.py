@@ -6,16 +6,17 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.base import JsonObject, is_bucket_url
-from finetune_api.job import Tracking, Volume
+from finetune_api.job import MAX_NODES, Tracking, Volume
 from finetune_api.messages import VALUE_LINE_PREFIX, IfOutputExists
 from finetune_api.recipe import Recipe
 from finetune_api.status import Phase
-from finetune_client import job_input, models
+from finetune_client import job_input, models, stored_logs
 from finetune_client.backends.base import Backend, follow_job, has_reached, poll_job
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
@@ -25,6 +26,11 @@ Fields = Mapping[str, Any]
 AnyPath = str | os.PathLike[str]
 # Each takes a connection and a thread.
 MAX_FOLLOWED_NODES = 64
+# By the labels, annotations and field managers that each leaves on what it applies.
+_GITOPS_TOOLS = {
+    "Argo CD": ("argocd.argoproj.io/tracking-id", "argocd.argoproj.io/instance", "argocd-controller"),
+    "Flux": ("kustomize.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/name"),
+}
 
 
 class _TrainOptions(TypedDict, total=False):
@@ -184,10 +190,10 @@ class Client:
         else:
             display.line(f"{name} is being suspended. Call resume or delete_job.")
 
-    def list_jobs(self, runtime: str | Runtime | None = None) -> list[Job]:
+    def list_jobs(self, runtime: str | Runtime | None = None, *, all_namespaces: bool = False) -> list[Job]:
         """The namespace's jobs, oldest first."""
         wanted = runtime.name if isinstance(runtime, Runtime) else runtime
-        jobs = [job for job in self._backend.jobs() if wanted in (None, job.runtime)]
+        jobs = [job for job in self._backend.jobs(all_namespaces=all_namespaces) if wanted in (None, job.runtime)]
         return sorted(jobs, key=lambda job: (job.creation_timestamp, job.name))
 
     def get_job(self, name: str) -> Job:
@@ -213,17 +219,34 @@ class Client:
                 if update:
                     display.show(update)
 
-    def get_job_logs(self, name: str, step: str | int | None = None, follow: bool = False) -> Iterator[str]:
+    def get_job_logs(
+        self, name: str, step: str | int | None = None, follow: bool = False, *, run: str | None = None
+    ) -> Iterator[str]:
         """The lines of one node, such as `"node-0"` or 0, or of all. Each begins with its node: `[node-0] `.
 
-        With `follow` they continue, through restarts and suspensions, until the job has finished.
+        With `follow` they continue, through restarts and suspensions, until the job has finished. With `run`, or once
+        the pods are gone, they come from the output, which has those of all attempts.
         """
         job = self.get_job(name)
-        node = _node_number(step, job)
+        if run is not None:
+            if follow:
+                raise Unusable("A run's stored log cannot be followed. Leave out one of the two.")
+            if not (found := job.find_run(run)).output:
+                raise Unusable(f"The run {found.run} of {name} has no output, and so no stored log.")
+            return map(str, stored_logs.read(self._backend, job, found, _node_number(step, name, MAX_NODES)))
+        node = _node_number(step, name, job.num_nodes)
         if follow and node is None and job.num_nodes > MAX_FOLLOWED_NODES:
             raise Unusable(f"{name} has {job.num_nodes} nodes, and {MAX_FOLLOWED_NODES} can be followed. Name one.")
         lines = self._followed(job, node) if follow else self._backend.read_log(job, node)
-        return (str(line) for line in lines)
+        return map(str, self._or_stored(lines, job, node))
+
+    def _or_stored(self, lines: Iterator[LogLine], job: Job, node: int | None) -> Iterator[LogLine]:
+        first, status = next(lines, None), job.stored_status
+        if first:
+            yield first
+            yield from lines
+        elif status.output and status.start_time and (status.progress or status.failures or status.finished):
+            yield from stored_logs.read(self._backend, job, status.as_earlier_run(), node)
 
     def _followed(self, job: Job, node: int | None) -> Iterator[LogLine]:
         display = Display()
@@ -246,17 +269,28 @@ class Client:
             raise Unusable(f"{name} has finished ({job.status}). Only a new spec.runId starts it again.")
         self._backend.set_suspended(name, suspended)
 
+    def rerun(self, name: str) -> str:
+        """Starts a new run, on the data as it is now, by setting `runId` to the time. Returns that `runId`."""
+        job, run_id = self.get_job(name), f"{datetime.now(UTC):%Y%m%d-%H%M%S}"
+        metadata = job.resource["metadata"]
+        managers = [entry.get("manager") for entry in metadata.get("managedFields", [])]
+        marks = {*metadata.get("labels", {}), *metadata.get("annotations", {}), *managers}
+        if tool := next((tool for tool, its in _GITOPS_TOOLS.items() if marks.intersection(its)), None):
+            raise Unusable(f"{tool} manages {name}, and would undo this. Set spec.runId in Git, such as to {run_id}.")
+        self._backend.set_run_id(name, run_id)
+        return run_id
+
     def delete_job(self, name: str) -> None:
-        """Stops the job and removes it with its logs. Its output stays."""
+        """Stops the job and removes it. Its output stays."""
         self._backend.delete(name)
 
-    def download_model(self, name: str, destination: AnyPath | None = None) -> Path:
+    def download_model(self, name: str, destination: AnyPath | None = None, *, run: str | None = None) -> Path:
         """Copies the model of a job, or at a bucket URL, to a new or empty folder, which it returns.
 
-        Unless it is given, the folder is `./NAME-model`, or `./model` for a URL.
+        Unless it is given, the folder is `./NAME-model`, or `./model` for a URL. `run` names an earlier run.
         """
         job = None if is_bucket_url(name) else self.get_job(name)
-        location = models.model_location(job) if job else name
+        location = models.model_location(job, run) if job else name
         folder = Path(destination or (f"{name}-model" if job else "model")).expanduser().absolute()
         with models.drafted(folder) as draft:
             if job and not is_bucket_url(location):
@@ -293,13 +327,13 @@ def _packed(func: Callable[..., object], arguments: Fields, packages: Sequence[s
         raise Unusable(str(error)) from None
 
 
-def _node_number(step: str | int | None, job: Job) -> int | None:
+def _node_number(step: str | int | None, name: str, nodes: int) -> int | None:
     if step is None:
         return None
     match = re.fullmatch("(?:node-)?([0-9]{1,9})", str(step))
-    if not match or int(match[1]) >= job.num_nodes:
-        known = "only node-0" if job.num_nodes == 1 else f"node-0 to node-{job.num_nodes - 1}"
-        raise Unusable(f"{job.name} has no node {step!r}, but {known}.")
+    if not match or int(match[1]) >= nodes:
+        known = "only node-0" if nodes == 1 else f"node-0 to node-{nodes - 1}"
+        raise Unusable(f"{name} has no node {step!r}, but {known}.")
     return int(match[1])
 
 

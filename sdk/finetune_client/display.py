@@ -15,7 +15,7 @@ from rich.progress import Progress as ProgressBar
 
 from finetune_api.base import JsonObject
 from finetune_api.messages import one_line
-from finetune_api.status import JobStatus, Progress, Result, metric_title
+from finetune_api.status import EarlierRun, JobStatus, Progress, Result, metric_title
 from finetune_client.types import Job, JobUpdate, LogLine, Runtime
 
 
@@ -163,6 +163,7 @@ def _warnings(status: JobStatus) -> list[str]:
 
 def description(job: Job) -> str:
     rows = {"runtime": job.runtime or "not chosen yet", "nodes": str(job.num_nodes)}
+    rows |= {"run": job.run} if job.run else {}
     if job.status == "Complete":
         rows |= _result_rows(job.stored_status, job.resource["spec"])
     else:
@@ -174,17 +175,36 @@ def description(job: Job) -> str:
     if job.nodes:
         nodes = [(node.name, node.status, node.device, str(node.device_count), node.pod_name) for node in job.nodes]
         lines += ["", *_aligned([("NODE", "STATUS", "DEVICE", "COUNT", "POD"), *nodes])]
+    if job.runs:
+        runs = [(run.run, run.phase, _scores(run.metrics), one_line(run.output or "")) for run in job.runs]
+        lines += ["", *_aligned([("EARLIER RUN", "STATUS", "SCORES", "OUTPUT"), *runs])]
     if job.traceback:
         lines += ["", job.traceback.rstrip()]
     return "\n".join(lines)
 
 
-def job_table(jobs: Sequence[Job], now: datetime) -> str:
+def run_description(name: str, run: EarlierRun) -> str:
+    times = {"started": run.start_time, "ended": run.completion_time}
+    rows: dict[str, str | None] = {"runId": run.run_id}
+    rows |= {label: f"{time:%Y-%m-%d %H:%M} UTC" for label, time in times.items() if time}
+    rows |= {metric: f"{value:.4f}" for metric, value in (run.metrics or {}).items()}
+    rows |= {"output": run.output, "model": run.model}
+    stated = [(label, one_line(value)) for label, value in rows.items() if value]
+    return "\n".join([f"The run {run.run} of {name} is {run.phase}.", *_aligned(stated, indent="  ")])
+
+
+def _scores(metrics: dict[str, float] | None) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in list((metrics or {}).items())[:4])
+
+
+def job_table(jobs: Sequence[Job], now: datetime, *, with_namespaces: bool = False) -> str:
     def row(job: Job) -> tuple[str, ...]:
         age = duration(max(0, (now - job.creation_timestamp).total_seconds()))
-        return job.name, job.status, job.reason or "", str(job.num_nodes), _steps(job.progress), str(job.restarts), age
+        counts = str(job.num_nodes), _steps(job.progress), str(job.restarts)
+        return job.namespace, job.name, job.status, job.reason or "", *counts, age
 
-    return "\n".join(_aligned([("NAME", "STATUS", "REASON", "NODES", "STEP", "RESTARTS", "AGE"), *map(row, jobs)]))
+    rows = [("NAMESPACE", "NAME", "STATUS", "REASON", "NODES", "STEP", "RESTARTS", "AGE"), *map(row, jobs)]
+    return "\n".join(_aligned([cells[0 if with_namespaces else 1 :] for cells in rows]))
 
 
 def runtime_table(runtimes: Sequence[Runtime]) -> str:

@@ -41,6 +41,10 @@ class ClusterError(ClientError, RuntimeError):
     exit_code = 3
 
 
+class NoSuchFolder(ClientError):
+    """On a job's volume."""
+
+
 class Unreachable(ClusterError):
     """The same request may succeed later."""
 

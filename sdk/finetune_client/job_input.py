@@ -14,11 +14,13 @@ from typing import Any, BinaryIO
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject, Model
 from finetune_api.kubectl_yaml import MAX_BYTES, InvalidYaml, parse_documents
+from finetune_api.runs import UNKNOWN_VARIABLE, has_unknown_variable
 from finetune_api.validation import InvalidResource, M, parse
 from finetune_client.errors import Unusable
 
 _KUBEFLOW_RESOURCES = {"gpu": "nvidia.com/gpu"}
 _MAX_DEPTH = 8
+_MOST_GENERATED = 57
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def _runtimes_among(objects: Sequence[JsonObject], file_name: str) -> list[FineT
 
 def _as_created(document: JsonObject, file_name: str) -> FineTuneJob:
     """Like the API server, drops a status and gives a UID. This one is the same every time."""
-    job = _parse(FineTuneJob, {key: value for key, value in document.items() if key != "status"}, file_name)
+    job = _parse(FineTuneJob, _named({key: value for key, value in document.items() if key != "status"}), file_name)
+    _check_variables(job, f"{file_name}: ")
     digest = hashlib.sha256(f"{job.metadata.namespace}/{job.metadata.name}".encode()).digest()
     created = {"uid": job.metadata.uid or str(uuid.UUID(bytes=digest[:16])), "deletion_timestamp": None}
     return job.model_copy(update={"metadata": job.metadata.model_copy(update=created)})
@@ -121,9 +124,26 @@ def build_job(name: str, fields: Mapping[str, object], other_fields: Mapping[str
 
 def checked(job: object) -> FineTuneJob:
     try:
-        return parse(FineTuneJob, _as_json(job))
+        valid = parse(FineTuneJob, _named(_as_json(job)))
     except InvalidResource as error:
         raise Unusable(f"The job is not valid: {error}") from None
+    _check_variables(valid, "The job is not valid: ")
+    return valid
+
+
+def _named(document: Any) -> Any:
+    """Completes a `generateName`, as the API server would."""
+    match document:
+        case {"metadata": {"generateName": str(start), **others}} if not others.get("name"):
+            name = start[:_MOST_GENERATED] + secrets.token_hex(3)
+            return {**document, "metadata": others | {"generateName": start, "name": name}}
+    return document
+
+
+def _check_variables(job: FineTuneJob, place: str) -> None:
+    """Not a rule of the model, by which the operator must also read the jobs that an earlier release stored."""
+    if has_unknown_variable(job.spec.output):
+        raise Unusable(f"{place}spec.output {UNKNOWN_VARIABLE}.")
 
 
 def generated_name(stem: object) -> str:

@@ -15,13 +15,24 @@ if TYPE_CHECKING:
     from finetune_trainer.client_api import Predictor
 
 
-def model_location(job: Job) -> str:
+def model_location(job: Job, run: str | None) -> str:
+    if run is not None:
+        if not (found := job.find_run(run)).model:
+            raise Unusable(f"The run {found.run} of {job.name} has no model.{_other_model(job)}")
+        return found.model
+    if job.status == "Complete" and not job.finished:
+        raise Unusable(f"{job.name} was just edited, and may start a new run. Wait for it, or name a run with --run.")
     if job.result and job.result.model:
         return job.result.model
     if job.status != "Complete":
-        raise Unusable(f"{job.name} is {job.status}, and has a model only once it is Complete.")
+        raise Unusable(f"{job.name} is {job.status}, and has a model only once it is Complete.{_other_model(job)}")
     cause = "it wrote no model/ in its output" if "output" in job.resource["spec"] else "it has no output"
     raise Unusable(f"{job.name} kept no model: {cause}.")
+
+
+def _other_model(job: Job) -> str:
+    latest = next((run for run in job.runs if run.model), None)
+    return f" For the model of an earlier run, add --run {latest.run}." if latest else ""
 
 
 @contextlib.contextmanager

@@ -6,9 +6,10 @@ from typing import Self
 
 from finetune_api.base import JsonObject
 from finetune_api.messages import VALUE_LINE_PREFIX, readable
+from finetune_api.runs import RUN_VARIABLE, expand_output
 from finetune_api.runtime import Launcher
-from finetune_api.status import FINISHED_PHASES, JobStatus, JobWarning, NodePhase, Phase, Progress, Result
-from finetune_client.errors import ClusterError
+from finetune_api.status import FINISHED_PHASES, EarlierRun, JobStatus, JobWarning, NodePhase, Phase, Progress, Result
+from finetune_client.errors import ClusterError, Unusable
 from finetune_operator.planning import node_name
 
 
@@ -77,9 +78,39 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        """A new runId starts a finished job again."""
-        same_run = self.stored_status.run_id == self.resource["spec"].get("runId")
-        return same_run and self.status in FINISHED_PHASES
+        """An edit that the operator has not seen yet may start a new run."""
+        spec = self.resource["spec"]
+        may_start = self.stored_status.run_id != spec.get("runId") or RUN_VARIABLE in spec.get("output", "")
+        is_moved = self.stored_status.run and self.stored_status.output != self._output_by_spec
+        return self.status in FINISHED_PHASES and (self.is_current or not (may_start or is_moved))
+
+    @property
+    def _output_by_spec(self) -> str | None:
+        return expand_output(self.resource["spec"].get("output"), self.name, self.stored_status.run or "")
+
+    @property
+    def namespace(self) -> str:
+        return str(self.resource["metadata"].get("namespace", "default"))
+
+    @property
+    def run(self) -> str | None:
+        """The name of the present run."""
+        return self.stored_status.run
+
+    @property
+    def runs(self) -> list[EarlierRun]:
+        """The latest earlier runs, newest first."""
+        return self.stored_status.runs or []
+
+    def find_run(self, wanted: str) -> EarlierRun:
+        """By its name or its runId. The present run is given as it would be listed if it ended now."""
+        status = self.stored_status
+        present = [status.as_earlier_run()] if status.run and not status.completed_before else []
+        known = [*present, *(self.runs if not present else status.other_runs or [])]
+        if found := next((run for run in known if wanted and wanted in (run.run, run.run_id)), None):
+            return found
+        listed = ", ".join(run.run for run in known) or "none yet"
+        raise Unusable(f"{self.name} lists no run {wanted!r}. Name one of its runs: {listed}.")
 
     @property
     def stored_status(self) -> JobStatus:
@@ -110,6 +141,11 @@ class Job:
 class LogLine:
     node: int
     text: str
+
+    @classmethod
+    def of(cls, node: int, line: bytes) -> Self:
+        """Of a progress bar, which redraws itself after a carriage return, only the last drawing counts."""
+        return cls(node, line.decode(errors="replace").rstrip("\r").rpartition("\r")[2])
 
     @property
     def is_value(self) -> bool:

@@ -28,6 +28,7 @@ def test_the_server_fills_in_no_recipe_field():
         ".spec.startupDeadlineSeconds": 1800,
         ".spec.stallTimeoutSeconds": 1800,
         ".spec.terminationGracePeriodSeconds": 120,
+        ".status": {"observedGeneration": -1},
     }
 
 

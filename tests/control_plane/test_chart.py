@@ -24,7 +24,8 @@ CRDS = ["crd/finetunejobs.finetune.dev", "crd/finetuneruntimes.finetune.dev"]
 BUNDLED = {"deepspeed", "torch-cpu", "torch-cuda"}
 READ = {"get", "list", "watch"}
 FOR_JOBS = {
-    "finetunejobs": READ,
+    "finetunejobs": READ | {"delete"},
+    "workloads": {"get"},
     "finetunejobs/status": {"update"},
     "finetunejobs/finalizers": {"update"},
     "pods": {"list", "watch", "create", "patch", "delete"},

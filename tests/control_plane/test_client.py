@@ -162,3 +162,27 @@ def test_waiting_outlasts_an_outage_and_ends_when_the_job_is_deleted(space, ada)
         client.delete_job(name)
         with pytest.raises(JobNotFound, match="has been deleted"):
             waiting.result()
+
+
+def test_a_failed_rerun_does_not_hide_the_good_run(space, ada):
+    job = document(volumes=[DATA_VOLUME], output="/data/$(FINETUNE_RUN)") | {"metadata": {"generateName": "weekly-"}}
+    name = ada.finetune("submit", job).strip()
+    space.set_trainer(space.await_pods(1)[0], ended(0, Outcome(result=Result(model="/data/a", metrics={"f1": 0.9}))))
+    good = space.await_reason("Succeeded", name)["run"]
+    run_id = ada.finetune(f"rerun {name}").split()[-1].rstrip(".")
+    space.set_trainer(space.await_pods(1, attempt=2)[0], failed("Diverged"))
+    assert space.await_reason("Diverged", name)["run"].startswith(f"{run_id}-")
+
+    assert f"{good} Complete f1 0.9000 /data/{good}" in " ".join(ada.finetune(f"get {name}").split())
+    assert json.loads(ada.finetune(f"get {name} --run {good} --json"))["model"] == "/data/a"
+    assert ada.complaint(2, f"download {name}").endswith(f"add --run {good}.")
+    for command in ("get", "logs", "download"):
+        assert "lists no run 'other'. Name one of its runs" in ada.complaint(2, f"{command} {name} --run other")
+    space.kubectl("label", "ftj", name, "kustomize.toolkit.fluxcd.io/name=apps")
+    assert "Flux manages" in ada.complaint(2, f"rerun {name}")
+
+    selected = (space.get("ftj", f"--field-selector=status.phase={phase}")["items"] for phase in ("Failed", "Running"))
+    assert list(map(len, selected)) == [1, 0]
+    assert "Choose one namespace with -n" in ada.invoke("list -A").stderr
+    everywhere = CliRunner().invoke(main, ["--kubeconfig", str(cluster_folder() / "kubeconfig"), "list", "-A"]).stdout
+    assert f"{space.name} {name} Failed" in " ".join(everywhere.split())

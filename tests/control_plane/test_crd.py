@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from job_cases import INVALID, VALID
-from jobs import DATA_VOLUME, ROOT, document
+from jobs import ROOT, document
 from kube import Namespace
 from training import finetune
 
@@ -32,23 +32,6 @@ def test_an_example_and_what_it_renders_are_taken(space, path):
     assert "created" in space.apply(path.read_text(), DRY).stdout
     nodes = yaml.safe_load(path.read_text())["spec"].get("nodes", 1)
     assert space.apply(finetune("render", path).stdout, DRY).stdout.count("created") == 1 + nodes
-
-
-@pytest.mark.parametrize(
-    ("field", "before", "after"),
-    [
-        ("recipe", {}, {"spec.recipe.training.epochs": 1}),
-        ("output", {}, {"spec.output": "/data/out"}),
-        ("output", {"spec.output": "/data/out"}, {}),
-        ("volumes", {"spec.volumes": [DATA_VOLUME]}, {"spec.volumes": [DATA_VOLUME | {"claimName": "other"}]}),
-    ],
-)
-def test_some_fields_change_only_with_run_id(space, field, before, after):
-    space.apply(document(changes=before))
-    refused = space.apply(document(changes=after), check=False)
-    assert f"{field} can change only together with runId" in refused.stderr
-    space.apply(document(changes=before, nodes=2))
-    space.apply(document(changes=after, runId="2"))
 
 
 def test_explain_describes_a_field_and_its_default():

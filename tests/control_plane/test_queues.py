@@ -191,3 +191,22 @@ def test_each_attempt_has_a_pod_group_before_its_pods_and_none_is_left(space, ki
     space.bind(pod)
     space.set_trainer(pod, ended(0, SUCCESS))
     eventually(lambda: list(map(name_of, groups())) == ["look-alike"])
+
+
+def test_a_queued_job_gives_the_reason_in_its_workload(space):
+    def await_message(text):
+        eventually(lambda: text in cause(space.await_reason("Queued")))
+
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": "kueue.x-k8s.io", "scope": "Namespaced", "names": {"kind": "Workload", "plural": "workloads"}}
+    spec["versions"] = [{"name": "v1beta2", "served": True, "storage": True, "schema": anything}]
+    header = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    space.apply(header | {"metadata": {"name": "workloads.kueue.x-k8s.io"}, "spec": spec})
+    space.apply(document(queue="taem"))
+    pods = take(space, 1, attempt=1)
+    await_message("no Workload for it, as happens when its priority class does not exist")
+    unmet = {"type": "QuotaReserved", "status": "False", "message": "LocalQueue taem doesn't exist"}
+    workload = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload", "metadata": {"name": group_of(pods)}}
+    space.apply(workload | {"status": {"conditions": [unmet]}})
+    await_message("waits in the queue taem. Kueue says: LocalQueue taem doesn't exist.")
+    space.patch("pod", name_of(pods[0]), {"metadata": {"finalizers": None}})

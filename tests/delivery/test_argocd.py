@@ -1,4 +1,4 @@
-"""Argo CD's settings and the examples. tests/control_plane/test_argocd.py takes a job through its whole life."""
+"""The health checks and actions, run by Argo CD's own command line, and the examples."""
 
 import os
 import subprocess
@@ -21,12 +21,6 @@ def stored(simulation):
     job = simulation.job
     written = job.as_written() | {"status": job.status.to_json()}
     return written | {"metadata": written["metadata"] | {"generation": job.metadata.generation}}
-
-
-@pytest.mark.parametrize("code", ["string.len('a')", "('a'):len()", "math.floor(1)", "os.time()", "require('io')"])
-def test_the_sandbox_lacks_what_argo_cd_lacks(code):
-    with pytest.raises(AssertionError, match=r"attempt to index|not found"):
-        argocd.run(f"return {code}", {})
 
 
 @pytest.mark.parametrize(
@@ -94,8 +88,21 @@ def test_an_action_changes_one_field_and_keeps_odd_values():
     changes = {"spec.recipe.training": {"learningRate": 2e-5, "seed": 2**32 - 1}}
     volumes = [DATA_VOLUME | {"parallelstore": {}}]
     job = stored(Simulation(changes=changes, volumes=volumes, env=[{"name": "A", "value": ODD_TEXT}]).run())
-    assert argocd.action_patch("suspend", job) == {"spec": {"suspend": True}}
-    assert argocd.action_patch("resume", job) == {}
+    assert (argocd.offered_actions(job), argocd.changed_by("suspend", job)) == (["suspend"], ["> suspend: true"])
+    job["spec"]["suspend"] = True
+    assert (argocd.offered_actions(job), argocd.changed_by("resume", job)) == (["resume"], ["< suspend: true"])
+
+
+def test_the_success_of_the_old_run_does_not_pass_for_that_of_an_edit():
+    simulation = Simulation(nodes=1).run()
+    simulation.succeed(0)
+    simulation.settle()
+    assert (argocd.health(stored(simulation)).status, argocd.offered_actions(stored(simulation))) == ("Healthy", [])
+    simulation.edit(runId="2")
+    assert argocd.health(stored(simulation)) == (
+        "Progressing",
+        "The operator has not seen this version of the job yet.",
+    )
 
 
 def test_a_runtime_says_what_it_is_for():

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.integration
 PAGE = (ROOT / "docs/monitoring.md").read_text()
 OPERATOR = 'namespace="finetune-system", job="finetune-operator"'
 SYSTEM = {"namespace": "finetune-system"}
+FAILED = 'job_namespace="team", finetune_job="squad", reason="Diverged"'
 JOB = {"namespace": "team", "finetune_job": "squad"}
 
 
@@ -105,12 +106,11 @@ CASES = [
     Case(
         "FineTuneJobsFailed",
         "the first failure",
-        [operator("finished_jobs_total", "0x35 1x4", 'reason="Diverged"')],
-        SYSTEM | {"reason": "Diverged"},
-        "At least one job failed with Diverged in the last 15 minutes.",
+        [operator("job_failure_timestamp_seconds", "_x35 2100x5", FAILED)],
+        SYSTEM | {"job_namespace": "team", "finetune_job": "squad", "reason": "Diverged"},
+        "team/squad failed with Diverged.",
     ),
-    Case("FineTuneJobsFailed", "long ago", [operator("finished_jobs_total", "0x10 1x29", 'reason="Diverged"')]),
-    Case("FineTuneJobsFailed", "successes", [operator("finished_jobs_total", "0+1x40", 'reason="Succeeded"')]),
+    Case("FineTuneJobsFailed", "long ago", [operator("job_failure_timestamp_seconds", "_x10 600x30", FAILED)]),
     Case("FineTuneJobIsNotAdvancing", "midway", stuck_at(5, 10), JOB, "team/squad has taken no step for 1h 30m 0s."),
     Case("FineTuneJobIsNotAdvancing", "no total", stuck_at(5), JOB, "team/squad has taken no step for 1h 30m 0s."),
     Case("FineTuneJobIsNotAdvancing", "after the last step", stuck_at(10, 10)),

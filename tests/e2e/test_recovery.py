@@ -20,7 +20,7 @@ def test_an_eviction_a_suspend_and_a_resize_lose_no_finished_step(bench):
     bench.apply(bench.job(reviews(64), training={"maxSteps": 1_000_000, "logEverySteps": 1}, nodes=2, backoffLimit=0))
 
     def suspend_and_resume_smaller(_):
-        bench.patch("ftj", "job", argocd.action_patch("suspend", bench.get("ftj", "job")))
+        bench.patch("ftj", "job", {"spec": {"suspend": True}})
         bench.kubectl("wait", "--for=condition=Suspended", "ftj/job")
         bench.await_described("The job holds no nodes")
         assert health(bench).status == "Suspended"

@@ -7,14 +7,18 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from finetune_api.messages import Fault, Outcome
+from finetune_api.messages import Assignment, Fault, Outcome
+from finetune_api.recipe import Recipe
+from finetune_api.runs import run_name
+from finetune_api.validation import parse
 from finetune_operator.planner.observation import Exit, Observation, Problem
 from finetune_operator.planner.pending import pod_group_kinds
 from finetune_operator.planner.plan import plan
-from jobs import runtime
+from jobs import document, runtime
 from simulation import SUCCESS, Simulation
 
 CHARGED = {"TrainerError", "OutOfMemory", "PeerLost", "Stalled", "StartupDeadlineExceeded", "PodFailed"}
+OUTPUT = "/data/$(FINETUNE_RUN)"
 ANY = st.integers(0, 11)
 # An operator can crash after any call, and a call can be lost before or after the server has carried it out.
 CALLS_THAT_ARRIVE = st.sampled_from([0, 1, 2, 3, 99, 99, 99])
@@ -26,6 +30,7 @@ EDITS = [
     *({"suspend": value} for value in (True, False)),
     *({"nodes": value} for value in (1, 2)),
     {"runId": "again"},
+    *({"recipe": document()["spec"]["recipe"] | {"training": {"seed": seed}}} for seed in (1, 2)),
     {"runtime": "coscheduling"},
     {"runtime": "plain", "queue": "other"},
 ]
@@ -57,12 +62,12 @@ class AnyOrder(RuleBasedStateMachine):
     )
     def create(self, nodes, limit, deadline, placing):
         self.sim = Simulation(
-            RUNTIMES, nodes=nodes, backoffLimit=limit, startupDeadlineSeconds=200, **deadline, **placing
+            RUNTIMES, nodes=nodes, backoffLimit=limit, startupDeadlineSeconds=200, output=OUTPUT, **deadline, **placing
         )
         self.placed = set()
         self.jobs, self.pod_lists = [self.sim.job], [{}]
         self.reasons, self.faulty = {}, set()
-        self.finished, self.run_id, self.first_of_run = None, None, 1
+        self.finished, self.run, self.first_of_run, self.completed = None, None, 1, set()
 
     @rule(job_age=st.sampled_from([0, 0, 0, 1, 4]), pods_age=st.sampled_from([0, 0, 1, 4]), calls=CALLS_THAT_ARRIVE)
     def reconcile(self, job_age=0, pods_age=0, calls=99):
@@ -132,17 +137,36 @@ class AnyOrder(RuleBasedStateMachine):
     @invariant()
     def a_finished_job_stays_finished(self):
         status = self.sim.status
-        if self.finished and self.finished.run_id == status.run_id:
+        if self.finished and self.finished.run == status.run:
             assert (status.phase, status.completion_time) == (self.finished.phase, self.finished.completion_time)
             assert status.attempts[-1].number == self.finished.attempts[-1].number
         self.finished = status if status and status.finished else None
 
     @invariant()
+    def a_pod_trains_the_recipe_that_its_output_is_named_for(self):
+        for name in self.sim.pods:
+            given = {one["name"]: one["value"] for one in self.sim.manifests[name]["spec"]["containers"][0]["env"]}
+            assignment = Assignment.model_validate_json(given["FINETUNE_ASSIGNMENT"])
+            assert given["FINETUNE_OUTPUT"] == f"/data/{run_name(assignment.run_id, parse(Recipe, assignment.recipe))}"
+            is_live = self.sim.pods[name].attempt in [a.number for a in self.sim.status.attempts if not a.end_time]
+            assert not is_live or assignment.run == self.sim.status.run
+
+    @invariant()
+    def a_run_that_completed_is_never_forgotten_or_listed_twice(self):
+        if not (status := self.sim.status):
+            return
+        complete = {run.run for run in status.runs or [] if run.phase == "Complete" and run.model}
+        complete |= {status.run} if status.phase == "Complete" else set()
+        assert complete >= self.completed
+        assert len({run.run for run in status.runs or []}) == len(status.runs or [])
+        self.completed = complete
+
+    @invariant()
     def every_attempt_is_counted_once(self):
         if not (status := self.sim.status):
             return
-        if status.run_id != self.run_id:
-            self.run_id, self.first_of_run = status.run_id, len(self.reasons) + 1
+        if status.run != self.run:
+            self.run, self.first_of_run = status.run, len(self.reasons) + 1
         for attempt in status.attempts:
             assert self.reasons.get(attempt.number) in (None, attempt.reason), "an attempt ends once"
             self.reasons[attempt.number] = attempt.reason
@@ -164,6 +188,7 @@ class AnyOrder(RuleBasedStateMachine):
             self.one_attempt_at_most_is_live()
             self.every_attempt_is_counted_once()
             if self.sim.status.finished and not self.sim.groups:
+                assert self.sim.status.run == self.sim.job.spec.run_name(self.sim.job.spec.run_id)
                 return
             for pod in [pod for pod in self.sim.pods.values() if pod.active and not pod.deletion_deadline]:
                 self._set(pod, **POD_EVENTS["succeeds"](self.sim.now))

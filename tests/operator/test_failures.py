@@ -201,3 +201,23 @@ def test_locally_an_error_that_comes_back_at_the_same_step_is_final(second_step,
         sim.fail(node, "TrainerError", f"rank {node} raised KeyError: 'x'.")
         sim.step()
     assert sim.status.phase == phase
+
+
+def test_an_eviction_for_the_pods_own_use_costs_a_retry_unless_it_reached_a_new_step():
+    sim = Simulation(backoffLimit=1)
+    for step, failures in ((5, 0), (5, 1), (6, 1), (6, 2)):
+        sim.run().report = Report(sim.pod(0).name, Progress(step=step, total_steps=9, epoch=0))
+        sim.change(1, disruption="The node was low on resource: ephemeral-storage.", is_evicted_for_own_use=True)
+        sim.settle()
+        sim.wait(300)
+        assert sim.status.failures == failures
+    assert (sim.status.phase, "Raise ephemeral-storage in" in sim.status.cause.message) == ("Failed", True)
+
+
+def test_a_preempted_pod_that_is_killed_before_its_condition_shows_is_free():
+    sim = Simulation(backoffLimit=0).run()
+    sim.end(1, 137)
+    sim.settle()
+    sim.wait(2)
+    sim.change(1, disruption="preempted")
+    assert (sim.run().state, sim.status.failures) == (("Running", "Training"), 0)

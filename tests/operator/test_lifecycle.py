@@ -10,6 +10,8 @@ from finetune_operator.planner.pod_spec import spec_digest
 from jobs import pod_spec, script
 from simulation import RESULT, Simulation
 
+RUNNING = {"Running": "True", "Reconciling": "True"}
+
 
 def conditions(sim):
     return {condition.type: condition.status for condition in sim.status.conditions}
@@ -21,7 +23,7 @@ def test_a_job_runs_to_completion():
     assert sim.state == ("Pending", "Starting")
 
     sim.run()
-    assert (sim.state, sim.status.ready_nodes, conditions(sim)) == (("Running", "Training"), 2, {"Running": "True"})
+    assert (sim.state, sim.status.ready_nodes, conditions(sim)) == (("Running", "Training"), 2, RUNNING)
 
     sim.succeed(0)
     sim.settle()
@@ -110,7 +112,7 @@ def test_a_new_run_id_starts_a_finished_job_again():
     sim.settle()
     sim.edit(runId="second")
     sim.run()
-    assert (sim.status.phase, conditions(sim)) == ("Running", {"Running": "True"})
+    assert (sim.status.phase, conditions(sim)) == ("Running", RUNNING)
     assert (sim.status.failures, sim.status.restarts, sim.status.completion_time) == (0, 0, None)
     assert old not in sim.pods
 
@@ -167,7 +169,10 @@ def test_the_clusters_refusal_is_shown_until_it_is_mended():
     sim.refusal = "exceeded quota: small"
     sim.settle()
     assert sim.state == ("Pending", "PodRefused")
-    assert sim.status.cause.message == "exceeded quota: small. The job starts once the quota has room."
+    assert (
+        sim.status.cause.message
+        == "exceeded quota: small. The job starts once the quota has room, or with lower spec.resources."
+    )
     sim.refusal = "exceeded quota: small2"
     assert sim.plan().status == sim.status
     sim.refusal = None

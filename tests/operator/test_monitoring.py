@@ -14,6 +14,8 @@ from finetune_operator.kube.client import JobKey
 from finetune_operator.kube.work_queue import WorkQueue
 from simulation import Simulation
 
+KEY = JobKey("team", "job")
+
 
 def samples():
     return {
@@ -21,6 +23,7 @@ def samples():
         for family in REGISTRY.collect()
         for sample in family.samples
         if sample.name.startswith("finetune_operator_") and not sample.name.endswith("_created")
+        if "job_namespace" not in sample.labels
     }
 
 
@@ -28,7 +31,7 @@ def samples():
 def risen():
     before = samples()
     yield lambda: {key: value - before[key] for key, value in samples().items() if value != before[key]}
-    metrics.forget_job("job")
+    metrics.forget_job(KEY)
     assert samples().keys() == before.keys(), "a series was added"
 
 
@@ -36,7 +39,7 @@ class Counted(Simulation):
     def step(self, **options):
         before = self.status or JobStatus()
         decided = super().step(**options)
-        metrics.count_job("job", before, decided.status)
+        metrics.count_job(KEY, before, decided.status)
         return decided
 
 
@@ -49,8 +52,31 @@ def test_a_job_is_in_one_phase_and_each_restart_and_ending_counts_once(risen):
     sim.step()
     counters = {("restarts_total", "TrainerError"): 1, ("finished_jobs_total", "BackoffLimitExceeded"): 1}
     assert risen() == counters | {("jobs", "Failed"): 1}
-    metrics.forget_job("job")
+    metrics.forget_job(KEY)
     assert risen() == counters
+
+
+def test_usage_is_counted_while_pods_have_nodes_and_a_failed_job_is_named(monkeypatch):
+    sim, key = Simulation(resources={"limits": {"nvidia.com/gpu": 4}}, backoffLimit=0).run(), JobKey("usage", "job")
+    for clock in ("time", "monotonic"):
+        monkeypatch.setattr(metrics.time, clock, lambda: sim.now.timestamp())
+
+    def scraped_after(seconds):
+        metrics.count_devices(key, sim.status, list(sim.pods.values()))
+        metrics.count_job(key, sim.status, sim.status)
+        sim.wait(seconds)
+        return metrics.exposition().decode()
+
+    usage = 'device_seconds_total{job_namespace="usage",resource="nvidia.com/gpu"}'
+    assert f"{usage} 80.0" in scraped_after(10)
+    sim.fail(0, "InvalidInput")
+    sim.step()
+    assert f"{usage} 100.0" in scraped_after(5), "the other node still holds its four"
+    metrics.forget_job(key)
+    failure = 'failure_timestamp_seconds{finetune_job="job",job_namespace="usage",reason="InvalidInput"}'
+    assert failure in metrics.exposition().decode()
+    sim.wait(3600)
+    assert [text in metrics.exposition().decode() for text in (failure, f"{usage} 100.0")] == [False, True]
 
 
 def test_a_job_waits_only_until_the_cause_is_mended(risen):
@@ -99,5 +125,6 @@ def test_the_last_line_of_a_launcher_that_was_killed_is_quoted_as_text():
     origin = {"time": "2026-01-01T10:20:30.400+00:00", "level": "info", "job": "job", "attempt": 1, "node": 0}
     line = json.dumps(origin | {"logger": "rank 0", "message": "step 1/4"})
     sim.end(0, 137, f"{line}\n")
+    sim.wait(10)
     sim.step()
     assert sim.status.cause.message == "node-0 exited with code 137: 10:20:30 rank 0: step 1/4"

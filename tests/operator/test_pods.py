@@ -32,11 +32,13 @@ def test_the_rendezvous():
     expected |= {"PET_NNODES": "3", "PET_NPROC_PER_NODE": "4", "PET_NODE_RANK": "2"}
     expected |= {"PET_MASTER_ADDR": master, "PET_MASTER_PORT": "29500"}
     assert expected.items() <= variables(third).items()
-    assert variables(third).keys() <= set(RESERVED_VARIABLES)
+    assert variables(third).keys() <= {*RESERVED_VARIABLES, "FINETUNE_RUN"}
     assert (third["spec"]["subdomain"], third["spec"]["restartPolicy"]) == (service["metadata"]["name"], "Never")
     assert (service["spec"]["clusterIP"], service["spec"]["publishNotReadyAddresses"]) == ("None", True)
     assert service["spec"]["selector"].items() <= third["metadata"]["labels"].items()
     assert third["metadata"]["labels"] == {
+        "kueue.x-k8s.io/pod-group-name": f"{service['metadata']['name']}-a1",
+        "sidecar.istio.io/inject": "false",
         "finetune.dev/job": "job",
         "finetune.dev/job-uid": "uid-1",
         "finetune.dev/attempt": "1",
@@ -112,8 +114,8 @@ def test_spec_fields_win_over_the_template_which_wins_over_the_runtime():
         podTemplate=template, image="spec", env=[{"name": "A", "value": "a"}], resources={"limits": {"cpu": 2}}
     )
     assert merged["image"] == "spec"
-    assert merged["env"][:2] == [{"name": "A", "value": "a"}, {"name": "B", "value": "$(A)"}]
-    assert merged["resources"] == {"limits": {"cpu": 2, "memory": "1Gi"}}
+    assert merged["env"][-2:] == [{"name": "A", "value": "a"}, {"name": "B", "value": "$(A)"}]
+    assert merged["resources"] == {"limits": {"cpu": 2, "memory": "1Gi"}, "requests": {"ephemeral-storage": "4Gi"}}
     assert merged["securityContext"]["readOnlyRootFilesystem"] is False
 
 
@@ -155,3 +157,72 @@ def test_a_pod_leaves_a_dead_node_soon_unless_the_job_says_otherwise(given, adde
     tolerations = Simulation(podTemplate=pod_spec(tolerations=given)).plan().create[1]["spec"]["tolerations"]
     assert tolerations[added:] == given
     assert [toleration["tolerationSeconds"] for toleration in tolerations[:added]] == [10] * added
+
+
+def test_a_template_can_refer_to_the_rendezvous():
+    names = [one["name"] for one in container(podTemplate=trainer(env=[{"name": "A", "value": "$(RANK)"}]))["env"]]
+    assert (names[-1], names.count("RANK")) == ("A", 1), "the kubelet expands only earlier variables"
+
+
+@pytest.mark.parametrize("kind", ["requests", "limits"])
+@pytest.mark.parametrize(
+    "place", [lambda amounts: {"resources": amounts}, lambda x: {"podTemplate": trainer(resources=x)}]
+)
+def test_the_request_and_the_limit_of_a_device_follow_each_other(kind, place):
+    amounts = container(**place({kind: {"nvidia.com/gpu": 4}}))["resources"]
+    assert [amounts[kind]["nvidia.com/gpu"] for kind in ("requests", "limits")] == [4, 4]
+
+
+@pytest.mark.parametrize(
+    "name", ["nvidia.com/gpumem", "nvidia.com/gpucores", "nvidia.com/roce_gdr", "volcano.sh/gpu-memory"]
+)
+def test_what_only_says_more_about_a_gpu_is_passed_on(name):
+    limits = {"nvidia.com/gpu": 1, name: 50}
+    assert container(resources={"limits": limits})["resources"]["limits"] == limits
+
+
+@pytest.mark.parametrize(
+    ("other", "problem"),
+    [({}, "has no image"), ({"image": "own:1", "resources": {"limits": {"nvidia.com/gpu": 4}}}, "only nvidia.com/gpu")],
+)
+def test_a_main_container_under_another_name_is_refused(other, problem):
+    cause = Simulation(podTemplate=pod_spec(containers=[{"name": "pytorch", **other}])).plan().status.cause
+    assert (cause.reason, problem in cause.message, "called trainer" in cause.message) == ("InvalidSpec", True, True)
+
+
+@pytest.mark.parametrize("field", ["data.train", "data.eval", "model"])
+def test_files_on_no_volume_are_refused_unless_an_own_image_may_hold_them(field):
+    changes = {f"spec.recipe.{field}": "/home/me/files"}
+    cause = Simulation(changes=changes).plan().status.cause
+    assert (cause.reason, cause.message.split()[0]) == ("InvalidSpec", f"spec.recipe.{field}")
+    assert Simulation(changes=changes, image="own:1").plan().status.cause.reason == "Starting"
+
+
+def test_labels_reach_the_pods_but_for_those_by_which_a_tool_would_claim_them():
+    tools = ["app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "argocd.argoproj.io/instance"]
+    tools += ["kueue.x-k8s.io/queue-name", "helm.sh/chart", "kustomize.toolkit.fluxcd.io/name", "finetune.dev/job"]
+    own = {"team": "search", "app.kubernetes.io/name": "tickets", "azure.workload.identity/use": "true"}
+    labels = objects(changes={"metadata.labels": own | dict.fromkeys(tools, "claimed")})[1]["metadata"]["labels"]
+    assert (labels.items() >= own.items(), "claimed" in labels.values()) == (True, False)
+
+
+def test_karpenter_and_istio_keep_off_unless_the_job_says_otherwise():
+    def marks(**options):
+        metadata = objects(**options)[1]["metadata"]
+        return metadata["annotations"]["karpenter.sh/do-not-disrupt"], metadata["labels"].get("sidecar.istio.io/inject")
+
+    given = {"labels": {"sidecar.istio.io/inject": "true"}, "annotations": {"karpenter.sh/do-not-disrupt": "false"}}
+    assert [marks(), marks(nodes=1)] == [("true", "false"), ("true", None)]
+    assert marks(podTemplate={"metadata": given}) == ("false", "true")
+
+
+@pytest.mark.parametrize(
+    ("spec", "requests"),
+    [
+        ({}, {"memory": "256Mi", "ephemeral-storage": "4Gi"}),
+        ({"resources": {"limits": {"memory": "8Gi"}, "requests": {"ephemeral-storage": 1}}}, {"ephemeral-storage": 1}),
+        ({"queue": "team"}, None),
+    ],
+)
+def test_a_job_that_names_no_memory_or_disk_gets_a_small_request_unless_it_is_queued(spec, requests):
+    assert container(**spec).get("resources", {}).get("requests") == requests

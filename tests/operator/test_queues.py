@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from finetune_client.backends.local.backend import adapt
 from finetune_client.cli import main
 from finetune_client.job_input import read_job_file
-from finetune_operator.planner.observation import Queued
+from finetune_operator.planner.observation import Problem, Queued
 from jobs import document, pod_spec, runtime
 from simulation import Simulation
 
@@ -59,52 +59,26 @@ def test_a_group_that_a_quota_lets_in_only_in_part_gives_the_quota_back(runtimes
     assert "because node-2 was never scheduled" in sim.status.attempts[0].message
 
 
-def test_a_job_with_no_queue_and_no_gang_has_no_trace_of_either():
+def test_a_job_with_no_queue_and_no_gang_waits_for_neither():
     written = json.dumps(settled().manifests)
-    assert [word for word in ("kueue", "schedul", "PodGroup") if word in written] == []
+    assert [word for word in (QUEUE, "schedul", "PodGroup") if word in written] == []
 
 
-@pytest.mark.parametrize(("spec", "queue", "gates"), [({}, "labelled", None), ({"queue": "team"}, "team", [GATE])])
-def test_a_queue_in_the_template_gets_a_group_too(spec, queue, gates):
-    pod = manifest(settled(podTemplate={"metadata": {"labels": {QUEUE: "labelled", GROUP: "mine"}}}, **spec))
-    labels = pod["metadata"]["labels"]
-    assert (labels[QUEUE], f"{labels[GROUP]}-n0") == (queue, pod["metadata"]["name"])
-    assert pod["spec"].get("schedulingGates") == gates
-
-
-@pytest.mark.parametrize(("spec", "count"), [({}, 1), ({"queue": "team"}, 0)])
-def test_a_queue_label_on_the_job_itself_is_not_ignored_in_silence(spec, count):
-    sim = settled(changes={"metadata.labels": {QUEUE: "team"}}, **spec)
-    assert [event.type for event in sim.events if event.reason == "QueueLabelIgnored"] == ["Warning"] * count
-
-
-@pytest.mark.parametrize(
-    ("place", "words"),
-    [
-        (Queued("default", None), "in the queue default. `kubectl describe workloads`"),
-        (Queued(None, None), "in Kueue."),
-    ],
-)
-def test_pods_that_kueue_holds_unasked_are_explained(place, words):
-    sim = settled(nodes=1)
-    sim.change(0, scheduled=False, queued=place)
+def test_a_default_queue_takes_the_pods_as_one_group_that_requests_only_what_the_job_does():
+    sim = settled(backoffLimit=0)
+    assert manifest(sim)["metadata"]["labels"][GROUP] == manifest(sim, 1)["metadata"]["labels"][GROUP]
+    assert manifest(sim)["metadata"]["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "2"
+    sim.change(0, scheduled=False, queued=Queued("default", "group"), has_default_requests=True)
     sim.settle()
-    assert (sim.state, words in sim.status.cause.message) == (("Pending", "Queued"), True)
+    assert (sim.pod(0).attempt, "resources" in manifest(sim)["spec"]["containers"][0]) == (2, False)
 
 
-@pytest.mark.parametrize("spec", [{"queue": "team"}, {"runtime": "gang"}])
-def test_waiting_counts_against_no_deadline(spec):
-    runtimes = runtime(), runtime("gang", default=False, gangScheduling="volcano")
-    sim = settled(*runtimes, activeDeadlineSeconds=60, startupDeadlineSeconds=60, **spec)
-    sim.wait(7 * 86400)
-    assert sim.settle().wake_at is None
-    sim.run()
-    sim.wait(59)
-    sim.settle()
-    assert (sim.state, sim.status.restarts) == (("Running", "Training"), 0)
-    sim.wait(1)
-    sim.settle()
-    assert sim.state == ("Failed", "DeadlineExceeded")
+def test_a_gang_that_waits_is_explained_by_a_pod_that_does_not_fit():
+    sim = settled()
+    fits = "Pod default/job can possibly be assigned to worker-1, once minAvailable is satisfied"
+    for node, message in enumerate([fits, "0/2 nodes are unavailable: 2 Insufficient cpu"]):
+        sim.change(node, scheduled=False, waiting=Problem("Unschedulable", message))
+    assert sim.settle().status.cause.message.startswith("node-1: 0/2 nodes")
 
 
 def test_without_kueue_the_job_says_so_and_joins_the_queue_once_kueue_is_there():

@@ -65,7 +65,7 @@ def test_a_lifted_gate_is_no_longer_blamed():
 def test_a_pod_that_kueue_queues_by_default_is_queued(gate):
     labels = {"kueue.x-k8s.io/queue-name": "default", "kueue.x-k8s.io/managed": "true"}
     pod = read("Pending", metadata={"labels": labels}, spec={"schedulingGates": [{"name": f"kueue.x-k8s.io/{gate}"}]})
-    assert pod.queued == Queued("default", group=None, is_taken=True)
+    assert pod.queued == Queued("default", group="job-5fc058-a1", is_taken=True)
 
 
 @pytest.mark.parametrize(("reason", "is_silent"), [({}, True), ({"reason": "Evict"}, False)])
@@ -77,3 +77,14 @@ def test_a_pod_that_volcano_preempts_has_not_lost_its_machine(reason, is_silent)
 @pytest.mark.parametrize(("ip", "address"), [("127.0.0.2", "127.0.0.2:29501"), ("::1", "[::1]:29501"), (None, None)])
 def test_progress_address(ip, address):
     assert read(podIP=ip).progress_address == address
+
+
+@pytest.mark.parametrize(
+    ("usage", "is_own"),
+    [("Container trainer was using 9Gi, request is 256Mi, has larger consumption of memory.", True), ("", False)],
+)
+def test_an_eviction_for_pressure_says_whether_the_pod_caused_it(usage, is_own):
+    message = f"The node was low on resource: memory. Threshold quantity: 100Mi, available: 9Mi. {usage}"
+    target = {"type": "DisruptionTarget", "status": "True", "reason": "TerminationByKubelet", "message": message}
+    pod = read("Failed", reason="Evicted", message=message, conditions=[target])
+    assert (pod.disruption, pod.is_evicted_for_own_use) == (message, is_own)

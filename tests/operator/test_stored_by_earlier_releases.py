@@ -41,6 +41,11 @@ def upgraded(name, state="running"):
     return sim
 
 
+def without_additions(status):
+    conditions = [one for one in status.conditions if one.type not in ("Reconciling", "Stalled")]
+    return status.replace(run=None, output=None, conditions=conditions).to_json()
+
+
 def field_paths(value, prefix=""):
     for item in value if isinstance(value, list) else [value]:
         for name, inner in item.items() if isinstance(item, dict) else ():
@@ -68,11 +73,12 @@ def test_the_spec_digest_and_the_pod_names_are_unchanged(name):
 
 
 @pytest.mark.parametrize(("name", "state"), [pair for pair in STATES if pair[1] != "restarting"])
-def test_an_upgrade_touches_no_pod_and_writes_no_status(name, state):
+def test_an_upgrade_touches_no_pod_and_only_adds_to_the_status(name, state):
     sim = upgraded(name, state)
     decided = sim.plan()
     assert [*sim.actions(decided), *decided.stop, *decided.events] == []
-    assert decided.status.to_json() == JOBS[name][state]
+    assert without_additions(decided.status) == JOBS[name][state]
+    assert (decided.status.run, decided.status.output) == (sim.job.run, sim.job.spec.output)
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -112,13 +118,14 @@ def test_the_failure_of_an_old_trainer_is_reported():
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_new_pod_is_assigned_what_an_old_one_was(name):
-    """So a trainer and an operator of different releases understand each other. `version` is gone, `envDigest` new."""
+    """So a trainer and an operator of different releases understand each other. `version` is gone, others new."""
     sim = upgraded(name)
     sim.change(0, disruption="evicted")
     environment = sim.run().manifests[sim.pod(0).name]["spec"]["containers"][0]["env"]
     (sent,) = (variable["value"] for variable in environment if variable["name"] == "FINETUNE_ASSIGNMENT")
     old = JOBS[name]["assignment"]
-    assert Assignment.model_validate_json(sent).replace(env_digest=None) == Assignment.model_validate_json(old)
+    added = dict.fromkeys(("env_digest", "run", "pod", "provenance"))
+    assert Assignment.model_validate_json(sent).replace(**added) == Assignment.model_validate_json(old)
     assert (
         json.loads(sent).items() >= {key: value for key, value in json.loads(old).items() if key != "version"}.items()
     )
@@ -130,7 +137,7 @@ def test_a_finished_status_of_the_first_release_round_trips_and_starts_nothing()
     sim.job = sim.job.model_copy(update={"status": JobStatus.model_validate(stored)})
     sim.now = sim.status.start_time + timedelta(days=1)
     sim.settle()
-    assert (sim.status.to_json(), sim.manifests) == (stored, {})
+    assert (without_additions(sim.status), sim.manifests) == (stored, {})
 
 
 def test_a_running_status_of_the_first_release_restarts_nothing():

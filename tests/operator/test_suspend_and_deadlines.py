@@ -16,7 +16,8 @@ def test_suspending_frees_the_pods_and_resuming_is_free():
     sim = Simulation(backoffLimit=0).run()
     sim.edit(suspend=True)
     assert len(sim.step().delete) == 2
-    assert (sim.state, conditions(sim)) == (("Suspended", "Suspending"), {"Running": "False", "Suspended": "True"})
+    assert sim.state == ("Suspended", "Suspending")
+    assert conditions(sim) == {"Running": "False", "Reconciling": "True", "Suspended": "True"}
 
     saved = Progress(step=7, total_steps=9, epoch=1, checkpoint_step=7)
     sim.end(0, 143, Outcome(progress=saved, fault=Fault(reason="TrainerError", message="stop", time=0)).encode())
@@ -25,7 +26,10 @@ def test_suspending_frees_the_pods_and_resuming_is_free():
 
     sim.edit(suspend=False)
     sim.run()
-    assert (conditions(sim), sim.status.failures) == ({"Running": "True", "Suspended": "False"}, 0)
+    assert (conditions(sim), sim.status.failures) == (
+        {"Running": "True", "Reconciling": "True", "Suspended": "False"},
+        0,
+    )
     assert [attempt.reason for attempt in sim.status.attempts] == ["Suspended", None]
 
 

@@ -62,10 +62,12 @@ def test_render_warns_of_a_recipe_whose_model_would_be_lost(write):
 def test_render_prints_the_objects_and_keeps_text_as_text(write):
     texts = ["2e-5", "y", "no", "007", "", "a: b\n 語 #", "1_0", "null"]
     env = [{"name": f"V{number}", "value": text} for number, text in enumerate(texts)]
-    result = invoke("render", write({"kind": "PersistentVolumeClaim"}, document(nodes=2, env=env)))
+    result = invoke(
+        "render", write({"kind": "PersistentVolumeClaim"}, document(nodes=2, env=env, volumes=[DATA_VOLUME]))
+    )
     service, *pods = parse_documents(result.stdout.encode())
     assert (service["kind"], [pod["kind"] for pod in pods], result.stderr) == ("Service", ["Pod", "Pod"], "")
-    assert pods[1]["spec"]["containers"][0]["env"][: len(env)] == env
+    assert pods[1]["spec"]["containers"][0]["env"][-len(env) :] == env
 
 
 def test_render_uses_a_runtime_in_the_file_and_warns_of_the_limits(write):

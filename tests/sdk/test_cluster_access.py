@@ -11,9 +11,11 @@ from click.testing import CliRunner
 
 from finetune_client import Client, ClusterError
 from finetune_client.backends.kubernetes.logs import LogPosition
-from finetune_client.backends.kubernetes.pvc_copy import unpack
+from finetune_client.backends.kubernetes.pvc_copy import reader_pod, unpack
 from finetune_client.cli import main
-from jobs import document
+from finetune_client.types import Job, LogLine
+from jobs import document, pod_spec
+from simulation import Simulation
 
 COMMANDS = [
     "list",
@@ -139,10 +141,27 @@ def test_a_log_that_is_cut_anywhere_gives_each_line_once():
         for _ in range(2):
             since = position.since.second if position.since else 0
             read += position.unseen(line for line, stamp in zip(log, stamps, strict=True) if float(stamp) >= since)
-        assert read == [f"same {stamp}" for stamp in stamps]
+        assert [LogLine.of(0, line).text for line in read] == [f"same {stamp}" for stamp in stamps]
+
+
+def test_a_log_that_was_rotated_between_two_connections_reports_the_gap():
+    position = LogPosition()
+    assert list(position.unseen([b"2026-01-01T00:00:10Z one"])) == [b"one"]
+    later = [b"2026-01-01T00:00:20Z five", b"2026-01-01T00:00:21Z six"]
+    assert (list(position.unseen(later)), list(position.unseen(later))) == ([None, b"five", b"six"], [])
+
+
+def test_the_reader_of_a_gpu_job_asks_for_no_gpu_node():
+    selector = {"cloud.google.com/gke-accelerator": "nvidia-l4", "kubernetes.io/arch": "arm64"}
+    sim = Simulation(resources={"limits": {"nvidia.com/gpu": 8}}, podTemplate=pod_spec(nodeSelector=selector)).run()
+    resource = sim.job.as_written() | {"status": sim.status.to_json()}
+    resource["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
+    pod = reader_pod(Job.of(resource), "/data/out/model", {"image": "cpu:1"})["spec"]
+    assert (pod["nodeSelector"], pod["containers"][0]["image"]) == ({"kubernetes.io/arch": "arm64"}, "cpu:1")
+    assert "gpu" not in str(pod["containers"][0]["resources"])
 
 
 def test_a_pod_cannot_write_outside_the_destination(tmp_path):
     with pytest.raises(ClusterError, match="outside the model's folder"):
-        unpack(iter([b'[["../escaped", 1]]\nx']), tmp_path / "model")
+        unpack(iter([b'["../escaped", 1]\nx']), tmp_path / "model")
     assert not (tmp_path / "escaped").exists()

@@ -163,7 +163,7 @@ def test_evaluation_is_on_a_neighbour_that_fits_or_else_on_a_share(beside, chose
     data = job.spec.recipe.data
     assert (data.eval and Path(data.eval).name, data.eval_fraction) == (chosen, None if chosen else 0.2)
     assert ("is not used for evaluation" in said) == ("films_test.csv" in beside and chosen != "films_dev.csv.gz")
-    assert (job.metadata.name, job.spec.output) == ("films", str(Path.cwd() / "runs/films"))
+    assert (job.metadata.name, job.spec.output) == ("films", f"{Path.cwd()}/runs/films/{job.run}")
 
 
 def test_a_folder_gives_its_splits():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bucket_servers import s3_server
+from finetune_api.runs import LOG_FILE
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage import open_storage
 from jobs import reviews
@@ -34,7 +35,8 @@ def run(output, files, **spec):
 
 def contents(folder):
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return {str(name): (folder / name).read_text() for name in names if not name.name.startswith(".")}
+    written = (name for name in names if not (name.name.startswith(".") or LOG_FILE.fullmatch(str(name))))
+    return {str(name): (folder / name).read_text() for name in written}
 
 
 def test_finished_work_is_kept_from_other_settings_and_overwrite_removes_nothing_else(tmp_path):

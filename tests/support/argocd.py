@@ -1,17 +1,23 @@
-"""Does with argocd/argocd-cm.yaml what Argo CD would, in a real Lua 5.1."""
+"""A real Argo CD: its scripts for one resource through its command line, or its controller beside the test cluster."""
 
-import json
+import contextlib
+import os
+import re
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
 from jobs import ROOT
+from kube import Namespace, cluster_folder, kubeconfig
+from waiting import eventually
 
 COMPONENT = ROOT / "argocd"
 EXAMPLES = ROOT / "examples/argocd"
 SETTINGS = yaml.safe_load((COMPONENT / "argocd-cm.yaml").read_text())["data"]
+_REDIS = ["--redis", "127.0.0.1:6379"]
 
 
 class Health(NamedTuple):
@@ -20,58 +26,111 @@ class Health(NamedTuple):
 
 
 def health(resource):
-    return Health(**run(_setting("health", resource), resource))
+    return Health(*re.fullmatch(r"(?s)STATUS: (\w+)\nMESSAGE: (.*)\n", _override("health", resource)).groups())
 
 
 def offered_actions(resource):
-    found = run(yaml.safe_load(_setting("actions", resource))["discovery.lua"], resource)
-    return [name for name, action in found.items() if not action["disabled"]]
+    return re.findall(r"(?m)^(\w+) +false$", _override("list-actions", resource))
 
 
-def action_patch(name, resource):
-    """The merge patch that Argo CD would send."""
-    definitions = yaml.safe_load(_setting("actions", resource))["definitions"]
-    (script,) = (definition["action.lua"] for definition in definitions if definition["name"] == name)
-    return _merge_patch(resource, _with_empty_mappings(run(script, resource), resource))
+def changed_by(action, resource):
+    """The lines of the resource's YAML that the action adds or removes."""
+    return [" ".join(line.split()) for line in re.findall("(?m)^[<>].*", _override("run-action", resource, action))]
 
 
-def run(script, resource):
-    command = ["lua", Path(__file__).with_name("argocd_sandbox.lua")]
-    chunk = f"return {_lua(script)}, {_lua(resource)}"
-    done = subprocess.run(command, input=chunk, capture_output=True, encoding="utf-8", timeout=60, check=False)
+def _override(verb, resource, *arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "resource.yaml")).write_text(yaml.safe_dump(resource))
+        command = ["argocd", "admin", "settings", "resource-overrides", verb, file, *arguments]
+        command += ["--argocd-cm-path", COMPONENT / "argocd-cm.yaml"]
+        environment = os.environ | {"HOME": folder, "KUBECONFIG": os.devnull}
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return done.stdout
 
 
-def _setting(kind, resource):
-    group = resource["apiVersion"].partition("/")[0]
-    return SETTINGS[f"resource.customizations.{kind}.{group}_{resource['kind']}"]
+class ArgoCd:
+    """It syncs from one Git repository, in `repository`."""
+
+    def __init__(self, folder):
+        self.space, self.repository = Namespace("argocd"), folder / "repository"
+        subprocess.run(["git", "init", "-q", "-b", "main", self.repository], check=True)
+
+    def git(self, *arguments):
+        command = ["git", "-C", self.repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+        return subprocess.check_output([*command, *arguments], text=True).strip()
+
+    def commit(self):
+        self.git("add", "--all")
+        self.git("commit", "-qm", "change")
+        return self.git("rev-parse", "HEAD")
+
+    def add(self, example, namespace, **source):
+        """Applies one of the example Applications, pointed at the repository."""
+        application = yaml.safe_load((EXAMPLES / example).read_text())
+        application["spec"]["source"] |= {"repoURL": f"file://{self.repository}", **source}
+        application["spec"]["destination"]["namespace"] = namespace
+        self.space.apply(application)
+
+    def await_state(self, name, sync, health=None, seconds=300):
+        """Returns the Application's status, once it is so for the latest commit."""
+        self.space.kubectl("annotate", "--overwrite", f"application/{name}", "argocd.argoproj.io/refresh=hard")
+        revision = self.git("rev-parse", "HEAD")
+
+        def reached():
+            status = self.space.get("application", name).get("status", {})
+            found, operation = status.get("sync", {}), status.get("operationState", {})
+            is_synced = (found.get("revision"), found.get("status")) == (revision, sync)
+            has_tried = operation.get("syncResult", {}).get("revision") == revision
+            return is_synced and has_tried and health in (None, status["health"]["status"]) and status
+
+        try:
+            return eventually(reached, seconds)
+        except AssertionError:
+            print(self.space.kubectl("get", "application", name, "-o", "yaml").stdout)
+            raise
 
 
-def _lua(value):
-    match value:
-        case dict():
-            return "{" + ",".join(f"[{_lua(key)}]={_lua(item)}" for key, item in value.items()) + "}"
-        case list():
-            return "{" + ",".join(map(_lua, value)) + "}"
-        case str():
-            return '"' + "".join(f"\\{byte:03}" for byte in value.encode()) + '"'
-    return "nil" if value is None else json.dumps(value)
+@contextlib.contextmanager
+def running():
+    """Its ports are in the test cluster's own network namespace."""
+    (folder := cluster_folder() / "argocd").mkdir()
+    argo = ArgoCd(folder)
+    _install(argo.space)
+    own = {"ARGOCD_FAKE_IN_CLUSTER": "true", "ARGOCD_GPG_ENABLED": "false", "KUBECONFIG": str(kubeconfig())}
+    environment = os.environ | own | {"TMPDIR": str(folder), "HOME": str(folder)}
+    programs = {
+        "redis": ["redis-server", "--bind", "127.0.0.1", "--save", ""],
+        "repo-server": ["argocd", "--address", "127.0.0.1", "--metrics-address", "127.0.0.1", *_REDIS],
+        "application-controller": ["argocd", "--namespace", "argocd", "--repo-server", "127.0.0.1:8081", *_REDIS],
+    }
+    with contextlib.ExitStack() as stack:
+        for name, command in programs.items():
+            log = stack.enter_context((folder / f"{name}.log").open("w"))
+            chosen = environment | {"ARGOCD_BINARY_NAME": f"argocd-{name}"}  # the one binary is every component
+            process = subprocess.Popen(command, env=chosen, cwd=folder, stdout=log, stderr=log)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        yield argo
 
 
-def _with_empty_mappings(returned, given):
-    """Lua has one empty table, which comes back as a list. Argo CD mends it where the object had a mapping."""
-    match returned, given:
-        case [], dict():
-            return {}
-        case dict(), dict():
-            return {key: _with_empty_mappings(item, given.get(key)) for key, item in returned.items()}
-        case list(), list():
-            return [*map(_with_empty_mappings, returned, given), *returned[len(given) :]]
-    return returned
-
-
-def _merge_patch(old, new):
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return {key: _merge_patch(old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+def _install(space):
+    """Argo CD's own CRDs are not in its package, so these take any fields."""
+    anything = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for kind in ("Application", "AppProject"):
+        plural = f"{kind.lower()}s"
+        spec = {"group": "argoproj.io", "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+        spec["versions"] = [{"name": "v1alpha1", "served": True, "storage": True, "schema": anything}]
+        header = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+        space.apply(header | {"metadata": {"name": f"{plural}.argoproj.io"}, "spec": spec})
+        space.kubectl("wait", "--for=condition=Established", f"crd/{plural}.argoproj.io")
+    space.kubectl("create", "namespace", space.name)
+    space.kubectl("create", "configmap", "argocd-cm")
+    space.kubectl("create", "secret", "generic", "argocd-secret", "--from-literal=server.secretkey=made-up")
+    space.kubectl("label", "configmap/argocd-cm", "secret/argocd-secret", "app.kubernetes.io/part-of=argocd")
+    space.kubectl("patch", "configmap", "argocd-cm", "--patch-file", COMPONENT / "argocd-cm.yaml")
+    allowed = {"sourceRepos": ["*"], "destinations": [{"server": "*", "namespace": "*"}]}
+    allowed["clusterResourceWhitelist"] = [{"group": "*", "kind": "*"}]
+    space.apply(
+        {"apiVersion": "argoproj.io/v1alpha1", "kind": "AppProject", "metadata": {"name": "default"}, "spec": allowed}
+    )

@@ -15,7 +15,7 @@ ODD_TEXT = 'it\'s "$(HOME)" $$ $ `id` \\n\r\n\t語 🙂 '
 
 def document(name="job", changes=None, **spec):
     """`changes` sets values by dotted path from the top, such as `spec.recipe.model`. None removes one."""
-    recipe = {"task": "text-classification", "model": "owner/model", "data": {"train": "/data/train.jsonl"}}
+    recipe = {"task": "text-classification", "model": "owner/model", "data": {"train": "/tmp/train.jsonl"}}
     result = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}}
     result["spec"] = {"recipe": recipe} | ({} if "output" in spec else {"discardOutput": True}) | copy.deepcopy(spec)
     for path, value in (changes or {}).items():

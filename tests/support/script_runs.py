@@ -31,6 +31,41 @@ def run_script(written, launcher="plain", folders=None, react=lambda line: None,
     spec = {"backoffLimit": 0} | ({} if launcher == "torchrun" else {"runtime": launcher}) | spec
     local = adapt(JobFile("test", job(changes=script(**written), **spec), RUNTIMES), folders or {})
     log = Log(react)
-    status = run_locally(lambda: local.job, RUNTIMES, log)
+    status = run_locally(lambda: local.job, local.run, RUNTIMES, log)
     print(log)
     return status, log
+
+
+def check_script_runs(root):
+    """One job goes through a failure, a new runId, another script and a revert, as it would on a cluster."""
+    source = """\
+import os, sys, time
+from finetune_trainer import output_folder, report_checkpoint, report_result
+if (saved := output_folder() / "checkpoint").exists():
+    (output_folder() / "model").mkdir(exist_ok=True)
+    (output_folder() / "model/weights").touch()
+    print("TRAINED")
+    sys.exit(report_result(metrics={"f1": 1}, value=saved.read_text()))
+time.sleep(1)
+if os.environ["RANK"] == "0":
+    saved.write_text(os.environ["FINETUNE_RUN"])
+    report_checkpoint(1)
+    sys.exit(3)
+"""
+    status = None
+
+    def run(run_id, source=source):
+        nonlocal status
+        spec = {"output": f"{root}/$(FINETUNE_RUN)", "runId": run_id, "runtime": "plain", "backoffLimit": 0, "nodes": 2}
+        edited, log = job(changes=script(source=source), **spec), Log(lambda _: None)
+        wanted = edited.model_copy(update={"status": status})
+        status = run_locally(lambda: wanted, edited.run, RUNTIMES, log)
+        print(log)
+        return status, str(log).count("TRAINED")
+
+    failed, _ = run("1")
+    retried, trained = run("2")
+    assert (failed.phase, retried.result.value, trained) == ("Failed", f'"{failed.run}"', 2)
+    assert run("2", "print('another script')")[0].phase == "Complete"
+    reverted, trained = run("2")
+    assert (reverted.result, trained) == (retried.result, 0)

@@ -85,7 +85,7 @@ class Simulation:
         pod = Pod(name, int(labels[names.ATTEMPT_LABEL]), int(labels[names.NODE_LABEL]))
         if "schedulerName" in spec:
             pod = replace(pod, scheduled=False, scheduler=spec["schedulerName"])
-        if scheduling.KUEUE_GROUP_LABEL in labels:
+        if scheduling.KUEUE_QUEUE_LABEL in labels:
             queued = Queued(labels[scheduling.KUEUE_QUEUE_LABEL], labels[scheduling.KUEUE_GROUP_LABEL], self.has_kueue)
             pod = replace(pod, scheduled=False, queued=queued, has_queue_finalizer=self.has_kueue)
         return pod

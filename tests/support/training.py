@@ -40,11 +40,11 @@ def new_channel(folder):
     return channel
 
 
-def run_here(folder, recipe, output="out", channel=None, device="cpu", **options):
+def run_here(folder, recipe, output="out", channel=None, device="cpu", uid=None, **options):
     """`output` is a bucket URL, or a path within `folder`."""
     channel = channel or new_channel(folder)
     place = output if not output or "://" in str(output) else folder / output
-    writer = Writer(job="job", uid=uuid4().hex, attempt=1)
+    writer = Writer(job="job", uid=uid or uuid4().hex, attempt=1)
     run_recipe(RunConfig(parse(Recipe, recipe), place, writer, **options), World(0, 1, torch.device(device)), channel)
     return channel.read(RunResult).result
 

@@ -51,9 +51,12 @@ def entries(names):
     return [{"type": "file", "path": name, "rfilename": name, "size": sizes[name], "oid": COMMIT} for name in names]
 
 
+ASKED = []
+
+
 class Hub(BaseHTTPRequestHandler):
     def answer(self):
-        path = unquote(urlsplit(self.path).path)
+        ASKED.append(path := unquote(urlsplit(self.path).path))
         if "/owner/busy" in path:
             return 503, b"", {}
         if "/owner/reviews" not in path:
@@ -124,6 +127,13 @@ def fetch(tmp_path_factory):
 @pytest.fixture(scope="module")
 def answers(fetch):
     return fetch(list(CASES))
+
+
+@pytest.mark.usefixtures("answers")
+def test_only_the_wanted_split_is_fetched(fetch):
+    ASKED.clear()
+    assert list(fetch([("hf://owner/reviews/small:test", "eval")]).values()) == ["2"]
+    assert {path.rpartition("/")[2] for path in ASKED if path.endswith(".parquet")} == {"test.parquet"}
 
 
 @pytest.mark.parametrize("case", CASES, ids=" for ".join)

@@ -8,6 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from finetune_trainer.runtime.errors import HubUnavailable
+from finetune_trainer.storage import hub
+
 SCRIPT = """
 import time
 time.sleep = lambda seconds: None
@@ -41,8 +44,8 @@ class Hub(BaseHTTPRequestHandler):
 def errors(tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
-        environment = os.environ | hub | {"HF_HOME": str(tmp_path_factory.mktemp("hub"))}
+        chosen = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
+        environment = os.environ | chosen | {"HF_HOME": str(tmp_path_factory.mktemp("hub"))}
         printed = subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True)
         server.shutdown()
     return {int(line[:3]): line[4:] for line in printed.splitlines()}
@@ -57,3 +60,15 @@ def test_an_unknown_model_is_final(errors, status):
 def test_a_busy_hub_is_not_taken_for_an_unknown_model(errors, status):
     assert errors[status].startswith("HubUnavailable")
     assert errors[status].endswith(f"HTTP {status}")
+
+
+def test_a_busy_xet_host_is_not_taken_for_a_missing_file(monkeypatch):
+    def load():
+        cause = "CAS Client Error: Request error: HTTP status server error (503), domain: https://cas.example.com/v1/x"
+        raise OSError("Can't load the model. Make sure that it has a file named model.safetensors") from RuntimeError(
+            cause
+        )
+
+    monkeypatch.setattr(hub, "RETRY_SECONDS", (0,))
+    with pytest.raises(HubUnavailable, match=r"Xet storage at cas\.example\.com is busy"):
+        hub.fetch("model", "owner/name", load)

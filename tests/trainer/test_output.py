@@ -198,7 +198,7 @@ def test_an_export_that_fails_halfway_leaves_the_old_model(recorded, monkeypatch
     old, rename, calls = files_in(recorded / "model"), Path.rename, iter(range(1, 100))
 
     def rename_or_fail(source, target):
-        if next(calls) == failing:
+        if ".probe-" not in str(source) and next(calls) == failing:
             raise OSError(5, "Input/output error")
         return rename(source, target)
 

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from unittest import mock
 from uuid import uuid4
 
 import pytest
@@ -94,6 +95,7 @@ def test_format_1_of_an_exported_model(classifier, answerer, tmp_path):
     common = {"formatVersion": 1, "files": files}
     first = common | {"task": "text-classification", "maxLength": 512, "labels": labels, "pairs": False}
     additions = {"files": ["README.md", *files], "hasRunRecord": True}
+    additions["provenance"] = mock.ANY
     assert [json.loads((output / "model/finetune.json").read_text()) for _, output in (classifier, answerer)] == [
         first | additions | {"positive": 1},
         common | additions | {"task": QA, "maxLength": 32, "docStride": 10, "mayAbstain": False, "maxAnswerLength": 30},

@@ -9,6 +9,7 @@ import shutil
 from unittest import mock
 from uuid import uuid4
 
+import pandas as pd
 import psutil
 import pytest
 from hypothesis import given
@@ -21,19 +22,22 @@ from bucket_servers import s3_server
 from finetune_api.messages import Assignment, Fault, Outcome
 from finetune_api.status import Result
 from finetune_trainer.launcher import tracker as process
-from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.predict import Predictor
+from finetune_trainer.runtime.channel import RunResult, WorkerChannel
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.tracking.delivery import PATIENCE_SECONDS, Ending, MetricsQueue, State, TrackerConfig, gives_up
 from finetune_trainer.tracking.event_file import EventFile
 from finetune_trainer.tracking.mlflow_run import Names
 from jobs import ODD_TEXT, reviews
 from mlflow_server import Gate, mlflow_server
+from runs import RunsOfOneJob
 from script_runs import run_script
 from training import history, new_channel, recipe_for, run_here, run_until_checkpoint
 from waiting import eventually
 
 # isort: split
 # These come after mlflow_server, which turns the telemetry off.
+import mlflow
 from mlflow import MlflowClient, MlflowException
 from mlflow.utils.validation import _validate_metric_name
 
@@ -372,7 +376,11 @@ def test_a_model_that_is_refused_half_way_does_not_look_whole_and_the_run_still_
     assert stored() == ("FINISHED", False, ["model/model.safetensors"])
     experiment.gate.answer = lambda request: request.forward()
     tracker.finish(end)
-    assert stored() == ("FINISHED", True, ["model/config.json", "model/model.safetensors", "model/vocab.txt"])
+    assert stored() == (
+        "FINISHED",
+        True,
+        ["model/MLmodel", "model/config.json", "model/model.safetensors", "model/vocab.txt"],
+    )
 
 
 def test_with_a_bucket_the_event_file_goes_there_and_the_model_comes_from_there(experiment, tmp_path):
@@ -439,3 +447,53 @@ def test_only_the_last_attempt_waits_for_a_server_and_not_for_long():
     assert gives_up(ending(), PATIENCE_SECONDS)
     assert gives_up(ending(State.KILLED), 0)
     assert gives_up(ending(State.FAILED), 0)
+
+
+def track_recipe(experiment, folder, recipe, uid):
+    """Trains to the end, and then delivers what the tracker would have."""
+    channel = attempt(folder, experiment.tracking, recipe=recipe, uid=uid)
+    tracker = mlflow_run(channel)
+    tracker.catch_up()
+    run_here(folder, recipe, channel=channel, uid=uid, provenance={"labels": {"team": "search"}})
+    channel.send(end := Ending(state=State.FINISHED, result=channel.read(RunResult).result))
+    tracker.finish(end)
+
+
+def test_a_logged_model_has_its_provenance_and_is_registered_and_loaded(experiment, tmp_path):
+    recipe = RunsOfOneJob(tmp_path, tmp_path).recipe
+    track_recipe(experiment, tmp_path, recipe, "uid")
+    (run,) = experiment.runs()
+    assert run.data.tags["finetune.provenance.job.labels.team"] == "search"
+    assert json.loads(run.data.tags["finetune.provenance.data"])[0]["rows"] == 24
+
+    os.environ["MLFLOW_TRACKING_URI"] = experiment.gate.server_url
+    version = mlflow.register_model(f"runs:/{run.info.run_id}/model", "tickets")
+    loaded = mlflow.pyfunc.load_model(f"models:/tickets/{version.version}")
+    expected = Predictor(tmp_path / "out/model").for_inputs({"text": "the film was great"})
+    assert (
+        loaded.predict(["the film was great"])
+        == loaded.predict(pd.DataFrame({"text": ["the film was great"]}))
+        == [expected]
+    )
+
+    track_recipe(experiment, tmp_path, recipe, "uid")
+    assert [(one.info.status, one.info.end_time) for one in experiment.runs()] == [("FINISHED", run.info.end_time)]
+
+
+@pytest.mark.parametrize(("starts_over", "statuses"), [(False, ["FINISHED"]), (True, ["KILLED", "FINISHED"])])
+def test_an_interrupted_run_is_continued_only_from_its_checkpoint(experiment, tmp_path, starts_over, statuses):
+    runs = RunsOfOneJob(tmp_path, tmp_path)
+    channel = attempt(tmp_path, experiment.tracking, recipe=runs.recipe)
+    run_until_checkpoint(tmp_path, runs.recipe, 2, channel=channel)
+    mlflow_run(channel).finish(ending(State.KILLED))
+    if starts_over:
+        runs.append()
+        shutil.rmtree(tmp_path / "out/checkpoints")
+    track_recipe(experiment, tmp_path, runs.recipe, "again")
+    assert [run.info.status for run in experiment.runs()] == statuses
+
+
+def test_a_deleted_experiment_says_what_to_do(experiment, tmp_path):
+    experiment.client.delete_experiment(experiment.client.create_experiment(experiment.name))
+    with pytest.raises(ValueError, match=r"Restore it in MLflow, or give tracking\.mlflow\.experiment another name"):
+        mlflow_run(attempt(tmp_path, experiment.tracking)).catch_up()

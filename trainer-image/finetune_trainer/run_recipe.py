@@ -1,11 +1,11 @@
 """A recipe from start to end, as every rank runs it. Only rank 0 reads the data and touches the output."""
 
 import contextlib
+import functools
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -21,12 +21,13 @@ from finetune_trainer.data.columns import shown
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
+from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.models.loading import LoadedModel, load_model
 from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
 from finetune_trainer.runtime.channel import HandlesStop, RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.runtime.errors import FinalError, InvalidInput
+from finetune_trainer.runtime.errors import ExplainedError, FinalError, InvalidInput
 from finetune_trainer.storage import open_storage, run_record
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.cache import Cache
@@ -36,6 +37,7 @@ from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.storage.volume import inherit_privacy, restoring_umask
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
+from finetune_trainer.training.kept_data import KeptData
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.origin import Origin
@@ -45,9 +47,6 @@ from finetune_trainer.training.train_step import DTYPES, TrainStep, agree_on_pre
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-# Without a cacheDir, the tokenised data is kept here for a restart, until the job ends.
-_CACHE_IN_OUTPUT = ".cache-of-this-run"
 
 
 @dataclass(frozen=True)
@@ -60,67 +59,104 @@ class RunConfig:
     writer: Writer
     run_id: str | None = None
     overwrite: bool = False
+    run: str | None = None
+    unfinished_outputs: Sequence[str] = ()
+    provenance: JsonObject = field(default_factory=dict)
+
+    @property
+    def identity(self) -> JsonObject:
+        """The same in all attempts of the run, and in no other job."""
+        return {"uid": self.writer.uid, "run_id": self.run_id, "run": self.run}
+
+    def wrote(self, record: run_record.RunRecord) -> bool:
+        return all(getattr(record, name) == value for name, value in self.identity.items())
 
 
 def run_recipe(config: RunConfig, world: World, channel: WorkerChannel) -> None:
     folder = open_storage(config.output) if config.output else None
     with restoring_umask():
         if folder and world.is_rank_zero:
-            with _locked(folder, config, channel) as fenced:
-                _run(config, fenced, world, channel)
-        else:
-            _run(config, folder, world, channel)
+            with _locked(folder, config, channel) as (fenced, kept):
+                if not world.broadcast_object(lambda: _report_own_result(config, fenced, channel)):
+                    _run(config, fenced, kept, world, channel)
+        elif not (folder and world.broadcast_object(lambda: False)):
+            _run(config, folder, None, world, channel)
     world.barrier()
 
 
 @contextlib.contextmanager
-def _locked(folder: Storage, config: RunConfig, channel: WorkerChannel) -> Iterator[Storage]:
-    def remove_cache() -> None:
-        if folder.local_path:
-            shutil.rmtree(folder.local_path / _CACHE_IN_OUTPUT, ignore_errors=True)
-
+def _locked(folder: Storage, config: RunConfig, channel: WorkerChannel) -> Iterator[tuple[Storage, KeptData]]:
+    """The kept data goes once the run has ended for good. A job that is refused leaves another run's alone."""
     check_output(folder, config.recipe.model)
     lock = OutputLock(folder, config.writer)
     with lock.held(lambda: channel.has(StopRequested)):
         folder.remove_drafts()
+        kept = KeptData(lock.folder, config.identity)
         try:
-            yield lock.folder
+            yield lock.folder, kept
         except FinalError:
-            remove_cache()
+            if kept.origin:
+                with contextlib.suppress(ExplainedError):  # which would hide the cause
+                    kept.remove()
             raise
-        remove_cache()
+        if kept.origin:
+            kept.remove()
 
 
-def _run(config: RunConfig, folder: Storage | None, world: World, channel: WorkerChannel) -> None:
-    recipe, settings = config.recipe, config.recipe.training
-    store = CheckpointStore(folder) if folder else None
-    origin = (
-        _origin_of(config, folder, store, world, channel.folder)
-        if folder and store and world.is_rank_zero
-        else Origin()
-    )
-    data, loaded = _load(recipe, origin, folder, world, channel.folder / "prepared")
+def _report_own_result(config: RunConfig, folder: Storage, channel: WorkerChannel) -> bool:
+    """For a job that has gone back to a run that it finished. Neither the data nor the base model is needed."""
+    if not ((record := run_record.read_record(folder)) and record.result and config.wrote(record)):
+        return False
+    store = CheckpointStore(folder)
+    output = RunOutput(folder, store, record, overwrite=False)
+    if result := output.own_result():
+        store.scan()
+        sampler = BatchSampler.for_settings(record.settings["rows"], config.recipe.training)
+        _warn(output.stored_warnings or [], [], channel)
+        _report_stored(result, config.recipe, store, sampler, channel)
+    return result is not None
+
+
+def _report_stored(
+    result: Result, recipe: Recipe, store: CheckpointStore, sampler: BatchSampler, channel: WorkerChannel
+) -> None:
+    log.info("This run has already finished in %s. Nothing is trained, and the model is not changed", result.model)
+    # Early stopping can end a run sooner, and then only the last checkpoint says when.
+    step = (recipe.training.early_stopping_patience and store.latest_step) or sampler.total_steps
+    channel.send_progress(Progress(step=step, total_steps=sampler.total_steps, epoch=step / sampler.steps_per_epoch))
+    channel.send(RunResult(result=result, is_stored=True))
+
+
+def _run(
+    config: RunConfig, folder: Storage | None, kept: KeptData | None, world: World, channel: WorkerChannel
+) -> None:
+    """Only rank 0 has `kept`."""
+    recipe, settings, prepared = config.recipe, config.recipe.training, channel.folder / "prepared"
+    store, origin = CheckpointStore(folder) if folder else None, Origin()
+    if folder and store and kept:
+        store.scan()
+        kept.restore(prepared)
+        origin = kept.origin or _origin_of(config, folder, store, world, channel.folder)
+    data, loaded = _load(recipe, origin, folder, world, prepared, is_kept=bool(kept and kept.origin))
     sampler = BatchSampler.for_settings(len(data.train_rows), settings)
+    warn = functools.partial(_warn, channel=channel if world.is_rank_zero else None)
     counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
     if (positive := data.task.positive_label) is not None and len(data.eval_rows):
         counts = counts.replace(positive_label=shown(positive))
 
     fingerprint: JsonObject = {}
     output = stored = None
-    if folder and store and world.is_rank_zero:
+    if folder and store and kept:
         fingerprint = _fingerprint(recipe, data, loaded) | origin.fingerprint()
         output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
-    warnings = (output and output.stored_warnings) or data.summary.warnings
-    _warn(warnings, [], world, channel)
-    if stored:
-        # Early stopping can end a run sooner, and then only the last checkpoint says when.
-        step = (store and settings.early_stopping_patience and store.latest_step) or sampler.total_steps
-        channel.send_progress(
-            Progress(step=step, total_steps=sampler.total_steps, epoch=step / sampler.steps_per_epoch)
-        )
-        channel.send(RunResult(result=stored, is_stored=True))
+        if not stored:
+            kept.save(prepared, origin)
+            _take_over(config.unfinished_outputs, store, fingerprint)
+    warnings = warn((output and output.stored_warnings) or data.summary.warnings, [])
+    if stored and store:
+        _report_stored(stored, recipe, store, sampler, channel)
     if world.broadcast_object(lambda: stored is not None):
         return
 
@@ -139,11 +175,9 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
         message = (
             f"Step {best} scored better, but its checkpoint is gone or damaged, so this is the model of step {step}."
         )
-        warnings = _warn(
-            [warning("BestModelLost", f"{message} Train again in another output.")], warnings, world, channel
-        )
+        warnings = warn([warning("BestModelLost", f"{message} Train again in another output.")], warnings)
     if scores and (baseline := data.task.compare_with_baseline(data.eval_examples, scores.metrics)):
-        warnings = _warn([baseline], warnings, world, channel)
+        warnings = warn([baseline], warnings)
 
     result = counts.replace(
         model=str(folder / MODEL_FOLDER) if folder else None,
@@ -153,17 +187,25 @@ def _run(config: RunConfig, folder: Storage | None, world: World, channel: Worke
     )
     if output:
         with output.publishing(result, warnings) as draft:
-            report = Report(recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, warnings)
+            job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
+            made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
+            report = Report(recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, warnings, made_by)
             write_export(draft, loaded.model, report)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
 
 
-def _warn(
-    new: Sequence[JobWarning], earlier: Sequence[JobWarning], world: World, channel: WorkerChannel
-) -> list[JobWarning]:
+def _take_over(outputs: Sequence[str], store: CheckpointStore, fingerprint: JsonObject) -> None:
+    """From the latest unfinished run that had the same data, unless this run has checkpoints of its own."""
+    for location in outputs:
+        if not store.fingerprints:
+            earlier = CheckpointStore(open_storage(location))
+            store.take_over(earlier, lambda stored: not differences(stored, fingerprint))
+
+
+def _warn(new: Sequence[JobWarning], earlier: Sequence[JobWarning], channel: WorkerChannel | None) -> list[JobWarning]:
     """Returns all of them, the new ones first, since a pod's report may have room for only some."""
-    if world.is_rank_zero and new:
+    if channel and new:
         for one in new:
             log.warning("%s: %s", one.reason, one.message)
         channel.send(RunWarnings(warnings=[*new, *earlier]))
@@ -177,14 +219,12 @@ def _fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> Jso
 
 def _origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world: World, scratch: Path) -> Origin:
     """That of the checkpoints, if this job is to go on with them. Runs on rank 0 alone."""
-    store.scan()
     if not store.fingerprints:
         return Origin()
     stored, record = store.fingerprints[max(store.fingerprints)], run_record.read_record(folder)
     origin = Origin.of(stored)
     if record and record.result and not differences(stored, record.settings):
-        is_same_run = (record.uid, record.run_id) == (config.writer.uid, config.run_id) and not config.overwrite
-        origin = origin if is_same_run else Origin(origin.legacy)
+        origin = origin if config.wrote(record) and not config.overwrite else Origin(origin.legacy)
     if not config.overwrite or origin == Origin():
         return origin
     # Checkpoints of other settings are about to be removed, and the new run must inherit nothing from them.
@@ -204,8 +244,7 @@ def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -
     return run_record.RunRecord(
         format_version=run_record.FORMAT_VERSION,
         job=config.writer.job,
-        uid=config.writer.uid,
-        run_id=config.run_id,
+        **config.identity,
         settings=fingerprint | {"evalExamples": evaluated} | prefixed(groups),
     )
 
@@ -221,11 +260,11 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
 
 
 def _load(
-    recipe: Recipe, origin: Origin, output: Storage | None, world: World, folder: Path
+    recipe: Recipe, origin: Origin, output: Storage | None, world: World, folder: Path, *, is_kept: bool = False
 ) -> tuple[PreparedData, LoadedModel]:
     """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model.
 
-    Rank 0's `origin` gains the commits that it resolves.
+    Rank 0's `origin` gains the commits that it resolves. With `is_kept`, the folder has the run's own data already.
     """
     shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
     downloads = Downloads(shared, origin.commits, origin.legacy)
@@ -251,19 +290,13 @@ def _load(
         copy = location.copy or (pinned.copy if pinned.copy and pinned.copy.exists() else None)
         return load(open_source(replace(pinned, copy=copy)))
 
-    with locations.downloads(folder.parent) as scratch:
-        files = preparation.find_files(recipe, downloads, output, scratch)
-        source = open_source(location.resolved(downloads), legacy=origin.legacy)
-        given = recipe.data.train, recipe.data.eval
-        inherit_privacy(
-            path
-            for paths, place in zip(files.values(), given, strict=False)
-            if "://" not in str(place)
-            for path in paths
-        )
-        mounted = output.local_path if output else None
-        cache = Cache(mounted / _CACHE_IN_OUTPUT) if mounted and not shared.root else shared
-        preparation.prepare(recipe, files, source, cache, folder, legacy=origin.legacy)
+    source = open_source(location.resolved(downloads), legacy=origin.legacy) if is_kept else None
+    if not (source and preparation.reuse(recipe, source, folder, legacy=origin.legacy)):
+        with locations.downloads(folder.parent) as scratch:
+            files = preparation.find_files(recipe, downloads, output, scratch)
+            source = source or open_source(location.resolved(downloads), legacy=origin.legacy)
+            inherit_privacy(path for use in files if "://" not in getattr(recipe.data, use) for path in files[use])
+            preparation.prepare(recipe, files, source, shared, folder, legacy=origin.legacy)
     world.broadcast_files(folder)
     ready = (
         load(source) if shared.root else None

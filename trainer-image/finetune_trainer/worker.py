@@ -18,7 +18,7 @@ from multiprocessing.process import BaseProcess
 from unittest import mock
 
 from finetune_api.messages import PEER_LOST
-from finetune_api.names import PARENT_PID_VARIABLE
+from finetune_api.names import GRACE_SECONDS_VARIABLE, PARENT_PID_VARIABLE
 from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
 from finetune_trainer.runtime.errors import ExplainedError, explain, is_disk_full
 from finetune_trainer.runtime.heartbeat import State, heartbeat
@@ -118,6 +118,11 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
             Writer(job=job, uid=assignment.job_uid or job, attempt=attempt),
             assignment.run_id,
             overwrite=assignment.if_output_exists == "Overwrite",
+            run=assignment.run,
+            unfinished_outputs=assignment.unfinished_outputs or (),
+            # Outside a pod, the runtime's image is not what runs.
+            provenance=(assignment.provenance or {})
+            | ({"image": None} if GRACE_SECONDS_VARIABLE in os.environ else {}),
         )
         if rank:
             logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # it would repeat rank 0

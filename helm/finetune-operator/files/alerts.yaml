@@ -43,18 +43,21 @@ groups:
         # Users ask for the reasons that are left out.
         expr: |-
           sum by (namespace, reason) (
-            increase(finetune_operator_restarts_total{OPERATOR, reason!~"Suspended|SpecChanged|RuntimeChanged"}[1h])
+            increase(finetune_operator_restarts_total{OPERATOR, reason!~"Suspended|SpecChanged|RuntimeChanged|Queued"}[1h])
           ) > 10
         labels: {severity: warning}
         annotations:
           summary: Many attempts end early.
           description: 'About {{ $value | printf "%.0f" }} attempts ended with {{ $labels.reason }} in the last hour.'
       - alert: FineTuneJobsFailed
-        expr: sum by (namespace, reason) (increase(finetune_operator_finished_jobs_total{OPERATOR, reason!="Succeeded"}[15m])) > 0
+        expr: |-
+          max by (namespace, job_namespace, finetune_job, reason) (
+            finetune_operator_job_failure_timestamp_seconds{OPERATOR}
+          ) > time() - 900
         labels: {severity: info}
         annotations:
           summary: A job has failed.
-          description: 'At least one job failed with {{ $labels.reason }} in the last 15 minutes.'
+          description: '{{ $labels.job_namespace }}/{{ $labels.finetune_job }} failed with {{ $labels.reason }}.'
   - name: finetune-jobs
     rules:
       - alert: FineTuneJobIsNotAdvancing

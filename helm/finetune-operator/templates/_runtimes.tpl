@@ -22,6 +22,9 @@
   {{- with $secrets }}
     {{- $_ := merge $runtime.spec (dict "podTemplate" (dict "spec" (dict "imagePullSecrets" .))) }}
   {{- end }}
+  {{- if eq $.Values.runtimeUser false }}
+    {{- $_ := unset $runtime.spec.podTemplate.spec "securityContext" }}
+  {{- end }}
   {{- $_ := set $bundled $runtime.metadata.name $runtime }}
 {{- end }}
 

@@ -1,7 +1,8 @@
 {{- define "finetune.jobRules" }}
+# It deletes a job only for its ttlSecondsAfterFinished.
 - apiGroups: [finetune.dev]
   resources: [finetunejobs]
-  verbs: [get, list, watch]
+  verbs: [get, list, watch, delete]
 # An owner reference with blockOwnerDeletion needs the right to the owner's finalizers.
 - apiGroups: [finetune.dev]
   resources: [finetunejobs/status, finetunejobs/finalizers]
@@ -19,6 +20,11 @@
 - apiGroups: [""]
   resources: [persistentvolumeclaims]
   verbs: [get]
+{{- if .Values.readKueueWorkloads }}
+- apiGroups: [kueue.x-k8s.io]
+  resources: [workloads]
+  verbs: [get]
+{{- end }}
 {{- range $scheduler, $group := dict "coscheduling" "scheduling.x-k8s.io" "volcano" "scheduling.volcano.sh" }}
 {{- if get $.Values.gangScheduling $scheduler }}
 - apiGroups: [{{ $group }}]

@@ -9,7 +9,7 @@ from finetune_api.base import JsonObject
 from finetune_api.status import JobStatus
 from finetune_operator.kube.client import MANAGER, Api, ApiError, Scope
 from finetune_operator.planner.observation import Claim, Pod, PodGroup
-from finetune_operator.planner.pending import pod_group_kinds
+from finetune_operator.planner.pending import explain_workload, pod_group_kinds
 from finetune_operator.pods import scheduling
 from finetune_operator.pods.naming import service_name
 from finetune_operator.pods.scheduling import DIALECTS
@@ -53,6 +53,22 @@ class Cluster:
             modes = claim["spec"]["accessModes"]
             return None if {"ReadWriteMany", "ReadOnlyMany"} & set(modes) else Claim(name, modes[0])
         return None
+
+    async def why_queued(self, job: FineTuneJob, group: str) -> str | None:
+        """From the group's Workload. Without the right to read that, there is no answer."""
+        for version in ("v1beta2", "v1beta1"):
+            path = f"/apis/{scheduling.KUEUE_PREFIX}{version}/namespaces/{job.metadata.namespace}/workloads/{group}"
+            try:
+                return explain_workload(await self.api.request("GET", path))
+            except ApiError as error:
+                if error.status != _NOT_FOUND:
+                    return None
+        return explain_workload(None)
+
+    async def delete_job(self, job: FineTuneJob) -> None:
+        """Spares a job that was edited meanwhile, perhaps to run again."""
+        path = f"{Scope(names.JOB_PLURAL, job.metadata.namespace).path}/{job.metadata.name}"
+        await self.delete(path, job.metadata.uid, job.metadata.resource_version)
 
     async def write_status(self, job: FineTuneJob, status: JobStatus) -> FineTuneJob:
         """Fails with 409 if the job has changed since it was read."""
@@ -140,11 +156,12 @@ class Cluster:
         except ApiError as error:
             log.warning("Kueue's finalizer stays on the pod %s for now: %s", pod.name, error)
 
-    async def delete(self, path: str, uid: str, **options: int) -> JsonObject | None:
+    async def delete(self, path: str, uid: str, version: str | None = None, **options: int) -> JsonObject | None:
         """Leaves alone another object that has taken the name since the read."""
+        preconditions = {"uid": uid} | ({"resourceVersion": version} if version else {})
         with _unless_gone():
             try:
-                return await self.api.request("DELETE", path, {"preconditions": {"uid": uid}, **options})
+                return await self.api.request("DELETE", path, {"preconditions": preconditions, **options})
             except ApiError as error:
                 if error.status != 409:
                     raise

@@ -1,10 +1,12 @@
 """The Prometheus metrics about jobs, and the server for /metrics and /healthz.
 
-Each label has a fixed set of values. All of them are there from the start, because `increase()` misses the
-event that creates a series.
+Where a label has a fixed set of values, all of them are there from the start, because `increase()` misses the event
+that creates a series. A job's namespace is `job_namespace`, since Prometheus gives `namespace` the operator's own.
 """
 
-from collections.abc import AsyncIterator, Callable, Hashable
+import time
+from collections import Counter as Tally
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import get_args
 
@@ -12,13 +14,26 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Counter, Gauge, generate_latest
 
 from finetune_api.status import JobStatus, Phase
+from finetune_operator.kube.client import JobKey
 from finetune_operator.planner import reasons
+from finetune_operator.planner.observation import Pod
 
 JOBS = Gauge("finetune_operator_jobs", "FineTuneJobs in each phase.", ["phase"])
 WAITING = Gauge("finetune_operator_waiting_jobs", "FineTuneJobs that cannot start, by why.", ["reason"])
 RESTARTS = Counter("finetune_operator_restarts", "New attempts, by why the one before ended.", ["reason"])
 ENDINGS = Counter("finetune_operator_finished_jobs", "Jobs that completed or failed, by why.", ["reason"])
+FAILURES = Gauge(
+    "finetune_operator_job_failure_timestamp_seconds",
+    "When a job failed, for an hour after it did.",
+    ["job_namespace", "finetune_job", "reason"],
+)
+USAGE = Counter(
+    "finetune_operator_device_seconds",
+    "Accelerators or CPUs that jobs' pods have held, times the seconds.",
+    ["job_namespace", "resource"],
+)
 
+_FAILURE_SECONDS = 3600
 _OTHER = "other"
 _BLOCKED = (reasons.RUNTIME_UNUSABLE, reasons.NOT_ALLOWED, reasons.INVALID_SPEC, reasons.QUEUE_UNAVAILABLE)
 _WAITS = (*_BLOCKED, reasons.QUEUED, reasons.POD_REFUSED, reasons.UNSCHEDULABLE, reasons.CONTAINER_WAITING)
@@ -36,6 +51,7 @@ _RESTARTS = (
     reasons.RUNTIME_CHANGED,
     reasons.SUSPENDED,
     reasons.SPEC_CHANGED,
+    reasons.QUEUED,
 )
 
 for _metric, _values in (
@@ -47,13 +63,15 @@ for _metric, _values in (
     for _value in _values:
         _metric.labels(_value)
 
-_counted_in: dict[Hashable, list[Gauge]] = {}
+_counted_in: dict[JobKey, list[Gauge]] = {}
+_held: dict[JobKey, tuple[float, Tally[str]]] = {}
+_failed_at: dict[tuple[str, str, str], float] = {}
 
 
-def count_job(key: Hashable, before: JobStatus, after: JobStatus) -> None:
+def count_job(key: JobKey, before: JobStatus, after: JobStatus) -> None:
     """To be called once `after` is stored, so that a reconcile which is repeated counts nothing twice."""
     reason = after.cause.reason if after.cause else None
-    forget_job(key)
+    _uncount(key)
     _counted_in[key] = [JOBS.labels(after.phase), *([WAITING.labels(reason)] if reason in _WAITS else [])]
     for gauge in _counted_in[key]:
         gauge.inc()
@@ -61,11 +79,53 @@ def count_job(key: Hashable, before: JobStatus, after: JobStatus) -> None:
         RESTARTS.labels(_one_of(_RESTARTS, after.attempts[-2].reason)).inc()
     if after.finished and not before.finished:
         ENDINGS.labels(_one_of(_ENDINGS, reason)).inc()
+    # It outlasts the job, which a time to live may delete before the next scrape.
+    if after.phase == "Failed" and after.completion_time:
+        _failed_at[key.namespace, key.name, _one_of(_ENDINGS, reason)] = after.completion_time.timestamp()
+        _expire_failures()
 
 
-def forget_job(key: Hashable) -> None:
+def count_devices(key: JobKey, status: JobStatus, pods: Sequence[Pod]) -> None:
+    """A pod holds its devices from when it has a node until it has ended."""
+    counts = Tally(pod.attempt for pod in pods if pod.scheduled and pod.active and not pod.is_removed)
+    devices: Tally[str] = Tally()
+    for attempt in status.attempts:
+        devices[attempt.device] += attempt.device_count * counts[attempt.number]
+    _hold(key, +devices)
+
+
+def _hold(key: JobKey, devices: Tally[str]) -> None:
+    now = time.monotonic()
+    since, before = _held.pop(key, (now, devices))
+    for resource, count in before.items():
+        USAGE.labels(key.namespace, resource).inc(count * (now - since))
+    if devices:
+        _held[key] = now, devices
+
+
+def forget_job(key: JobKey) -> None:
+    _uncount(key)
+    _hold(key, Tally())
+
+
+def _uncount(key: JobKey) -> None:
     for gauge in _counted_in.pop(key, []):
         gauge.dec()
+
+
+def exposition() -> bytes:
+    for key, (_, devices) in list(_held.items()):
+        _hold(key, devices)
+    FAILURES.clear()
+    _expire_failures()
+    for labels, failed_at in _failed_at.items():
+        FAILURES.labels(*labels).set(failed_at)
+    return generate_latest()
+
+
+def _expire_failures() -> None:
+    for labels in [labels for labels, failed_at in _failed_at.items() if time.time() - failed_at > _FAILURE_SECONDS]:
+        del _failed_at[labels]
 
 
 def _one_of(known: tuple[str, ...], value: str | None) -> str:
@@ -73,7 +133,7 @@ def _one_of(known: tuple[str, ...], value: str | None) -> str:
 
 
 async def _metrics(_: web.Request) -> web.Response:
-    return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    return web.Response(body=exposition(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 @asynccontextmanager

@@ -25,7 +25,7 @@ def _is_starting(seen: Observation) -> bool:
 
 
 class PendingPodDiagnostics:
-    """Reads Events and PVCs. It caches them briefly, since each pod's change causes a reconcile and jobs share PVCs."""
+    """Reads Events, PVCs and Workloads. It caches them briefly, since each pod's change causes a reconcile."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -57,6 +57,11 @@ class PendingPodDiagnostics:
         if silent and is_overdue and (warning := await self._ask(self._cluster.latest_warning, job, silent.name)):
             explained = replace(silent, waiting=Problem(reasons.CONTAINER_WAITING, warning))
             seen = replace(seen, pods=[explained if pod is silent else pod for pod in seen.pods])
+        held = next((pod for pod in pending if pod.queued and pod.queued.is_taken), None)
+        if held and held.queued and held.queued.group and len(pending) == attempt.nodes:  # Kueue waits for all pods
+            why = await self._ask(self._cluster.why_queued, job, held.queued.group)
+            explained = replace(held, queued=replace(held.queued, explanation=why))
+            seen = replace(seen, pods=[explained if pod is held else pod for pod in seen.pods])
         names = sorted({volume.claim_name for volume in job.spec.volumes or []}) if attempt.nodes > 1 else []
         claims = [await self._ask(self._cluster.unshared_claim, job, name) for name in names]
         return replace(seen, unshared_claims=list(filter(None, claims)))

@@ -13,6 +13,7 @@ from finetune_operator.controller.cluster import REMINDER_ANNOTATION, controller
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Exit, Pod, Problem, Queued
 from finetune_operator.pods import scheduling
+from finetune_operator.pods.manifests import DEFAULT_REQUESTS_ANNOTATION
 
 log = logging.getLogger(__name__)
 
@@ -108,11 +109,13 @@ def read_pod(pod: JsonObject) -> Pod:
         scheduler=None if spec.get("schedulerName") == "default-scheduler" else spec.get("schedulerName"),
         failure=_failure(status, trainer, failed_init),
         disruption=_disruption(status, conditions, trainer, failed_init),
+        is_evicted_for_own_use=status.get("reason") == "Evicted" and "was using" in status.get("message", ""),
         is_node_silent=_is_node_silent(spec, conditions),
         machine=spec.get("nodeName"),
         deletion_deadline=datetime.fromisoformat(deadline) if deadline else None,
         is_removed=metadata.get("deletionGracePeriodSeconds") == 0,
         has_queue_finalizer=scheduling.KUEUE_FINALIZER in metadata.get("finalizers", []),
+        has_default_requests=DEFAULT_REQUESTS_ANNOTATION in metadata.get("annotations", {}),
         memory_limit=containers[names.TRAINER_CONTAINER].get("resources", {}).get("limits", {}).get("memory"),
         progress_address=_progress_address(status.get("podIP")),
         uid=metadata.get("uid", ""),

@@ -106,6 +106,7 @@ class Reconciler:
             seen = replace(seen, dry_run_refusal=refusal)
             decided = self._plan(seen)
 
+        metrics.count_devices(key, decided.status, seen.pods)
         must_store = decided.must_store(job.status)
         if must_store and (seconds := self._debouncer.defer(job, decided, time.monotonic())):
             self._poller.follow(key, decided.poll)
@@ -197,6 +198,8 @@ class Reconciler:
             await self._cluster.delete_network_policy(job)
         if decided.delete_service and service:
             await self._cluster.delete_service(job, service.uid)
+        if decided.delete_job:
+            await self._cluster.delete_job(job)
         if errors:  # only now, so that a pod which cannot be deleted keeps no other running
             raise errors[0]
 

@@ -55,6 +55,7 @@ class Plan:
     """Terminating pods whose kubelet will never confirm their end."""
     delete_service: bool = False
     delete_network_policy: bool = False
+    delete_job: bool = False
     delete_groups: Sequence[PodGroup] = ()
     poll: Pod | None = None
     """The pod to ask for progress."""
@@ -83,7 +84,7 @@ class Plan:
     @property
     def _has_actions(self) -> bool:
         removals = self.delete, self.force_delete, self.delete_service, self.delete_network_policy, self.delete_groups
-        return any((self.create, self.stop, *removals))
+        return any((self.create, self.stop, self.delete_job, *removals))
 
 
 def _but_nodes(status: JobStatus) -> JsonObject:
@@ -104,7 +105,7 @@ def events_for(job: FineTuneJob, after: JobStatus) -> list[Event]:
         events.append(Event("Normal" if new.reason in reasons.NORMAL else "Warning", new.reason, new.message))
     known = {warning.reason for warning in before.warnings or []}
     events += [Event("Warning", one.reason, one.message) for one in after.warnings or [] if one.reason not in known]
-    run_began = after.start_time and (before.start_time is None or before.run_id != after.run_id)
+    run_began = after.start_time and (before.start_time is None or before.start_time != after.start_time)
     if run_began and not (job.spec.output or job.spec.discard_output):
         events.append(Event("Warning", reasons.NO_OUTPUT, "spec.output is not set, so nothing is kept or resumed."))
     if run_began and KUEUE_QUEUE_LABEL in job.metadata.labels and not job.spec.queue:

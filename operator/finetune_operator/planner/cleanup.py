@@ -53,9 +53,11 @@ def old_pods(status: JobStatus, pods: Sequence[Pod]) -> list[Pod]:
 
 
 def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:
-    """Frees the machines of a finished job, and keeps its logs for as long as it asks."""
+    """Frees the machines of a finished job, and keeps its pods, and the job itself, for as long as it asks."""
     retention_ends = deadlines.retention_ends(seen.job.spec, status)
     is_over = retention_ends is not None and retention_ends <= now
+    deletion_time = deadlines.time_to_live_ends(seen.job.spec, status)
+    is_expired = deletion_time is not None and deletion_time <= now
     last_attempt = status.attempts[-1].number if status.attempts else None
     kept = [
         pod
@@ -72,7 +74,8 @@ def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:
         force_delete=released.force_delete,
         delete_service=is_over and seen.has_service,
         delete_network_policy=is_over and seen.has_service,
-        wake_at=earliest(released.wake_at, None if is_over else retention_ends),
+        delete_job=is_expired,
+        wake_at=earliest(released.wake_at, None if is_over else retention_ends, None if is_expired else deletion_time),
     )
 
 

@@ -30,6 +30,11 @@ def retention_ends(spec: JobSpec, status: JobStatus) -> datetime | None:
     return None if spec.pod_retention_seconds is None else _after(status.completion_time, spec.pod_retention_seconds)
 
 
+def time_to_live_ends(spec: JobSpec, status: JobStatus) -> datetime | None:
+    seconds = spec.ttl_seconds_after_finished
+    return None if seconds is None else _after(status.completion_time, seconds)
+
+
 def _after(start: datetime | None, seconds: int) -> datetime | None:
     return start + timedelta(seconds=seconds) if start else None
 

@@ -38,6 +38,8 @@ class Queued:
     group: str | None
     is_taken: bool = True
     """Kueue has marked the pod as its own. If not, nothing will lift the gate."""
+    explanation: str | None = None
+    """Why the group waits, by its Workload. The controller looks only once the wait has lasted a little."""
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,24 @@ class Pod:
     """Why the pod itself failed, apart from its trainer."""
     disruption: str | None = None
     """Why the cluster is evicting or preempting the pod."""
+    is_evicted_for_own_use: bool = False
+    """It used more memory or disk than it had requested, until its machine ran short."""
     is_node_silent: bool = False
     """The pod's machine has stopped reporting, so what the pod last said may be untrue."""
     deletion_deadline: datetime | None = None
     is_removed: bool = False
     """The pod's deletion is over, and it would be gone but for a finalizer."""
     has_queue_finalizer: bool = False
+    has_default_requests: bool = False
     memory_limit: str | None = None
     machine: str | None = None
     progress_address: str | None = None
     uid: str = ""
+
+    @property
+    def waits_for_its_gang(self) -> bool:
+        """Volcano says so of a pod that fits. Only one that does not fit explains the wait."""
+        return bool(self.waiting and "can possibly be assigned" in self.waiting.message)
 
     @property
     def phase(self) -> NodePhase:
@@ -115,3 +125,5 @@ class Observation:
     """What the API server said when it refused, in this reconcile, to create one of the job's objects."""
     dry_run_refusal: str | None = None
     """What it said when it refused the plan's dry run."""
+    run: str | None = None
+    """The run's name, where the spec is no longer as it was written, because its paths were mapped to this machine."""

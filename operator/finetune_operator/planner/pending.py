@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
+from finetune_api.base import JsonObject
 from finetune_api.runtime import GangScheduling
 from finetune_api.status import Attempt, JobStatus
 from finetune_operator.planner import reasons
@@ -14,7 +15,10 @@ from finetune_operator.pods.scheduling import DIALECTS
 _KUEUE_RETRY = timedelta(minutes=5)
 # By a word in what Kubernetes says. The first that is found counts.
 _ADVICE = {
-    "exceeded quota": "The job starts once the quota has room.",
+    "exceeded quota": "The job starts once the quota has room, or with lower spec.resources.",
+    "must specify": "The namespace has a quota, so set those amounts in spec.resources.",
+    "must be less than or equal to": "Set both the request and the limit in spec.resources.",
+    "security context constraint": "On OpenShift, set runtimeUser: false in the chart's values.",
     "violates PodSecurity": "Change podTemplate, or the namespace's Pod Security level.",
     "already exists": "The operator takes over nothing that is not the job's own. The job starts once that is gone.",
     ' image "': "Check the image's name, and imagePullSecrets in podTemplate.",
@@ -27,7 +31,8 @@ _ADVICE = {
 def explain_start(
     attempt: Attempt, pods: Mapping[int, Pod], refusal: str | None, unshared_claims: Sequence[Claim]
 ) -> Problem:
-    stuck = next((pod for _, pod in sorted(pods.items()) if pod.waiting), None)
+    waiting = (pod for pod in pods.values() if pod.waiting)
+    stuck = min(waiting, key=lambda pod: (pod.waits_for_its_gang, pod.node), default=None)
     if refusal:
         return Problem(reasons.POD_REFUSED, refusal)
     if queued := _explain_kueue_wait(attempt, pods.values()):
@@ -62,7 +67,7 @@ def size_of(attempt: Attempt) -> str:
 
 
 def _explain_kueue_wait(attempt: Attempt, pods: Iterable[Pod]) -> Problem | None:
-    place = next((pod.queued for pod in pods if pod.queued), None)
+    place = max((pod.queued for pod in pods if pod.queued), key=lambda one: bool(one.explanation), default=None)
     if place is None:
         return None
     if not place.is_taken:
@@ -73,7 +78,18 @@ def _explain_kueue_wait(attempt: Attempt, pods: Iterable[Pod]) -> Problem | None
         )
     look_up = f"describe workload {place.group}" if place.group else "describe workloads"
     queue = f"the queue {place.queue}" if place.queue else "Kueue"
-    return Problem(reasons.QUEUED, f"Attempt {attempt.number} waits in {queue}. `kubectl {look_up}` says why.")
+    why = f"{place.explanation.rstrip('. ')}." if place.explanation else f"`kubectl {look_up}` says why."
+    return Problem(reasons.QUEUED, f"Attempt {attempt.number} waits in {queue}. {why}")
+
+
+def explain_workload(workload: JsonObject | None) -> str | None:
+    """Kueue's own words for why it has not admitted a Workload."""
+    if workload is None:
+        return "Kueue has made no Workload for it, as happens when its priority class does not exist"
+    status = workload.get("status", {})
+    unmet = [one for one in status.get("conditions", []) if (one["type"], one["status"]) == ("QuotaReserved", "False")]
+    checks = [check for check in status.get("admissionChecks", []) if check.get("state") != "Ready"]
+    return next((f"Kueue says: {one['message']}" for one in (*unmet, *checks) if one.get("message")), None)
 
 
 def kueue_retry_time(attempt: Attempt, pods: Iterable[Pod]) -> datetime | None:

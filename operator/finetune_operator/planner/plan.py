@@ -13,9 +13,10 @@ from finetune_operator.planner.actions import Manifests, Plan, events_for
 from finetune_operator.planner.cleanup import earliest, old_pods, release, wind_down
 from finetune_operator.planner.observation import Observation, Pod, Problem
 from finetune_operator.planner.pending import claim_note, explain_start, size_of, with_advice
-from finetune_operator.planner.pod_spec import check_has_output, resolve_pod_spec, spec_digest
+from finetune_operator.planner.pod_spec import check_new_run, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
 from finetune_operator.planner.retry_policy import Cause, late_node, root_cause
+from finetune_operator.planner.runs import with_run
 from finetune_operator.pods.manifests import (
     JobNetworkPolicy,
     build_network_policy,
@@ -34,13 +35,11 @@ def plan(seen: Observation, policy: Policy | None, now: datetime, network: JobNe
     if job.metadata.deletion_timestamp:
         return Plan(status)
     now = now.replace(microsecond=0)  # as Kubernetes writes times
-    status = transitions.with_generation(status, job.metadata.generation)
-    if status.run_id != job.spec.run_id:
-        status = transitions.new_run(status, job.spec.run_id, now)
-    decided = _Planner(seen, policy, now, network).decide(status)
-    return replace(
-        decided, events=events_for(job, decided.status), delete_groups=pending.unused_pod_groups(decided.status, seen)
-    )
+    status = with_run(status, job, seen.run or job.spec.run_name(job.spec.run_id), now)
+    decided = _Planner(seen, policy, now, network).decide(transitions.with_generation(status, job.metadata.generation))
+    status = transitions.with_health(decided.status, now)
+    groups = pending.unused_pod_groups(status, seen)
+    return replace(decided, status=status, events=events_for(job, status), delete_groups=groups)
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class _Planner:
         return replace(decided, wake_at=earliest(decided.wake_at, active_time_ends, startup_ends))
 
     def _apply_spec(self, status: JobStatus, pods: dict[int, Pod]) -> Plan:
-        job, attempt = self.seen.job, status.attempts[-1]
+        job, attempt = self.seen.job.model_copy(update={"status": status}), status.attempts[-1]
         edited = attempt.spec_digest != spec_digest(job.spec)
         if not edited and sum(bool(pod.started or pod.exit) for pod in pods.values()) == attempt.nodes:
             return self._keep_running(status, pods)  # the common case, which needs no pod spec
@@ -138,6 +137,9 @@ class _Planner:
             return replace(restart, dry_run=build_pod(job, pod_spec, attempt.number + 1, 0) if has_work else None)
         if pod_spec.runtime != status.runtime:
             return self._restart(status, reasons.RUNTIME_CHANGED, "The runtime changed before any node started.")
+        if not status.is_queued_by_default and any(pod.queued and pod.has_default_requests for pod in pods.values()):
+            message = "Kueue has taken the pods, so they are replaced by ones that request only what the job asks for."
+            return self._restart(status.replace(is_queued_by_default=True), reasons.QUEUED, message)
         offer_at = pending.kueue_retry_time(attempt, pods.values())
         if offer_at and offer_at <= self.now:
             return self._restart(
@@ -240,14 +242,16 @@ class _Planner:
             "The script finished." if self.seen.job.spec.script else "Training finished. The model was not kept."
         )
         message = f"The model is in {result.model}." if result.model else otherwise
-        status = transitions.end_attempt(status.replace(result=result), reasons.SUCCEEDED, message, self.now)
+        status = transitions.end_attempt(status, reasons.SUCCEEDED, message, self.now)
+        status = status.replace(result=result, runs=status.other_runs)
         status = transitions.with_phase(status, "Complete", reasons.SUCCEEDED, message, self.now)
         return wind_down(status, self.seen, self.now)
 
     def _resolve(self, status: JobStatus) -> ResolvedPodSpec | Blocked:
         try:
+            pod_spec = resolve_pod_spec(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
             if self.policy:
-                check_has_output(self.seen.job.spec, status)
-            return resolve_pod_spec(self.seen.job.spec, self.seen.runtimes, status.runtime, self.policy)
+                check_new_run(self.seen.job.spec, status, pod_spec)
+            return pod_spec
         except Blocked as blocked:
             return blocked

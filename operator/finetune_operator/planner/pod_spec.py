@@ -21,6 +21,7 @@ from finetune_operator.pods.template import (
     has_key,
     job_template,
     key_of,
+    mount_of,
     outlives_pod,
     runtime_template,
     trainer_of,
@@ -37,12 +38,16 @@ _NEEDS_NO_NEW_PODS = {
     "active_deadline_seconds",
     "startup_deadline_seconds",
     "pod_retention_seconds",
+    "ttl_seconds_after_finished",
     "discard_output",
     "if_output_exists",
     "network_policy",
 }
 # Known by name too, so that a GPU with no runtime is an error and not a job on the CPU.
 _ACCELERATOR = re.compile(r"^gpu\b|[/.-](v?gpu|tpu|mig-|neuron|gaudi)|^nvidia\.com/(?!.*(nic|rdma|hostdev))")
+# Beside one of these, a name such as nvidia.com/gpumem only says more about it.
+_WHOLE_DEVICE = re.compile(r"(^|/)(v?gpu|tpu|neuron|gaudi)$|/mig-")
+_BUNDLED_IMAGE = re.compile(r"(.*/)?finetune-trainer-(cpu|cuda\d*|deepspeed)([:@].*)?")
 
 
 def spec_digest(spec: JobSpec) -> str:
@@ -65,6 +70,8 @@ def resolve_pod_spec(
     _check_list_keys(spec.pod_template, INVALID_SPEC, "podTemplate")
     template = job_template(spec, runtime_spec)
     _check_operator_fields(template)
+    if not runtime.pinned:  # a run that has started is left alone
+        _check_containers(template, runtime_spec.accelerator)
     _check_launcher(spec, runtime.name, runtime_spec.launcher)
     if policy:
         _check_nodes(spec.nodes, policy)
@@ -85,15 +92,27 @@ def resolve_pod_spec(
     return ResolvedPodSpec(runtime, template, accelerator, devices or processes, processes, runtime_spec.launcher)
 
 
-def check_has_output(spec: JobSpec, status: JobStatus) -> None:
-    """A run that has already started with this spec is left alone, since the check would cost it its work."""
-    has_started = status.start_time is not None and status.attempts[-1].spec_digest == spec_digest(spec)
-    if spec.lacks_output and not has_started:
+def check_new_run(spec: JobSpec, status: JobStatus, pod_spec: ResolvedPodSpec) -> None:
+    """A run that has already started with this spec is left alone, since these checks would cost it its work."""
+    if status.start_time is not None and status.attempts[-1].spec_digest == spec_digest(spec):
+        return
+    if spec.lacks_output:
         raise Blocked(
             INVALID_SPEC,
             "spec.output is not set, so the trained model would be lost with its pod. Set it to a folder on a volume "
             "or to a bucket URL, and change runId with it. To train only for the scores, set spec.discardOutput: true.",
         )
+    trainer = trainer_of(pod_spec.template)
+    if spec.recipe and _BUNDLED_IMAGE.fullmatch(trainer["image"]):  # any other image may hold the files
+        data, model = spec.recipe.data, spec.recipe.model
+        paths = {"data.train": data.train, "data.eval": data.eval, "model": model if model.startswith("/") else None}
+        for field, path in paths.items():
+            if path and "://" not in path and not mount_of(path, trainer):
+                raise Blocked(
+                    INVALID_SPEC,
+                    f"spec.recipe.{field} {path} is not under the mountPath of a volume, and the image does not hold "
+                    "it. Change the path or spec.volumes, and runId with them.",
+                )
 
 
 def _check_size(spec: JobSpec) -> None:
@@ -137,6 +156,22 @@ def _check_operator_fields(template: JsonObject) -> None:
     for label in template["metadata"].get("labels", {}):
         if label.startswith(f"{GROUP}/"):
             raise Blocked(INVALID_SPEC, f"podTemplate cannot set the label {label}: the operator does.")
+
+
+def _check_containers(template: JsonObject, accelerator: str | None) -> None:
+    """Kubeflow calls the main container `pytorch` or `node`. Under such a name it would run beside the trainer."""
+    for container in template["spec"]["containers"][1:]:
+        amounts = container.get("resources", {})
+        devices = [name for kind in amounts.values() for name in kind if _WHOLE_DEVICE.search(name)]
+        problem = "has no image" if "image" not in container else None
+        if devices and not accelerator:
+            problem = f"has the job's only {devices[0]}"
+        if problem:
+            raise Blocked(
+                INVALID_SPEC,
+                f"In podTemplate, the container {container['name']} {problem}. It would run beside the training, "
+                f"whose container is called {TRAINER_CONTAINER}. If you mean that one, give it this name.",
+            )
 
 
 def _check_launcher(spec: JobSpec, runtime: str, launcher: Launcher) -> None:
@@ -215,6 +250,7 @@ def _requested_accelerator(spec: JobSpec, offered: set[str | None]) -> str | Non
         for name, amount in amounts.items()
         if (name in offered or _ACCELERATOR.search(name)) and parse_quantity(amount) > 0
     )
+    wanted = [name for name in wanted if name in offered or _WHOLE_DEVICE.search(name)] or wanted
     if len(wanted) > 1:
         raise Blocked(RUNTIME_UNUSABLE, f"The job asks for {' and '.join(wanted)}, but it can use one kind.")
     return wanted[0] if wanted else None

@@ -39,17 +39,20 @@ QUEUE_UNAVAILABLE = "QueueUnavailable"
 UNSCHEDULABLE = "Unschedulable"
 CONTAINER_WAITING = "ContainerWaiting"
 
+# Warnings about a job that keeps running.
+CHANGE_NOT_APPLIED = "ChangeNotApplied"
+NO_OUTPUT = "NoOutput"
+QUEUE_LABEL_IGNORED = "QueueLabelIgnored"
+
+# These never pass by themselves. Argo CD's health check has the same list.
+NEEDS_A_PERSON = frozenset({RUNTIME_UNUSABLE, NOT_ALLOWED, INVALID_SPEC, QUEUE_UNAVAILABLE, CHANGE_NOT_APPLIED})
+
 # An attempt ended, for a cause that the trainer does not report itself.
 DISRUPTED = "Disrupted"
 NODE_NOT_STARTED = "NodeNotStarted"
 POD_FAILED = "PodFailed"
 DEADLINE_EXCEEDED = "DeadlineExceeded"
 BACKOFF_LIMIT_EXCEEDED = "BackoffLimitExceeded"
-
-# Warnings about a job that keeps running.
-CHANGE_NOT_APPLIED = "ChangeNotApplied"
-NO_OUTPUT = "NoOutput"
-QUEUE_LABEL_IGNORED = "QueueLabelIgnored"
 
 
 class Blocked(Exception):

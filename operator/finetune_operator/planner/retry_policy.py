@@ -19,7 +19,7 @@ _REPORTED = reasons.FINAL | {
     reasons.STARTUP_DEADLINE_EXCEEDED,
     reasons.TRAINER_ERROR,
 }
-_ENDED_BY_SIGTERM = 143
+_ENDED_BY_SIGNAL = (137, 143)
 _UNKNOWN_TIME = datetime.min.replace(tzinfo=UTC)
 # Peers notice a dead node at once, and Kubernetes after about 50 seconds.
 CAUSE_WAIT = timedelta(seconds=90)
@@ -42,10 +42,12 @@ class Cause:
     """When the fault happened, by the trainer if it said so."""
     is_secondary: bool = False
     """The node only suffered from something on another."""
-    was_told_to_stop: bool = False
+    was_signalled: bool = False
     traceback: str | None = None
     exit_code: int | None = None
     """Of the user's own command."""
+    is_own_use: bool = False
+    """A disruption that the pod brought on itself, and so may meet again at the same step."""
 
     @property
     def precedence(self) -> tuple[bool, bool, bool, bool, float]:
@@ -83,7 +85,7 @@ def late_node(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:
     """Explains why the time to start ran out. A lack of room in the cluster is not the job's fault."""
     late = [node for node in range(attempt.nodes) if node not in pods or pods[node].phase == "Pending"]
     unscheduled = [node for node in late if node not in pods] or [node for node in late if _is_unscheduled(pods[node])]
-    for node in unscheduled or late:
+    for node in sorted(unscheduled or late, key=lambda node: node in pods and pods[node].waits_for_its_gang):
         waiting = pods[node].waiting if node in pods else None
         why = f": {waiting.message.rstrip('. ')}." if waiting else "."
         if unscheduled:
@@ -117,17 +119,25 @@ def _cause(pod: Pod, is_recipe: bool) -> Cause | None:
     if pod.disruption and pod.is_node_silent:
         return _dead_machine(pod)
     if pod.disruption:
-        return Cause(reasons.DISRUPTED, f"The pod of {node} was evicted or preempted: {pod.disruption}")
+        message = f"The pod of {node} was evicted or preempted: {_with_resource_advice(pod.disruption)}"
+        return Cause(reasons.DISRUPTED, message, is_own_use=pod.is_evicted_for_own_use)
     if pod.deletion_deadline:
         return Cause(reasons.DISRUPTED, f"The pod of {node} was deleted.")
     if pod.failure:
-        return Cause(reasons.POD_FAILED, f"The pod of {node} failed: {pod.failure}")
+        return Cause(reasons.POD_FAILED, f"The pod of {node} failed: {_with_resource_advice(pod.failure)}")
     return _exit_cause(node, pod.exit, pod.memory_limit, is_recipe) if pod.exit else None
+
+
+def _with_resource_advice(message: str) -> str:
+    if re.search("ephemeral[- ](local )?storage|EmptyDir", message, re.IGNORECASE):
+        return f"{message.rstrip('. ')}. Raise ephemeral-storage in spec.resources."
+    return f"{message.rstrip('. ')}. Raise memory in spec.resources." if "resource: memory" in message else message
 
 
 def _exit_cause(node: str, ended: Exit, memory_limit: str | None, is_recipe: bool) -> Cause:
     fault = ended.outcome and ended.outcome.fault
     order = fault.time if fault else ended.time.timestamp()
+    was_signalled = ended.code in _ENDED_BY_SIGNAL
     if ended.out_of_memory:
         limit = f"its limit of {memory_limit}" if memory_limit else "no limit set"
         advice = (
@@ -139,12 +149,11 @@ def _exit_cause(node: str, ended: Exit, memory_limit: str | None, is_recipe: boo
         # Bad input is the same on every node, so naming one would mislead.
         place = "" if reason in reasons.FINAL else f"On {node}, "
         is_secondary = fault.is_secondary or reason == reasons.PEER_LOST
-        was_told_to_stop = ended.code == _ENDED_BY_SIGTERM
-        details = is_secondary, was_told_to_stop, fault.traceback, fault.exit_code
+        details = is_secondary, was_signalled, fault.traceback, fault.exit_code
         return Cause(reason, place + fault.message, ended.time, order, *details)
     last_line = _last_line(readable(_last_line(ended.message)))[-300:]
     message = f"{node} exited with code {ended.code}" + (f": {last_line}" if last_line else ".")
-    return Cause(reasons.TRAINER_ERROR, message, ended.time, order, exit_code=ended.code)
+    return Cause(reasons.TRAINER_ERROR, message, ended.time, order, was_signalled=was_signalled, exit_code=ended.code)
 
 
 def _last_line(text: str) -> str:
@@ -174,14 +183,15 @@ def decide(
     cause: Cause, status: JobStatus, backoff_limit: int, now: datetime, *, is_local: bool = False
 ) -> AwaitCause | Retry | GiveUp:
     failures, setbacks = status.failures, (status.setbacks or 0) + 1
-    if cause.reason == reasons.DISRUPTED:
+    has_advanced = status.furthest_step and not status.setbacks
+    if cause.reason == reasons.DISRUPTED and (has_advanced or not cause.is_own_use):
         return Retry(failures, setbacks, now + _delay(setbacks - _PROMPT_DISRUPTIONS))
     if cause.reason == reasons.NODE_NOT_STARTED:
         # Trying again at once would take back the nodes that another job is waiting for.
         return Retry(failures, setbacks, now + _delay(setbacks + 2))
     if cause.reason in reasons.FINAL:
         return GiveUp(failures, cause.reason, cause.message)
-    wait = CAUSE_WAIT if cause.is_secondary else _EVICTION_WAIT * cause.was_told_to_stop
+    wait = CAUSE_WAIT if cause.is_secondary else _EVICTION_WAIT * (cause.was_signalled and not is_local)
     if wait and now < cause.time + wait:
         return AwaitCause(cause.time + wait)
     # On a cluster the next attempt may get another machine. Here it gets the same one, and somebody is waiting.

@@ -18,6 +18,7 @@ KEPT_ATTEMPTS = 5
 LISTED_NODES = 16
 MAX_MESSAGE_LENGTH = 1000  # an Event's message ends at 1,024
 _DIGITS = re.compile(r"[0-9]+")
+_HEALTH = ("Reconciling", "Stalled")
 _TROUBLED_FIRST = {"Failed": 0, "Pending": 1, "Running": 2, "Succeeded": 3}
 
 
@@ -48,7 +49,8 @@ def with_phase(status: JobStatus, phase: Phase, reason: str, message: str, now: 
         )
 
     kinds = ["Running", "Suspended"] if phase == "Suspended" or "Suspended" in previous else ["Running"]
-    status = status.replace(phase=phase, conditions=list(map(condition, kinds)))
+    health = [previous[kind] for kind in _HEALTH if kind in previous]  # for the time of its transition
+    status = status.replace(phase=phase, conditions=[*map(condition, kinds), *health])
     if not status.finished:
         return status
     return status.replace(conditions=[*status.conditions, condition(phase)], completion_time=now)
@@ -68,13 +70,15 @@ def standing_refusal(status: JobStatus, latest: str | None) -> str | None:
     return latest
 
 
-def new_run(status: JobStatus, run_id: str | None, now: datetime) -> JobStatus:
-    """Forgets all but the attempts, whose numbers keep the new pods' names apart from the old."""
-    message = "runId changed, so the job starts again."
-    if live_attempt(status):
-        status = end_attempt(status, reasons.RUN_ID_CHANGED, message, now)
-    fresh = JobStatus(observed_generation=status.observed_generation, run_id=run_id, attempts=status.attempts)
-    return waiting(fresh, reasons.RUN_ID_CHANGED, message, now) if status.conditions else fresh
+def with_health(status: JobStatus, now: datetime) -> JobStatus:
+    """Adds the condition by which Flux and Helm judge a resource. By their convention it is absent unless true."""
+    kept = [condition for condition in status.conditions if condition.type not in _HEALTH]
+    if (cause := status.cause) is None or status.phase == "Complete" or cause.reason == reasons.SUSPENDED:
+        return status.replace(conditions=kept)
+    kind = "Stalled" if status.phase == "Failed" or cause.reason in reasons.NEEDS_A_PERSON else "Reconciling"
+    since = next((one.last_transition_time for one in status.conditions if one.type == kind), now)
+    health = cause.replace(type=kind, status="True", last_transition_time=since)
+    return status.replace(conditions=[kept[0], health, *kept[1:]])  # scripts read the first condition, or the last
 
 
 def begin_attempt(status: JobStatus, job: FineTuneJob, pod_spec: ResolvedPodSpec, now: datetime) -> JobStatus:

@@ -1,7 +1,9 @@
 """Builds the Service, the NetworkPolicy, the PodGroups and the pods of a job, with each node's environment."""
 
 import hashlib
+import itertools
 import json
+import re
 
 from pydantic import Field
 
@@ -10,7 +12,6 @@ from finetune_api.base import JsonObject, Model
 from finetune_api.job import Script
 from finetune_api.messages import Assignment
 from finetune_api.names import ASSIGNMENT_VARIABLE, MASTER_PORT, SCRIPT_VARIABLE_PREFIX
-from finetune_api.runtime import Launcher
 from finetune_operator.pods import scheduling
 from finetune_operator.pods.naming import group_name, pod_name, service_name
 from finetune_operator.pods.template import ResolvedPodSpec, as_literal, merge, trainer_of
@@ -20,6 +21,15 @@ _DEAD_NODE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreach
 _DEAD_NODE_SECONDS = 10
 # Linux ends a variable at 128 KiB, and a character takes up to four bytes.
 _PART_CHARACTERS = 30_000
+_PROVENANCE_CHARACTERS = 8_000
+# Labels and annotations by which a tool claims an object, or in which it keeps its own state.
+_OF_A_TOOL = re.compile(
+    r"app\.kubernetes\.io/(instance|managed-by)$|([^/]*\.)?(argoproj\.io|fluxcd\.io|helm\.sh|x-k8s\.io|volcano\.sh"
+    r"|finetune\.dev|k14s\.io|(kubectl|applyset|config)\.(kubernetes|k8s)\.io)/"
+)
+# With none, a pod is the first to be evicted, and Autopilot gives it 1 GiB of disk.
+_DEFAULT_REQUESTS = {"memory": "256Mi", "ephemeral-storage": "4Gi"}
+DEFAULT_REQUESTS_ANNOTATION = f"{names.GROUP}/default-requests"
 
 
 class JobNetworkPolicy(Model):
@@ -78,14 +88,6 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
     trainer = {
         "name": names.TRAINER_CONTAINER,
         **_start(job.spec.script, pod_spec),
-        "env": node_environment(
-            job,
-            attempt=attempt,
-            node=node,
-            processes=pod_spec.processes,
-            accelerator=pod_spec.accelerator,
-            launcher=pod_spec.launcher,
-        ),
         "ports": [
             {"name": "rendezvous", "containerPort": names.MASTER_PORT},
             # A PodMonitor scrapes the port of this name, and without our launcher nothing listens there.
@@ -94,10 +96,13 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
         # If the launcher cannot even start, the end of the log is the only explanation.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    return merge(
+    variables = node_environment(job, pod_spec, attempt, node)
+    pod = merge(
         # A layer is copied, while a base is shared by all the pods.
-        {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(job, name), "spec": pod_spec.template["spec"]},
+        {"apiVersion": "v1", "kind": "Pod", "metadata": _default_metadata(job), "spec": pod_spec.template["spec"]},
         {"metadata": pod_spec.template["metadata"]},
+        {"metadata": _metadata(job, name)},
+        _default_requests(job, pod_spec),
         _secret_copies(pod_spec) if pod_spec.launcher != "none" else {},
         scheduling.kueue_layer(job, pod_spec.template, attempt),
         scheduling.gang_layer(job, pod_spec, attempt),
@@ -116,6 +121,36 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
             },
         },
     )
+    # Ours come first, since the kubelet expands `$(NAME)` only from earlier variables.
+    ours = {variable["name"] for variable in variables}
+    trainer_of(pod)["env"] = variables + [one for one in trainer_of(pod).get("env", []) if one["name"] not in ours]
+    return pod
+
+
+def _default_metadata(job: FineTuneJob) -> JsonObject:
+    """A pod template can override each of these."""
+    # Istio passes the ports on which the ranks connect without mTLS, so under STRICT they could not.
+    labels = {"sidecar.istio.io/inject": "false"} if job.spec.nodes > 1 else {}
+    return {
+        "labels": labels | _written_by_people(job.metadata.labels),
+        "annotations": {"karpenter.sh/do-not-disrupt": "true"},
+    }
+
+
+def _written_by_people(metadata: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in metadata.items() if not _OF_A_TOOL.match(key)}
+
+
+def _default_requests(job: FineTuneJob, pod_spec: ResolvedPodSpec) -> JsonObject:
+    """A queued job gets none, since Kueue admits no resource that its queue does not cover."""
+    given = {name for amounts in trainer_of(pod_spec.template).get("resources", {}).values() for name in amounts}
+    requests = {name: amount for name, amount in _DEFAULT_REQUESTS.items() if name not in given}
+    if not requests or scheduling.queue_of(job, pod_spec.template) or (job.status and job.status.is_queued_by_default):
+        return {}
+    return {
+        "metadata": {"annotations": {DEFAULT_REQUESTS_ANNOTATION: ",".join(requests)}},
+        "spec": {"containers": [{"name": names.TRAINER_CONTAINER, "resources": {"requests": requests}}]},
+    }
 
 
 def _start(script: Script | None, pod_spec: ResolvedPodSpec) -> JsonObject:
@@ -180,9 +215,8 @@ def _metadata(job: FineTuneJob, name: str) -> JsonObject:
     }
 
 
-def node_environment(
-    job: FineTuneJob, *, attempt: int, node: int, processes: int, accelerator: str | None, launcher: Launcher
-) -> list[JsonObject]:
+def node_environment(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: int) -> list[JsonObject]:
+    processes, launcher = pod_spec.processes, pod_spec.launcher
     master = f"{pod_name(job, attempt, 0)}.{service_name(job)}"
     script_parts = _in_parts(job.spec.script) if job.spec.script and launcher != "none" else []
     assignment = Assignment(
@@ -190,13 +224,18 @@ def node_environment(
         script_parts=len(script_parts) or None,
         launcher=None if launcher == "torchrun" else launcher,
         tracking=job.spec.tracking.as_written() if job.spec.tracking else None,
-        accelerator=accelerator,
+        accelerator=pod_spec.accelerator,
         job_uid=job.metadata.uid,
         run_id=job.spec.run_id,
         if_output_exists=job.spec.if_output_exists,
         startup_deadline_seconds=job.spec.startup_deadline_seconds,
         stall_timeout_seconds=job.spec.stall_timeout_seconds,
         env_digest=_env_digest(job) if job.spec.script and job.spec.env else None,
+        run=job.run,
+        pod=pod_name(job, attempt, node),
+        unfinished_outputs=job.unfinished_outputs or None,
+        completed_before=(job.status and job.status.completed_before) or None,
+        provenance=_provenance(job, pod_spec) if node == 0 else None,
     )
     variables = {
         "WORLD_SIZE": job.spec.nodes * processes,
@@ -211,11 +250,24 @@ def node_environment(
         "PET_MASTER_PORT": MASTER_PORT,
         "FINETUNE_JOB": job.metadata.name,
         "FINETUNE_ATTEMPT": attempt,
-        "FINETUNE_OUTPUT": job.spec.output or "",
+        "FINETUNE_RUN": job.run,
+        "FINETUNE_OUTPUT": job.output or "",
         ASSIGNMENT_VARIABLE: assignment.model_dump_json(exclude_none=True),
         **{f"{SCRIPT_VARIABLE_PREFIX}{index}": part for index, part in enumerate(script_parts)},
     }
     return [{"name": name, "value": as_literal(str(value))} for name, value in variables.items()]
+
+
+def _provenance(job: FineTuneJob, pod_spec: ResolvedPodSpec) -> JsonObject:
+    """Annotations can be longer than a variable may be, so the longest are left out."""
+
+    def fitted(metadata: dict[str, str]) -> dict[str, str]:
+        items = sorted(_written_by_people(metadata).items(), key=lambda item: len(item[1]))
+        sizes = itertools.accumulate(len(key) + len(value) + 6 for key, value in items)
+        return dict(sorted(item for item, size in zip(items, sizes, strict=True) if size <= _PROVENANCE_CHARACTERS))
+
+    image = trainer_of(pod_spec.template)["image"]
+    return {"image": image, "labels": fitted(job.metadata.labels), "annotations": fitted(job.metadata.annotations)}
 
 
 def _env_digest(job: FineTuneJob) -> str:

@@ -10,11 +10,11 @@ _STEM_LENGTH = 40
 
 
 def service_name(job: FineTuneJob) -> str:
-    return _service_name(job.metadata.name, job.metadata.uid)
+    return name_prefix(job.metadata.name, job.metadata.uid)
 
 
 @functools.lru_cache(maxsize=64)  # a reconcile asks for it once for each pod
-def _service_name(name: str, uid: str) -> str:
+def name_prefix(name: str, uid: str) -> str:
     """The digest keeps apart long names that begin alike, and a job from its deleted namesake."""
     stem = name.replace(".", "-")
     if not stem[0].isalpha():

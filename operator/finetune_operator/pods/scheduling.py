@@ -58,14 +58,15 @@ def group_spec(job: FineTuneJob, pod_spec: ResolvedPodSpec) -> JsonObject:
     return {field: value for field, value in spec.items() if value}
 
 
+def queue_of(job: FineTuneJob, template: JsonObject) -> str | None:
+    return job.spec.queue or template["metadata"].get("labels", {}).get(KUEUE_QUEUE_LABEL)
+
+
 def kueue_layer(job: FineTuneJob, template: JsonObject, attempt: int) -> JsonObject:
-    """A queue that the template names gets a group too, or Kueue would admit the nodes one by one."""
-    queue = job.spec.queue or template["metadata"].get("labels", {}).get(KUEUE_QUEUE_LABEL)
-    if not queue:
-        return {}
+    """Pods that name no queue are a group too, or a LocalQueue called `default` would admit them one by one."""
     return {
         "metadata": {
-            "labels": {KUEUE_QUEUE_LABEL: queue, KUEUE_GROUP_LABEL: group_name(job, attempt)},
+            "labels": {KUEUE_QUEUE_LABEL: queue_of(job, template), KUEUE_GROUP_LABEL: group_name(job, attempt)},
             "annotations": {
                 f"{KUEUE_PREFIX}pod-group-total-count": str(job.spec.nodes),
                 # Kueue would otherwise keep the quota for replacements, which come in the next attempt's group.

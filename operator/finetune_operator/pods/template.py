@@ -57,8 +57,8 @@ def runtime_template(runtime: RuntimeSpec) -> JsonObject:
 
 
 def job_template(spec: JobSpec, runtime: RuntimeSpec) -> JsonObject:
-    layers = _written(spec.pod_template), _spec_layer(spec), claims_layer(spec.volumes or [])
-    template = merge(_runtime_layers(runtime), *layers)
+    layers = _with_equal_devices(_written(spec.pod_template)), _with_equal_devices(_spec_layer(spec))
+    template = merge(_runtime_layers(runtime), *layers, claims_layer(spec.volumes or []))
     return _restricted(merge(template, _secrets_layer(spec.secrets or [], trainer_of(template))))
 
 
@@ -75,6 +75,17 @@ def _runtime_layers(runtime: RuntimeSpec) -> JsonObject:
 
 def _written(template: PodTemplate | None) -> JsonObject:
     return template.as_written() if template else {}
+
+
+def _with_equal_devices(layer: JsonObject) -> JsonObject:
+    """Kubernetes wants a device's request and limit to be equal, so a layer that sets one must replace both."""
+    containers = layer.get("spec", {}).get("containers", [])
+    amounts = next((one.get("resources") for one in containers if one["name"] == TRAINER_CONTAINER), None) or {}
+    given = amounts.get("requests", {}) | amounts.get("limits", {})
+    if not (devices := {name: amount for name, amount in given.items() if "/" in name}):
+        return layer
+    both = {kind: devices | amounts.get(kind, {}) for kind in ("limits", "requests")}
+    return merge(layer, {"spec": {"containers": [{"name": TRAINER_CONTAINER, "resources": both}]}})
 
 
 def _spec_layer(spec: JobSpec) -> JsonObject:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from finetune_client.client import Client
 
 _name = click.argument("name", shell_complete=job_names)
+_run = click.option("--run", metavar="RUN", help="A run by its name or its runId, as `finetune get` lists them.")
 _STATUSES = ("Pending", "Running", "Restarting", "Suspended", "Complete", "Failed")
 
 
@@ -52,46 +53,60 @@ def submit(
 
 
 @click.command("list")
+@click.option("-A", "--all-namespaces", is_flag=True, help="List those of all namespaces.")
 @with_client
-def list_jobs(client: "Client", as_json: bool) -> None:
+def list_jobs(client: "Client", all_namespaces: bool, as_json: bool) -> None:
     """List the jobs of a namespace."""
     from finetune_client.display import job_table
 
-    jobs = client.list_jobs()
+    jobs = client.list_jobs(all_namespaces=all_namespaces)
     if as_json:
         print_json([job.resource for job in jobs])
     elif jobs:
-        click.echo(job_table(jobs, datetime.now(UTC)))
+        click.echo(job_table(jobs, datetime.now(UTC), with_namespaces=all_namespaces))
     else:
-        click.echo(f"There are no jobs in the namespace {client.namespace}.", err=True)
+        place = "any namespace" if all_namespaces else f"the namespace {client.namespace}"
+        click.echo(f"There are no jobs in {place}.", err=True)
 
 
 @click.command()
 @_name
+@_run
 @with_client
-def get(client: "Client", name: str, as_json: bool) -> None:
-    """Show a job's status, result and nodes."""
-    from finetune_client.display import description
+def get(client: "Client", name: str, run: str | None, as_json: bool) -> None:
+    """Show a job's status, result, nodes and earlier runs."""
+    from finetune_client.display import description, run_description
 
     job = client.get_job(name)
-    _print(as_json, lambda: job.resource, description(job))
+    if run is not None and (found := job.find_run(run)) in job.runs:
+        _print(as_json, found.to_json, run_description(name, found))
+    else:
+        _print(as_json, lambda: job.resource, description(job))
 
 
 @click.command()
 @_name
 @click.option("--node", metavar="NODE", help="Only this node, such as 0 or node-0.")
 @click.option("-f", "--follow", is_flag=True, help="Follow the log through restarts, until the job has finished.")
+@_run
 @with_client
-def logs(client: "Client", name: str, node: str | None, follow: bool, as_json: bool) -> None:
-    """Print the log of a job's nodes."""
+def logs(client: "Client", name: str, node: str | None, follow: bool, run: str | None, as_json: bool) -> None:
+    """Print the log of a job's nodes.
+
+    With --run, or once the pods are gone, it comes from the output, which has the logs of all attempts.
+    """
     is_empty = True
-    for line in client.get_job_logs(name, node, follow):
+    for line in client.get_job_logs(name, node, follow, run=run):
         is_empty = False
         origin, _, text = line.removeprefix("[").partition("] ")
         click.echo(json.dumps({"node": origin, "text": text}) if as_json else line)
-    if is_empty:
+    if run is not None:
+        click.echo(f"The output holds no log of the run {run}.\n" * is_empty, err=True, nl=False)
+    elif is_empty:
         job = client.get_job(name)
         click.echo(f"There is no log. {name} is {job.status}. {job.message}", err=True)
+    elif not follow and (job := client.get_job(name)).restarts and job.stored_status.output:
+        click.echo(f"Note: for the logs of all its attempts, add --run {job.run}.", err=True)
 
 
 @click.command()
@@ -152,6 +167,18 @@ def resume(client: "Client", name: str, as_json: bool) -> None:
 @click.command()
 @_name
 @with_client
+def rerun(client: "Client", name: str, as_json: bool) -> None:
+    """Start a new run of a job, on its data as it is now.
+
+    It sets runId to the time. With $(FINETUNE_RUN) in the job's output, the earlier runs stay beside the new one.
+    """
+    run_id = client.rerun(name)
+    _print(as_json, lambda: client.get_job(name).resource, f"{name} starts a new run, with the runId {run_id}.")
+
+
+@click.command()
+@_name
+@with_client
 def delete(client: "Client", name: str, as_json: bool) -> None:
     """Stop a job and remove it. Its output stays."""
     client.delete_job(name)
@@ -161,13 +188,14 @@ def delete(client: "Client", name: str, as_json: bool) -> None:
 @click.command()
 @_name
 @click.argument("destination", type=click.Path(path_type=Path), required=False)
+@_run
 @with_client
-def download(client: "Client", name: str, destination: Path | None, as_json: bool) -> None:
+def download(client: "Client", name: str, destination: Path | None, run: str | None, as_json: bool) -> None:
     """Copy a job's model to a new folder.
 
     Without DESTINATION, that is ./NAME-model.
     """
-    folder = client.download_model(name, destination)
+    folder = client.download_model(name, destination, run=run)
     _print(as_json, lambda: {"model": str(folder)}, str(folder))
 
 
@@ -186,4 +214,4 @@ def runtimes(client: "Client", as_json: bool) -> None:
         click.echo("There are no runtimes. The operator creates the bundled ones when it starts.", err=True)
 
 
-COMMANDS = (submit, list_jobs, get, logs, wait, suspend, resume, delete, download, runtimes)
+COMMANDS = (submit, list_jobs, get, logs, wait, suspend, resume, rerun, delete, download, runtimes)

@@ -150,7 +150,7 @@ def run(
         with Display(is_script=local.job.spec.script is not None) as display:
             for note in local.notes:
                 display.line(f"Note: {note}")
-            status = run_locally(lambda: local.job, job_file.runtimes, display)
+            status = run_locally(lambda: local.job, local.run, job_file.runtimes, display)
     except KeyboardInterrupt:
         click.echo(f"Interrupted. The nodes have been stopped.{_about_resuming(local.job.spec)}", err=True)
         sys.exit(INTERRUPTED)
@@ -164,7 +164,9 @@ def run(
 def _about_resuming(spec: "JobSpec") -> str:
     if not spec.script:
         return " Run it again to resume from the last checkpoint." if spec.output else ""
-    if not spec.output or ("://" not in spec.output and not any(Path(spec.output).glob("[!.]*"))):
+    folder = Path(spec.output or "")
+    saved = (file for file in folder.glob("[!.]*") if file.name != "logs" or any(file.glob("*.*")))
+    if not spec.output or ("://" not in spec.output and not any(saved)):
         return " The script has saved nothing in an output, so it will start from the beginning."
     return f" It resumes only if it looks for what it has saved in {spec.output}."
 
@@ -196,7 +198,7 @@ def _objects_for(file: "JobFile") -> list["JsonObject"]:
         raise Unusable(f"{file.name}: {blocked.message}") from None
     try:
         planning.resolve_pod_spec(job.spec, file.runtimes, None, planning.Policy())
-        planning.check_has_output(job.spec, JobStatus())
+        planning.check_new_run(job.spec, JobStatus(), pod_spec)
     except planning.Blocked as blocked:
         warning = f"Warning: An operator with the chart's default values would refuse this. {blocked.message}"
         click.echo(warning, err=True)

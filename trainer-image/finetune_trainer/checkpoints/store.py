@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -101,6 +101,14 @@ class CheckpointStore:
             for file, tensors in ((_WEIGHTS, state.weights), (_OPTIMIZER, state.optimizer)):
                 save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, folder / file)
         self.fingerprints[Checkpoint(state.step, name)] = fingerprint
+
+    def take_over(self, other: "CheckpointStore", fits: Callable[[JsonObject], bool]) -> None:
+        """Copies the oldest first, so that an interrupted copy leaves a checkpoint with the best one before it."""
+        other.scan()
+        for step in sorted({checkpoint.step for checkpoint, stored in other.fingerprints.items() if fits(stored)}):
+            if (found := other.load(step)) and fits(fingerprint := other.fingerprints[found[0]]):
+                log.info("Taking over the checkpoint of step %d from %s", step, other.folder)
+                self.commit(found[1], fingerprint)
 
     def prune(self, keep: int, best_step: int | None) -> None:
         present = self._list()

@@ -47,6 +47,7 @@ class RowCounts:
     place: str = ""
     """Of the row that is being read."""
     total: int = 0
+    rows_by_file: list[int] = field(default_factory=list)
     misfits: Tally | None = None
     """Rows whose cells do not match the columns."""
     unlabelled: Tallies = field(default_factory=Tallies)

@@ -13,11 +13,13 @@ from typing import Literal
 
 from finetune_api.kubectl_yaml import dump_line
 from finetune_api.messages import one_line
+from finetune_api.runs import LOG_FILE
 from finetune_trainer.data.formats import format_of
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.storage import hub
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.run_record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ _BESIDE_SPLITS = re.compile(
     r"(?i)(.*/)?((label|class)(s|es|[-_]?(names|map))?|vocab|meta(data)?|config|(sample_?)?submission|unsupervised|unlabell?ed)"
     r"(\..*|[-_][0-9].*|/.*)"
 )
-_OF_AN_OUTPUT = re.compile(r"/(checkpoints|model)/|/(predictions|history)\.jsonl$")
+_OF_AN_OUTPUT = re.compile(r"/(checkpoints|model|tensorboard)/|/(predictions\.jsonl|history\.(jsonl|png))$")
 _READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
 _WILDCARD = re.compile(r"[*?\[]")
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")
@@ -151,7 +153,15 @@ def _data_files(root: Path, pattern: str, written: Sequence[Path]) -> list[Path]
         for name in names
         if (root / name).is_file() and not any(map(_NOT_DATA.fullmatch, Path(name).parts))
         if not any(map((root.resolve() / name).is_relative_to, inner))
+        if "**" not in pattern or not _is_of_another_run(root, name)
     ]
+
+
+def _is_of_another_run(root: Path, name: str) -> bool:
+    """Each run has an output of its own, so the earlier ones may lie among the data too."""
+    found = _OF_AN_OUTPUT.search(f"/{name}")
+    is_exported = found and found.start() and (root / name[: found.start() - 1] / RECORD_FILE).exists()
+    return bool(is_exported or LOG_FILE.search(name))
 
 
 def _contents(folder: Path) -> str:
@@ -244,8 +254,11 @@ def _download(purpose: Purpose, commit: str | None, name: str, config: str | Non
     import datasets  # which takes a second, and most jobs do not need
 
     datasets.disable_progress_bars()
-    splits = datasets.load_dataset(name, config, revision=commit)
-    if split and split not in splits:
-        raise InvalidInput(f"The data set {name} has no split {split}. It has {', '.join(splits)}.")
-    chosen = [split] if split else choose_split(list(splits), purpose, f"the data set {name}")
+    offered = datasets.load_dataset_builder(name, config, revision=commit).config.data_files or {}
+    if split and split not in offered:
+        raise InvalidInput(f"The data set {name} has no split {split}. It has {', '.join(map(str, offered))}.")
+    chosen = [split] if split else choose_split(list(map(str, offered)), purpose, f"the data set {name}")
+    # Otherwise every split is fetched, and then checked against the sizes in the data set's card.
+    only = {"data_files": {part: list(offered[part]) for part in chosen}, "verification_mode": "no_checks"}
+    splits = datasets.load_dataset(name, config, revision=commit, **only)
     return [Path(file["filename"]) for part in chosen for file in splits[part].cache_files]

@@ -119,7 +119,7 @@ class ValueReader:
         """`counts` is complete once the last row has been taken."""
         ids, usually_filled, roles = array("q"), set[str](), None
         for file in files:
-            prefix = f"{shown(file.name)}, " if files[1:] else ""
+            prefix, before = f"{shown(file.name)}, " if files[1:] else "", counts.total
             for record in self._records(file, counts, roles):
                 counts.total += 1
                 counts.place = prefix + record.place
@@ -134,6 +134,7 @@ class ValueReader:
                 if counts.unused_columns:
                     self._inspect_unused(record, by_role, counts, usually_filled)
                 yield Values(file, record.place, identity, by_role, record.size)
+            counts.rows_by_file.append(counts.total - before)
             roles = set(counts.columns) or None  # Spark writes empty parts
         if not counts.total:
             raise InvalidInput(f"{counts.name} has no rows.")

@@ -6,7 +6,6 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 import yaml
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.credentials import redacted
 from finetune_api.messages import one_line, printable
-from finetune_api.names import MODEL_FOLDER, RELEASE, SETTINGS_FILE
+from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.recipe import Recipe
 from finetune_api.status import JobWarning, metric_title
 from finetune_trainer.data.columns import shown
@@ -25,6 +24,7 @@ from finetune_trainer.training.history import History
 from finetune_trainer.training.preparation import PreparedData
 
 FORMAT_VERSION = 1
+_LISTED_FILES = 20
 HAS_RUN_RECORD = "hasRunRecord"
 CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", "history.jsonl", "history.png"
 
@@ -40,6 +40,7 @@ class Report:
     model_step: int
     scores: Scores | None
     warnings: Sequence[JobWarning]
+    provenance: JsonObject
 
     def history_lines(self) -> list[JsonObject]:
         lines = [point.to_json() for point in (*self.history.losses, *self.history.evaluations)]
@@ -94,6 +95,7 @@ def model_card(report: Report) -> str:
     del training["precision"]
     if list(report.history.precisions) == [1]:
         training["precision"] = report.history.precisions[1]
+    files = report.provenance["data"]
     sections = [
         f"---\n{_as_yaml(facts)}---",
         f"# A model for {task.name.replace('-', ' ')}",
@@ -113,7 +115,9 @@ def model_card(report: Report) -> str:
         f"It was trained on at most {task.max_length} tokens at a time. `finetune predict` cuts texts in the same way.",
         "## Recipe",
         _fenced("yaml", _as_yaml(recipe.as_written() | {"training": training})),
-        f"Made with finetune-operator {RELEASE}, transformers {version('transformers')}, torch {version('torch')}.",
+        "## Provenance",
+        _fenced("yaml", printable(_as_yaml(report.provenance | {"data": files[:_LISTED_FILES]}))),
+        *[f"`{SETTINGS_FILE}` lists all {len(files)} data files."] * (len(files) > _LISTED_FILES),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -164,7 +168,8 @@ def write_export(draft: Path, model: PreTrainedModel, report: Report) -> None:
     files = sorted([SETTINGS_FILE, *(path.name for path in folder.iterdir())])
     settings = {"formatVersion": FORMAT_VERSION, "files": files, "task": task.name, "maxLength": task.max_length}
     (folder / SETTINGS_FILE).write_text(
-        json.dumps(settings | task.settings() | {HAS_RUN_RECORD: True}, indent=2) + "\n"
+        json.dumps(settings | task.settings() | {HAS_RUN_RECORD: True, "provenance": report.provenance}, indent=2)
+        + "\n"
     )
     if report.scores:
         pairs = zip(report.data.eval_examples.values("id"), report.scores.predictions, strict=True)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from finetune_api.base import JsonObject
 from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.runs import RUN_VARIABLE
 from finetune_api.status import JobWarning, Result
 from finetune_trainer.checkpoints import store
 from finetune_trainer.checkpoints.manager import differences
@@ -22,7 +23,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import UNFINISHED, Storage
 from finetune_trainer.storage.manifest import file_digest, files_in
 from finetune_trainer.storage.model_download import exported_files
-from finetune_trainer.storage.run_record import SCRIPT_KEY, RunRecord, read_record
+from finetune_trainer.storage.run_record import NEW_RUN_ID, SCRIPT_KEY, RunRecord, read_record
 from finetune_trainer.training.history import History
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,11 @@ _MODEL_FILE = re.compile(
     r"|tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|vocab\.(txt|json)|merges\.txt)"
 )
 _OS_FILE = re.compile(r"/(\.DS_Store|\._|\.nfs)[^/]*$")
-_HOW_TO_OVERWRITE = "Choose another output, or replace it with spec.ifOutputExists: Overwrite (locally, --overwrite)."
+_HOW_TO_OVERWRITE = (
+    f"Choose another output, such as one that ends with /{RUN_VARIABLE} so that each recipe and runId has its own, "
+    "or replace it with spec.ifOutputExists: Overwrite (locally, --overwrite)."
+)
+_HOW_TO_TRAIN_LONGER = " To train a finished model for longer, give its model/ as recipe.model, with another output."
 
 
 def check_output(folder: Storage, source_model: str) -> None:
@@ -59,6 +64,13 @@ class RunOutput:
         self.stored_warnings: list[JobWarning] | None = None
         """Set by `begin`, with a result that the run record holds."""
 
+    def own_result(self) -> Result | None:
+        """The result of `run` itself, if its export is whole. It is told without the data, which may have changed."""
+        present = self._list()
+        if self._record == self._run and self._has_export(present) and not self._obstacle_to_reuse(present):
+            return self._recorded_result(present, self._own_files(present))
+        return None
+
     def begin(self, writes: Collection[str], score_export: Callable[[Path], Result]) -> Result | None:
         """Returns the result if the output already holds this run's export. Otherwise it makes room for the run.
 
@@ -70,13 +82,13 @@ class RunOutput:
         if has_export:
             obstacle = self._obstacle_to_reuse(present)
             if obstacle is None:
-                return self._stored_result(present, own, score_export)
+                return self._recorded_result(present, own) if self._record else self._scored_result(score_export)
             if not self._overwrite:
-                raise InvalidInput(f"{self._folder} holds {obstacle}. {_HOW_TO_OVERWRITE}")
+                raise InvalidInput(f"{self._folder} holds {obstacle}. {self._advice(obstacle)}")
         others = {c: found for c, stored in self._checkpoints.fingerprints.items() if (found := self._compare(stored))}
         if others and not self._overwrite:
             place, found = self._checkpoints.folder, others[max(others)]
-            raise InvalidInput(f"{place} holds checkpoints of another run ({found}). {_HOW_TO_OVERWRITE}")
+            raise InvalidInput(f"{place} holds checkpoints of another run ({found}). {self._advice(found)}")
         # Files in `model` that no job has ever used mean that the folder is something else.
         is_new = self._record is None and not own and not self._checkpoints.fingerprints
         self._refuse_foreign(present, own, [*writes, *(name for name in present if is_new and name.startswith(_MODEL))])
@@ -165,23 +177,27 @@ class RunOutput:
             return is_same_training and not self._compare(prefixed(exported))
         return False
 
-    def _stored_result(
-        self, present: Collection[str], own: Collection[str], score_export: Callable[[Path], Result]
-    ) -> Result:
-        log.info("This run has already finished in %s. Nothing is trained, and nothing there is changed", self._folder)
-        if self._record and self._record.result:
-            self.stored_warnings = self._record.warnings
-            if changed := [name for name in self._record.files if name in present and name not in own]:
-                message = f"The scores are those of the export, but these have changed since: {', '.join(changed)}."
-                advice = "To score the model as it is now, give it to a job with epochs: 0."
-                self.stored_warnings = [warning("ExportChanged", f"{message} {advice}"), *self.stored_warnings]
-            result = self._record.result
-        else:  # no result is stored, so the exported model is evaluated again
-            with self._folder.fetch(self._listed_files()) as copy:
-                result = score_export(copy / MODEL_FOLDER)
-            step = re.search(rb"weights of step ([0-9]{1,10})", self._folder.read(_MODEL + CARD) or b"")
-            result = result.replace(step=int(step[1]) if step else None)
-        return result.replace(model=str(self._folder / MODEL_FOLDER))
+    def _recorded_result(self, present: Collection[str], own: Collection[str]) -> Result:
+        assert self._record
+        assert self._record.result
+        self.stored_warnings = self._record.warnings
+        if changed := [name for name in self._record.files if name in present and name not in own]:
+            message = f"The scores are those of the export, but these have changed since: {', '.join(changed)}."
+            advice = "To score the model as it is now, give it to a job with epochs: 0."
+            self.stored_warnings = [warning("ExportChanged", f"{message} {advice}"), *self.stored_warnings]
+        return self._record.result.replace(model=str(self._folder / MODEL_FOLDER))
+
+    def _scored_result(self, score_export: Callable[[Path], Result]) -> Result:
+        """With no record there is no stored result, so the exported model is evaluated again."""
+        with self._folder.fetch(self._listed_files()) as copy:
+            result = score_export(copy / MODEL_FOLDER)
+        step = re.search(rb"weights of step ([0-9]{1,10})", self._folder.read(_MODEL + CARD) or b"")
+        return result.replace(step=int(step[1]) if step else None, model=str(self._folder / MODEL_FOLDER))
+
+    def _advice(self, found: str) -> str:
+        if self._run.is_named_in(self._folder):
+            return NEW_RUN_ID
+        return _HOW_TO_OVERWRITE + _HOW_TO_TRAIN_LONGER * bool(re.search(r"(^|\()steps: [^;]*$", found))
 
     def _refuse_foreign(self, present: Collection[str], own: Collection[str], writes: Collection[str]) -> None:
         for name in present:

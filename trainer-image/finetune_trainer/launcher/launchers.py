@@ -36,6 +36,8 @@ class Launcher(ABC):
     """Starts one child process, which runs all ranks of the node and exits with 0 if they all succeed."""
 
     runs_script = False
+    has_stored_result = False
+    """`set_up` has found this run's result in the output, and so nothing is started."""
 
     def __init__(self, channel: WorkerChannel) -> None:
         self._channel = channel

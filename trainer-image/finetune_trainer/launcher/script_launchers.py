@@ -1,6 +1,7 @@
 """The launchers of a script: once on each node, or once for each rank under torchrun."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
@@ -10,7 +11,7 @@ from concurrent.futures import Future
 
 import psutil
 
-from finetune_api.credentials import redacted
+from finetune_api.credentials import redacted, redacted_json
 from finetune_api.job import Script
 from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
@@ -20,6 +21,7 @@ from finetune_trainer.runtime.channel import (
     CommandEnded,
     HandlesStop,
     ProcessGroup,
+    ReturnValue,
     RunResult,
     StopRequested,
     UploadFinished,
@@ -55,10 +57,13 @@ class PlainLauncher(Launcher):
         run = ScriptRun(
             Writer(job=job, uid=assignment.job_uid or job, attempt=int(os.environ["FINETUNE_ATTEMPT"])),
             assignment.run_id,
+            assignment.run,
             settings_of(script, assignment.env_digest, location),
             assignment.if_output_exists,
             self._is_first_node,
+            assignment.unfinished_outputs or (),
         )
+        self._completed_before = assignment.completed_before
         self._output = ScriptOutput(location, channel.folder, run)
         self._code = channel.folder / CODE_FOLDER
         self._given_files: set[tuple[str, object]] = set()
@@ -69,6 +74,13 @@ class PlainLauncher(Launcher):
 
     def set_up(self) -> None:
         channel = self._channel
+        if self._completed_before and (stored := self._output.stored_result()):
+            log.info("This run has already finished in %s. The script does not run again", self._output.location)
+            channel.send(RunResult(result=stored.replace(value=None), is_stored=True))
+            if stored.value:
+                channel.send(ReturnValue(as_json=stored.value))
+            self.has_stored_result = True
+            return
         # First, so that a script which cannot start has removed nothing.
         channel.send(prepare_workspace(self._script, channel.folder, self._runs_for_each_rank, self._accelerator))
         self._given_files = self._code_files()
@@ -127,7 +139,10 @@ class PlainLauncher(Launcher):
         # An interrupted script may have left an incomplete checkpoint, which must not follow a complete one.
         if not (code and channel.has(UploadFinished)):
             output.upload()
-        output.record_end(result)
+        value = channel.read(ReturnValue)
+        output.record_end(
+            result and result.replace(value=value and json.dumps(redacted_json(json.loads(value.as_json))))
+        )
         return code
 
     def close(self) -> None:

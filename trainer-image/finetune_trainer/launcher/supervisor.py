@@ -29,6 +29,7 @@ from finetune_api.names import OUTCOME_FILE_VARIABLE
 from finetune_trainer.launcher.launchers import Launcher, RecipeLauncher, in_background, worker_environment
 from finetune_trainer.launcher.script_launchers import script_launcher
 from finetune_trainer.launcher.status_server import NodeCollector, serving_status, with_warnings
+from finetune_trainer.launcher.stored_log import stored_log
 from finetune_trainer.launcher.tracker import tracking
 from finetune_trainer.launcher.watchdog import Limits, Watchdog
 from finetune_trainer.runtime.channel import (
@@ -103,7 +104,10 @@ def main() -> int:
 def _run(stop: StopSignal) -> int:
     start_logging("launcher")
     host, _, port = os.environ.get(names.PROGRESS_ADDRESS_VARIABLE, f":{names.PROGRESS_PORT}").rpartition(":")
-    with tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True) as scratch,
+        contextlib.ExitStack() as logs,
+    ):
         channel = WorkerChannel(Path(scratch))
         try:
             check_log_format()
@@ -117,6 +121,8 @@ def _run(stop: StopSignal) -> int:
         limits = Limits(processes, assignment.startup_deadline_seconds, assignment.stall_timeout_seconds)
         tracked = assignment if os.environ["RANK"] == "0" else assignment.replace(tracking=None)
         collector = NodeCollector(channel, int(os.environ["FINETUNE_ATTEMPT"]), bool(os.environ["FINETUNE_OUTPUT"]))
+        if os.environ["FINETUNE_OUTPUT"] and assignment.run and assignment.pod:
+            logs.enter_context(stored_log(os.environ["FINETUNE_OUTPUT"], assignment.run, assignment.pod))
         with serving_status(collector, host, int(port)), tracking(channel, tracked, script) as finish_tracking:
             try:
                 channel.reserve_room()
@@ -152,6 +158,8 @@ def _supervise(launcher: Launcher, channel: WorkerChannel, limits: Limits, stop:
     if stop:
         return 1
     set_up.result()
+    if launcher.has_stored_result:
+        return 0
 
     process = launcher.start(worker_environment(os.environ, channel.folder, limits.processes))
     try:

@@ -62,6 +62,7 @@ def _start(channel: WorkerChannel, assignment: Assignment, script: Script | None
         job=job,
         uid=assignment.job_uid or job,
         run_id=assignment.run_id,
+        run=assignment.run,
         attempt=int(os.environ["FINETUNE_ATTEMPT"]),
         output=os.environ.get("FINETUNE_OUTPUT") or None,
         processes=int(os.environ["WORLD_SIZE"]),

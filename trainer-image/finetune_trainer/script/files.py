@@ -8,9 +8,11 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from finetune_api.names import MODEL_FOLDER
+from finetune_api.runs import LOG_FILE
 from finetune_trainer.storage.base import in_removal_order, in_write_order
 from finetune_trainer.storage.manifest import json_digest
 from finetune_trainer.storage.run_record import RECORD_FILE
+from finetune_trainer.storage.volume import DRAFT_NAME
 
 _HASHED_BYTES = 2**26
 _LINKED = ".linked-from-output"
@@ -30,6 +32,8 @@ def files_under(folder: Path, skipped: Collection[str] = (), prefix: str = "") -
     with contextlib.suppress(OSError), os.scandir(folder / prefix) as entries:
         for entry in entries:
             if (name := prefix + entry.name) in skipped or entry.name == "__pycache__":
+                continue
+            if LOG_FILE.fullmatch(name) or DRAFT_NAME.fullmatch(entry.name):  # the launchers write these
                 continue
             if entry.is_symlink() or entry.is_file():
                 yield name
@@ -57,6 +61,13 @@ def move(working_folder: Path, name: str, folder: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(source, draft := target.with_name(f".{target.name[:100]}.partial"))
     draft.replace(target)
+
+
+def copy(source: Path, names: Iterable[str], folder: Path) -> None:
+    for name in in_write_order(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink(missing_ok=True)
+        shutil.copy2(source / name, folder / name, follow_symlinks=False)
 
 
 def remove(folder: Path, names: Iterable[str]) -> None:

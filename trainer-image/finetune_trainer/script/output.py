@@ -6,26 +6,37 @@ A script writes where it likes, so its files are told from others' by what was t
 import contextlib
 import itertools
 import logging
+import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.credentials import redacted_json
 from finetune_api.job import Script
 from finetune_api.messages import IfOutputExists
 from finetune_api.names import MODEL_FOLDER
 from finetune_api.status import Result
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
-from finetune_trainer.script.files import files_under, fingerprint, link_as_model, move, remove, stamp_of, top_folders
+from finetune_trainer.script.files import (
+    copy,
+    files_under,
+    fingerprint,
+    link_as_model,
+    move,
+    remove,
+    stamp_of,
+    top_folders,
+)
 from finetune_trainer.script.trainer_checkpoints import set_aside_incomplete
 from finetune_trainer.storage import open_storage
 from finetune_trainer.storage.base import Storage, in_write_order
 from finetune_trainer.storage.lock import OutputLock, Writer
 from finetune_trainer.storage.manifest import file_digest, json_digest
-from finetune_trainer.storage.run_record import FORMAT_VERSION, SCRIPT_KEY, RunRecord, read_record
+from finetune_trainer.storage.run_record import FORMAT_VERSION, NEW_RUN_ID, SCRIPT_KEY, RunRecord, read_record
 from finetune_trainer.storage.sync import BucketSync
 from finetune_trainer.storage.volume import Volume
 
@@ -45,12 +56,14 @@ Verdict = Literal["continue", "discard"]
 class ScriptRun:
     writer: Writer
     run_id: str | None
+    name: str | None
     settings: JsonObject
     if_output_exists: IfOutputExists | None
     is_first_node: bool
+    unfinished_outputs: Sequence[str] = ()
 
     def wrote(self, record: RunRecord) -> bool:
-        return (record.uid, record.run_id) == (self.writer.uid, self.run_id)
+        return (record.uid, record.run_id, record.run) == (self.writer.uid, self.run_id, self.name)
 
 
 def settings_of(script: Script, env_digest: str | None, output: str) -> JsonObject:
@@ -78,7 +91,12 @@ def decide(record: RunRecord | None, run: ScriptRun, output: str) -> Verdict:
     if run.if_output_exists == "Reuse" or (is_script and not (record.result and differing)):
         return "continue"
     held = f"finished work with other settings ({', '.join(differing)})" if is_script else "the work of a recipe"
-    raise InvalidInput(f"{output} holds {held}, from the job {record.job}. {_ADVICE.format(_OVERWRITE)}")
+    advice = NEW_RUN_ID if record.is_named_in(output) else _ADVICE.format(_OVERWRITE)
+    raise InvalidInput(f"{output} holds {held}, from the job {record.job}. {advice}")
+
+
+def _walk(folder: Path, skipped: Collection[str]) -> Iterator[str]:
+    return files_under(folder, {*skipped, "tensorboard", *(path.name for path in folder.glob(".*"))})
 
 
 class ScriptOutput:
@@ -96,6 +114,16 @@ class ScriptOutput:
         self._foreign: set[str] = set()
         self._stamps: dict[str, object] = {}
         self._model_before: object = None
+
+    def stored_result(self) -> Result | None:
+        """None if the output is no longer this run's, or has lost its model."""
+        storage = open_storage(self.location) if self.location else None
+        record = read_record(storage) if storage else None
+        if not (storage and record and record.result and self._run.wrote(record)):
+            return None
+        if record.result.model and not storage.list(f"{MODEL_FOLDER}/"):
+            return None
+        return record.result.replace(model=record.result.model and f"{self.location}/{MODEL_FOLDER}")
 
     def open(self, is_stopping: Callable[[], bool]) -> None:
         """Node 0 takes the lock, and makes room for the run. The other nodes only read the record."""
@@ -115,11 +143,31 @@ class ScriptOutput:
         self._lock, earlier = lock, read_record(storage)
         verdict = decide(earlier, self._run, self.location)
         self._restore(lock.check)
-        self._begin(earlier, verdict)
+        self._begin(earlier or self._take_over(), verdict)
+
+    def _unfinished_run(self) -> tuple[str, RunRecord] | None:
+        """The latest earlier run that has left work to resume, with the same settings."""
+        for location in self._run.unfinished_outputs:
+            record = read_record(open_storage(location))
+            if record and record.settings == self._run.settings and (record.files or record.foreign is not None):
+                return location, record
+        return None
+
+    def _take_over(self) -> RunRecord | None:
+        """Copies that run's files, and returns its record. An interrupted copy has no record, and is made again."""
+        if not (found := self._unfinished_run()):
+            return None
+        location, record = found
+        log.info("Taking over the unfinished work in %s", location)
+        if is_bucket_url(location):
+            BucketSync(location, self.folder).restore()
+        else:
+            copy(Path(location), _walk(Path(location), ()), self.folder)
+        return record.replace(result=None)
 
     def _wait_for_first_node(self, storage: Storage) -> None:
         """It must list the output before anyone writes. The wait ends, as the nodes need not share the volume."""
-        deadline = time.monotonic() + _WAIT_SECONDS
+        deadline = math.inf if self._unfinished_run() else time.monotonic() + _WAIT_SECONDS
         while not ((record := read_record(storage)) and self._run.wrote(record)):
             if decide(record, self._run, self.location) != "discard" and time.monotonic() > deadline:
                 return
@@ -153,6 +201,7 @@ class ScriptOutput:
             job=run.writer.job,
             uid=run.writer.uid,
             run_id=run.run_id,
+            run=run.name,
             settings=run.settings,
             result=earlier.result if earlier and verdict == "continue" else None,
             earlier_model=earlier.earlier_model if earlier and is_same_script else self._model_digest(),
@@ -180,8 +229,7 @@ class ScriptOutput:
         return tops | set(self._walk({*own, *tops}))
 
     def _walk(self, skipped: Collection[str]) -> Iterator[str]:
-        ours = {"tensorboard", *(path.name for path in self.folder.glob(".*"))}
-        return files_under(self.folder, {*skipped, *ours})
+        return _walk(self.folder, skipped)
 
     def _model_files(self) -> dict[Path, object]:
         return {path: stamp_of(path) for path in (self.folder / MODEL_FOLDER).glob("*")}
@@ -237,7 +285,8 @@ class ScriptOutput:
             for name in self._walk(self._foreign):
                 with contextlib.suppress(OSError):  # another node may still be removing its own
                     files[name] = fingerprint(self.folder / name)
-            self._write_record(files=files, result=Result(metrics=result.metrics) if result else self._record.result)
+            kept = result and result.replace(model=result.model and MODEL_FOLDER, metrics=redacted_json(result.metrics))
+            self._write_record(files=files, result=kept or self._record.result)
             self._record = None
 
     def _write_record(self, **changes: object) -> None:

@@ -50,6 +50,11 @@ class Bucket(Storage):
                 f"{shown} is not a bucket URL: {', '.join(BUCKET_SCHEMES)}, then BUCKET/PATH, "
                 "with no login and no empty, . or .. part."
             )
+        if parts[1] == "s3" and parts[2].endswith("--x-s3"):
+            raise InvalidInput(
+                f"{url} is in a directory bucket of S3 Express, which cannot list objects by the start of their "
+                "names. Use a general purpose bucket."
+            )
         return cls(parts[1], parts[2], parts[3] or "")
 
     def __str__(self) -> str:

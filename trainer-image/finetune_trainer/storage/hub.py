@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 RETRY_SECONDS = (2, 8)
 _RESOLVE_SECONDS = 10
+_XET_ERROR = re.compile(r"(?i)\b(CAS (client|service) error|xethub)")
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,10 @@ def _describe_if_transient(subject: str, error: Exception) -> str:
         ) from None
     if status:
         return f"the hub answered HTTP {status}"
+    # Its own errors are plain RuntimeErrors, which transformers reports as a missing file.
+    if xet := next((str(c) for c in causes if isinstance(c, RuntimeError) and _XET_ERROR.search(str(c))), None):
+        host = re.search(r"https?://([-.\w]+)", xet)
+        return f"the hub's Xet storage at {host[1] if host else 'xethub.hf.co'} is busy or cannot be reached"
     unreached = any(isinstance(c, LocalEntryNotFoundError | OfflineModeIsEnabled | ConnectionError) for c in causes)
     if unreached and hub_settings.HF_HUB_OFFLINE:
         raise InvalidInput(f"{subject} is not in the cache, and HF_HUB_OFFLINE is set.") from None

@@ -17,12 +17,17 @@ RECORD_FILE = ".finetune-run.json"
 FORMAT_VERSION = 1
 # Only a script's record has this among its settings.
 SCRIPT_KEY = "script"
+NEW_RUN_ID = (
+    "To train on the files as they are now, change spec.runId, which gives the run an output of its own, "
+    "or replace this one with spec.ifOutputExists: Overwrite (locally, --overwrite)."
+)
 
 
 class RunRecord(Versioned):
     job: str
     uid: str
     run_id: str | None = None
+    run: str | None = None
     settings: JsonObject
     """All that shapes the export. Two runs with the same settings are the same run."""
     result: Result | None = None
@@ -36,6 +41,10 @@ class RunRecord(Versioned):
     """While a script runs, in place of `files`: the files and folders that are not its own."""
     earlier_model: str | None = None
     """A digest of the `model/` that was there before the script's run, and so is not its result."""
+
+    def is_named_in(self, output: object) -> bool:
+        """Then the output has `$(FINETUNE_RUN)` in it, and a new runId is all that another run needs."""
+        return bool(self.run and self.run in str(output))
 
     def write(self, output: Storage) -> None:
         output.write(RECORD_FILE, (self.model_dump_json(indent=2, exclude_defaults=True) + "\n").encode())

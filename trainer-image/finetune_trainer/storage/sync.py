@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from finetune_api.base import Record
 from finetune_api.names import MODEL_FOLDER
+from finetune_api.runs import LOG_FILE
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.storage.base import UNFINISHED, in_removal_order, in_write_order, is_entry_file, is_unfinished
 from finetune_trainer.storage.bucket import PARTIAL_PREFIX, PROBE_PREFIX, Bucket, is_safe_path
@@ -56,7 +57,8 @@ def _sources(present: Collection[str], journal: _Journal | None) -> dict[str, st
 
 def _is_ours(name: str) -> bool:
     ours = _STAGING, PROBE_PREFIX, LEASE_PREFIX, RECORD_FILE
-    return name.startswith(ours) or is_unfinished([name]) or f"/{PARTIAL_PREFIX}" in f"/{name}"
+    is_temporary = is_unfinished([name]) or f"/{PARTIAL_PREFIX}" in f"/{name}"
+    return name.startswith(ours) or is_temporary or bool(LOG_FILE.fullmatch(name))
 
 
 class BucketSync:

@@ -1,6 +1,7 @@
 """A folder on a mounted volume, which may be a shared file system with no file locks."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -17,7 +18,8 @@ from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.storage.base import FileInfo, Storage, in_removal_order, in_write_order, new_folder
 from finetune_trainer.storage.manifest import files_in, fsync, write_manifest
 
-_DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{32}")
+DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{32}")
+_NOT_SUPPORTED = (errno.EMFILE, errno.ENOSYS, errno.EOPNOTSUPP, errno.EPERM, errno.EXDEV, errno.EINVAL)
 _IF_FULL = "If the volume is full, free some space or enlarge it. A checkpoint takes three times the size of the model."
 
 
@@ -50,9 +52,27 @@ class Volume(Storage):
             raise InvalidInput(
                 f"The output {self} cannot be written by UID {os.geteuid()}: {error.strerror}."
             ) from None
+        self._check_renames(with_folder=bool(subfolders))
         for folder in (self.path / name for name in subfolders):
             if os.path.lexists(folder) and not (folder.is_dir() and os.access(folder, os.W_OK)):
                 raise InvalidInput(f"{folder} is not a folder that UID {os.geteuid()} can write to.")
+
+    def _check_renames(self, *, with_folder: bool) -> None:
+        """Cloud Storage FUSE renames no folder, and Mountpoint for S3 nothing. That would show only at the export."""
+        with tempfile.TemporaryDirectory(dir=self.path, prefix=".probe-", ignore_cleanup_errors=True) as scratch:
+            (folder := Path(scratch, "folder")).mkdir()
+            (folder / "file").touch()
+            try:
+                (folder / "file").rename(folder / "renamed")
+                if with_folder:
+                    folder.rename(Path(scratch, "renamed"))
+            except OSError as error:
+                if error.errno not in _NOT_SUPPORTED:
+                    raise StorageFailed(f"could not rename a file in {self}: {error.strerror}.") from None
+                raise InvalidInput(
+                    f"The output {self} is on a file system that cannot rename ({error.strerror}), as a mounted "
+                    "bucket is. Set spec.output to the bucket's own gs://, s3:// or az:// URL."
+                ) from None
 
     def list(self, prefix: str = "") -> dict[str, FileInfo]:
         """A symbolic link is listed as a file, and is not followed."""
@@ -140,7 +160,7 @@ class Volume(Storage):
 
     def remove_drafts(self) -> None:
         for path in self.path.iterdir():
-            if _DRAFT_NAME.fullmatch(path.name):
+            if DRAFT_NAME.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
 
 

@@ -12,6 +12,7 @@ from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.kubectl_yaml import dump_documents, dump_line
 from finetune_api.messages import one_line
+from finetune_api.runs import JOB_VARIABLE, RUN_VARIABLE
 from finetune_trainer.data import fitness
 from finetune_trainer.data.columns import listed, shown
 from finetune_trainer.data.examples import Examples
@@ -113,7 +114,7 @@ def _suggestion(
         "training": {"epochs": 3} | without_none(training),
     }
     folder = train if train.is_dir() else next(parent for parent in train.parents if parent.is_dir())
-    spec = {"recipe": recipe, "volumes": _volumes(folder, runs), "output": str(runs / name)}
+    spec = {"recipe": recipe, "volumes": _volumes(folder, runs), "output": str(runs / JOB_VARIABLE / RUN_VARIABLE)}
     job = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
     parsed(FineTuneJob, job)
     language = "English" if english else "not plainly English"

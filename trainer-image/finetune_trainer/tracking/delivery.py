@@ -31,6 +31,7 @@ class TrackerConfig(Record):
     job: str
     uid: str
     run_id: str | None
+    run: str | None = None
     attempt: int
     output: str | None
     processes: int
@@ -66,6 +67,10 @@ class MetricsQueue:
         self._path = path
         self._offset = 0
         self.last_step = 0
+
+    @property
+    def has_points(self) -> bool:
+        return self._path.exists()
 
     def batches(self) -> Iterator[list[Point]]:
         """A batch counts as delivered once the next is asked for, and otherwise comes again."""

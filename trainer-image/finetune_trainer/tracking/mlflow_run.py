@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+import platform
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,9 +18,10 @@ from mlflow.entities import Metric, Param, RunTag
 
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.credentials import redacted
+from finetune_api.names import SETTINGS_FILE
 from finetune_api.recipe import Recipe
 from finetune_api.validation import InvalidResource, parse
-from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.channel import ProgressUpdate, RunResult, WorkerChannel
 from finetune_trainer.storage.base import in_write_order
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.tracking.delivery import Ending, MetricsQueue, Point, TrackerConfig, final_point
@@ -30,6 +32,7 @@ MODEL_PATH = "model"
 _REQUEST_SECONDS = 15
 _UPLOAD_REQUEST_SECONDS = 60  # the server hands a file on to its own store before it answers
 _MOST_VALUE_CHARACTERS = 6000
+_MOST_TAGS, _MOST_TAG_CHARACTERS = 100, 5000
 KEY_TAG = "finetune.key"
 LINEAGE_TAG = "finetune.lineage"
 ATTEMPT_TAG = "finetune.attempt"
@@ -50,8 +53,8 @@ class Candidate:
 
 
 def key(config: TrackerConfig) -> str:
-    """The same in all attempts of one runId of one job."""
-    return _digest(config.uid, config.run_id)
+    """The same in all attempts of one run of one job."""
+    return _digest(config.uid, config.run_id, config.run)
 
 
 def lineage(config: TrackerConfig, parameters: Mapping[str, str]) -> str:
@@ -135,7 +138,7 @@ def _fitted(name: str) -> str:
 
 class MlflowRun:
     def __init__(self, channel: WorkerChannel, config: TrackerConfig) -> None:
-        self._config, self._scratch = config, channel.folder
+        self._config, self._channel, self._scratch = config, channel, channel.folder
         self._uri: str = self._config.tracking["mlflow"]["uri"].rstrip("/")
         self.name = f"MLflow at {self._uri}"
         self._replayed = MetricsQueue(channel.metrics_file(replayed=True))
@@ -152,15 +155,15 @@ class MlflowRun:
         self._client = MlflowClient(self._uri)
 
     def catch_up(self) -> None:
-        if not self._id:
-            self._open()
+        if not (self._id or self._open()):
+            return
         for queue in (self._replayed, self._queue):
             for points in queue.batches():
                 self._log(points)
 
     def finish(self, ending: Ending) -> None:
         self.catch_up()
-        if is_superseded(self._config, self._client.get_run(self._id).data.tags):
+        if not self._id or is_superseded(self._config, self._client.get_run(self._id).data.tags):
             return
         self._final = self._final or final_point(ending.result, self._queue.last_step)
         self._log([self._final])
@@ -174,23 +177,37 @@ class MlflowRun:
         with contextlib.suppress(Exception):  # the record is complete, and the account may have no right to delete
             self._remove_duplicates()
 
-    def _open(self) -> None:
+    def _open(self) -> bool:
+        """Returns False while it is too soon to tell which run this is, or if that run is to stay as it is."""
         config, client = self._config, self._client
         name = config.tracking["mlflow"].get("experiment") or config.job
         experiment = client.get_experiment_by_name(name)
+        if experiment and experiment.lifecycle_stage == "deleted":
+            advice = "Restore it in MLflow, or give tracking.mlflow.experiment another name"
+            raise ValueError(f"the experiment {name} is deleted, and its name stays taken. {advice}.")
         self._experiment = experiment.experiment_id if experiment else client.create_experiment(name)
 
         parameters = parameters_of(config, os.environ)
         marks = {KEY_TAG: key(config), LINEAGE_TAG: lineage(config, parameters)}
         found = choose(self._search(KEY_TAG, marks[KEY_TAG]), self._search(LINEAGE_TAG, marks[LINEAGE_TAG]))
+        is_anothers = found and found.tags.get(KEY_TAG) != marks[KEY_TAG]
+        if found and (found.status == "FINISHED" or (is_anothers and config.recipe)):
+            update, finished = self._channel.read(ProgressUpdate), self._channel.read(RunResult)
+            has_stepped = update and (update.progress.resumed_from_step or self._queue.has_points)
+            if not (has_stepped or self._channel.has(Ending)) or (not is_anothers and finished and finished.is_stored):
+                return False
+            # Training starts over, perhaps with other data, so the old curve is not this one's beginning.
+            if config.recipe and not (update and update.progress.resumed_from_step):
+                found = None
         run_name = f"{config.job} ({config.run_id})" if config.run_id else config.job
         run = client.get_run(found.id) if found else client.create_run(self._experiment, None, marks, run_name[:250])
         run_id = run.info.run_id
 
         if not is_superseded(config, run.data.tags):
-            about = {"job": config.job, "runId": config.run_id, "output": config.output, "processes": config.processes}
+            about = {"job": config.job, "run": config.run, "runId": config.run_id}
+            about |= {"output": config.output, "processes": str(config.processes)}
             tags = {f"finetune.{name}": value for name, value in about.items() if value}
-            tags |= {**marks, ATTEMPT_TAG: config.attempt}
+            tags |= {**marks, ATTEMPT_TAG: str(config.attempt)}
             names = Names()
             values = {names[name]: value[:_MOST_VALUE_CHARACTERS] for name, value in parameters.items()}
             client.log_batch(
@@ -207,6 +224,7 @@ class MlflowRun:
             self._logged_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._id = run_id
         log.info("Logging to MLflow: %s/#/experiments/%s/runs/%s", self._uri, self._experiment, run_id)
+        return True
 
     def _search(self, tag: str, value: str) -> list[Candidate]:
         runs = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{value}'", order_by=["start_time DESC"])
@@ -238,6 +256,9 @@ class MlflowRun:
             with _request_seconds(_UPLOAD_REQUEST_SECONDS):
                 self._client.log_artifact(self._id, file, str(MODEL_PATH / Path(file).parent.relative_to(folder)))
             self._uploaded.add(file)
+        if not (folder / "MLmodel").exists():
+            self._client.log_text(self._id, _ml_model(self._id), f"{MODEL_PATH}/MLmodel")
+        self._client.log_batch(self._id, tags=_provenance_tags(folder), synchronous=True)
         self._client.set_tag(self._id, "finetune.model", location, synchronous=True)
         log.info("Logged the model to MLflow, as runs:/%s/%s", self._id, MODEL_PATH)
 
@@ -246,6 +267,22 @@ class MlflowRun:
             download_model(url, self._scratch / MODEL_PATH)
             self._model_copy = self._scratch / MODEL_PATH
         return self._model_copy
+
+
+def _ml_model(run_id: str) -> str:
+    """The file by which MLflow registers and loads a model. It is YAML, of which JSON is a part."""
+    flavor = {"loader_module": "finetune_trainer.mlflow_model", "python_version": platform.python_version()}
+    return json.dumps({"artifact_path": MODEL_PATH, "run_id": run_id, "flavors": {"python_function": flavor}}, indent=2)
+
+
+def _provenance_tags(model: Path) -> list[RunTag]:
+    """A script's model has none. Past a tag's length, the model's own file has the rest."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        facts = json.loads((model / SETTINGS_FILE).read_bytes())["provenance"]
+        facts["job"] = facts.pop("job")  # last, since only it can have too many parts
+        names, flat = Names(), itertools.islice(_flattened(facts, "finetune.provenance."), _MOST_TAGS)
+        return [RunTag(names[name], value[:_MOST_TAG_CHARACTERS]) for name, value in flat]
+    return []
 
 
 @contextlib.contextmanager

@@ -4,16 +4,18 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
@@ -38,7 +40,16 @@ log = logging.getLogger(__name__)
 
 _KIND = "prepared"
 _READS = 3
-_SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES = "summary.json", "train-rows.arrow", "eval-rows.arrow", "eval.arrow"
+SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES = "summary.json", "train-rows.arrow", "eval-rows.arrow", "eval.arrow"
+
+
+class DataFile(Record):
+    use: str
+    source: str
+    """`data.train` or `data.eval`, as the recipe has it."""
+    file: str
+    sha256: str
+    rows: int
 
 
 class Summary(Record):
@@ -51,6 +62,9 @@ class Summary(Record):
     warnings: list[JobWarning]
     report: list[tuple[int, str]]
     """What was logged, with its level."""
+    files: list[DataFile] = Field(default_factory=list)
+    key: JsonObject = Field(default_factory=dict)
+    """All that the rows were made from."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,7 @@ class PreparedData:
 
     @classmethod
     def open(cls, folder: Path, task_name: str, tokenizer: PreTrainedTokenizerBase) -> Self:
-        summary = Summary.model_validate_json((folder / _SUMMARY).read_bytes())
+        summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
         task = task_type(task_name).from_settings(summary.task_settings, tokenizer)
         rows = (ArrowDataset.open(Row, folder / name) for name in (_TRAIN_ROWS, _EVAL_ROWS))
         return cls(
@@ -107,19 +121,22 @@ def find_files(
 def prepare(
     recipe: Recipe, files: Files, source: ModelSource, cache: Cache, folder: Path, *, legacy: bool = False
 ) -> None:
-    """Refuses data that is not fit to train on. `legacy` asks for the rows that release 0.3.0 made of it."""
-    kind, training = task_type(recipe.task), recipe.training
-    exported = source.export_for(recipe.task).get("maxLength") if training.only_evaluates else None
-    max_length = source.fit_length(training.max_length or exported, kind.default_max_length)
+    """Refuses data that is not fit to train on. `legacy` asks for the rows that release 0.3.0 made of it.
+
+    If `folder` already holds the result for these very files, it is left as it is.
+    """
+    kind, max_length = task_type(recipe.task), _max_length(recipe, source)
+    settings = _settings_key(recipe, source, legacy=legacy)
     for _ in range(_READS):
         versions = _versions(files)
-        key = _key(recipe, files, source, max_length, legacy=legacy) if cache.root else None
-        if _versions(files) == versions and (entry := cache.get(_KIND, key)):
-            shutil.copytree(entry, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
-            log.info("The data is tokenised already, in %s", entry)
-            for level, line in Summary.model_validate_json((folder / _SUMMARY).read_bytes()).report:
-                log.log(level, "%s", line)
-            return
+        digests = {path: _digest_of_file(path) for path in versions}
+        key = settings | _contents_key(files, digests)
+        if _versions(files) == versions:
+            if _key_in(folder) != key and (entry := cache.get(_KIND, key)):
+                for name in (SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES):
+                    shutil.copyfile(entry / name, folder / name)
+            if _key_in(folder) == key:
+                return _repeat_report(folder, "The data is tokenised already")
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, collected_logs() as report:
             try:
                 examples = load_examples(recipe, files, kind.reader, Path(scratch), legacy=legacy)
@@ -129,11 +146,44 @@ def prepare(
             if changed := [path for path, version in _versions(files).items() if version != versions[path]]:
                 log.info("%s changed while it was read", changed[0])
                 continue
-            summary = _tokenise(examples, source, max_length, folder).replace(report=report)
-        (folder / _SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
+            summary = _tokenise(examples, source, max_length, folder)
+        summary = summary.replace(report=report, key=key, files=list(_data_files(files, digests, examples.facts)))
+        (folder / SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
         cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
-        return
+        return None
     raise InvalidInput(f"{changed[0]} changed each of the {_READS} times that it was read. Train on a copy of it.")
+
+
+def reuse(recipe: Recipe, source: ModelSource, folder: Path, *, legacy: bool) -> bool:
+    """Whether the rows in `folder` fit the recipe and the tokenizer, whatever has become of their files."""
+    stored = _key_in(folder)
+    if any(stored.get(name) != value for name, value in _settings_key(recipe, source, legacy=legacy).items()):
+        return False
+    _repeat_report(folder, "Using the data that this run began with")
+    return True
+
+
+def _key_in(folder: Path) -> JsonObject:
+    return Summary.model_validate_json((folder / SUMMARY).read_bytes()).key if (folder / SUMMARY).exists() else {}
+
+
+def _repeat_report(folder: Path, first_line: str) -> None:
+    log.info(first_line)
+    for level, line in Summary.model_validate_json((folder / SUMMARY).read_bytes()).report:
+        log.log(level, "%s", line)
+
+
+def _max_length(recipe: Recipe, source: ModelSource) -> int:
+    exported = source.export_for(recipe.task).get("maxLength") if recipe.training.only_evaluates else None
+    return source.fit_length(recipe.training.max_length or exported, task_type(recipe.task).default_max_length)
+
+
+def _data_files(files: Files, digests: Mapping[Path, str], facts: fitness.Facts) -> Iterator[DataFile]:
+    for purpose, paths in files.items():
+        counts, parent = facts.counts[purpose], os.path.commonpath([path.parent for path in paths])
+        for path, rows in zip(paths, counts.rows_by_file, strict=True):
+            name = str(path.relative_to(parent)).encode(errors="replace").decode()
+            yield DataFile(use=purpose, source=counts.name, file=name, sha256=digests[path], rows=rows)
 
 
 def _versions(files: Files) -> dict[Path, tuple[int, int, int, int]]:
@@ -206,20 +256,26 @@ def digest_of(examples: ArrowDataset[Any], fields: Sequence[str]) -> str:
     return digest.hexdigest()
 
 
-def _key(recipe: Recipe, files: Files, source: ModelSource, max_length: int, *, legacy: bool) -> JsonObject:
-    def content(path: Path) -> list[str]:
-        with explaining_read_errors(path):
-            return [path.name, file_digest(path)]
+def _digest_of_file(path: Path) -> str:
+    with explaining_read_errors(path):
+        return file_digest(path)
 
+
+def _settings_key(recipe: Recipe, source: ModelSource, *, legacy: bool) -> JsonObject:
     training = recipe.training
-    code = sorted(Path(__file__).parents[1].rglob("*.py"))
     return {
         "task": recipe.task,
-        "data": recipe.data.model_dump(mode="json", exclude={"cache_dir"}),
-        "files": json_digest({purpose: list(map(content, paths)) for purpose, paths in files.items()}),
-        "settings": [max_length, training.doc_stride, training.max_answer_length, training.seed],
+        "data": recipe.data.model_dump(mode="json", exclude={"cache_dir"}, exclude_defaults=True),
+        "settings": [_max_length(recipe, source), training.doc_stride, training.max_answer_length, training.seed],
         "purpose": [training.only_evaluates, legacy and [training.best_metric]],
         "tokenizer": source.tokenizer_digest(),
         "model": json_digest([source.location.name, source.head_labels, source.export]),
+    }
+
+
+def _contents_key(files: Files, digests: Mapping[Path, str]) -> JsonObject:
+    code = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return {
+        "files": json_digest({use: [[path.name, digests[path]] for path in paths] for use, paths in files.items()}),
         "code": json_digest([*map(file_digest, code), version("tokenizers"), version("transformers")]),
     }

@@ -4,7 +4,7 @@ kind: FineTuneJob
 metadata:
   name: imdb
 spec:
-  runId: "1"
+  runId: "1" # change it to train again, such as on new data
   resources:
     limits: {cpu: 2, memory: 8Gi}
   recipe:
@@ -16,4 +16,4 @@ spec:
     training: {epochs: 1, learningRate: 2e-5}
   volumes:
     - {name: runs, claimName: runs, mountPath: /runs}
-  output: /runs/imdb-1
+  output: /runs/$(FINETUNE_JOB)/$(FINETUNE_RUN)

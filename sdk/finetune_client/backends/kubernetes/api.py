@@ -118,6 +118,8 @@ def explain(server: str, path: str, code: int, body: bytes) -> ClientError:
     match code:
         case 401:
             return ClusterError(f"{server} does not accept your credentials, which may have expired. Log in again.")
+        case 403 if is_ours and not namespace and names.JOB_PLURAL in path:
+            return ClusterError(f"{said}. Choose one namespace with -n, or ask an administrator for that right.")
         case 403 if is_ours and not namespace:
             return ClusterError(
                 f"{said}. Runtimes are in no namespace, so ask an administrator to add your group to the chart's "

@@ -1,14 +1,16 @@
 """The client's jobs on a cluster."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from finetune_api import FineTuneJob, names
+from finetune_api.base import JsonObject
 from finetune_client.backends.base import LogFeed
 from finetune_client.backends.kubernetes import logs, pvc_copy
 from finetune_client.backends.kubernetes.api import Api, find_access, no_job
-from finetune_client.errors import Unusable
+from finetune_client.errors import ClusterError, Unusable
 from finetune_client.types import Job, LogLine, Runtime
 
 _GROUP = f"/apis/{names.API_VERSION}"
@@ -41,14 +43,18 @@ class ClusterBackend:
         # Otherwise the CRD of an earlier release would drop in silence the fields that it does not know.
         self._api.call("POST", self._jobs, body, fieldValidation="Strict")
 
-    def jobs(self) -> list[Job]:
-        return list(map(Job.of, self._api.call("GET", self._jobs)["items"]))
+    def jobs(self, *, all_namespaces: bool = False) -> list[Job]:
+        path = f"{_GROUP}/{names.JOB_PLURAL}" if all_namespaces else self._jobs
+        return list(map(Job.of, self._api.call("GET", path)["items"]))
 
     def job(self, name: str) -> Job:
         return Job.of(self._api.call("GET", self._path(name)))
 
     def set_suspended(self, name: str, suspended: bool) -> None:
         self._api.call("PATCH", self._path(name), {"spec": {"suspend": suspended or None}})
+
+    def set_run_id(self, name: str, run_id: str) -> None:
+        self._api.call("PATCH", self._path(name), {"spec": {"runId": run_id}})
 
     def delete(self, name: str) -> None:
         self._api.call("DELETE", self._path(name))
@@ -60,7 +66,15 @@ class ClusterBackend:
         return logs.Follower(self._api, self._pods, job, node)
 
     def copy_folder(self, job: Job, folder: str, destination: Path) -> None:
-        pvc_copy.copy_folder(self._api, self._pods, job, folder, destination)
+        manifest = pvc_copy.reader_pod(job, folder, self._cpu_runtime())
+        pvc_copy.copy_folder(self._api, self._pods, job, manifest, folder, destination)
+
+    def _cpu_runtime(self) -> JsonObject | None:
+        """Not every user may list the runtimes."""
+        with contextlib.suppress(ClusterError):
+            specs = (item["spec"] for item in self._api.call("GET", f"{_GROUP}/{names.RUNTIME_PLURAL}")["items"])
+            return next((spec for spec in specs if spec.get("default") and not spec.get("accelerator")), None)
+        return None
 
     def _path(self, name: str) -> str:
         """An empty name would stand for all jobs."""

@@ -38,20 +38,26 @@ class LogPosition:
     def since(self) -> datetime | None:
         return max(self._recent) - _OVERLAP if self._recent else None
 
-    def unseen(self, stamped_lines: Iterable[bytes]) -> Iterator[str]:
-        """Takes one connection's lines from `since` on, and yields the text of those that no earlier one gave."""
+    def unseen(self, stamped_lines: Iterable[bytes]) -> Iterator[bytes | None]:
+        """Takes one connection's lines from `since` on, and yields the text of those that no earlier one gave.
+
+        Yields None where lines may be missing: the first must be a known one, unless the log was rotated meanwhile.
+        """
         expected = sum(self._recent.values(), Counter[int]())
+        is_joined = not expected
         for stamped in stamped_lines:
             match = _STAMPED.fullmatch(stamped)
             if not match:
                 self.complaint = stamped.decode(errors="replace")
                 continue
+            if not (is_joined or expected[hash(stamped)]):
+                yield None
+            is_joined = True
             if expected[key := hash(stamped)]:
                 expected[key] -= 1
                 continue
             self._remember(datetime.fromisoformat((match[1] + match[2]).decode()), key)
-            # Of a progress bar, which redraws itself after a carriage return, only the last drawing counts.
-            yield match[3].decode(errors="replace").rstrip("\r").rpartition("\r")[2]
+            yield match[3]
 
     def _remember(self, second: datetime, key: int) -> None:
         if second not in self._recent:
@@ -94,7 +100,7 @@ def _lines(api: Api, pods: str, pod: _Pod, position: LogPosition, *, follow: boo
     if position.since:
         query["sinceTime"] = f"{position.since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
     for text in position.unseen(api.lines(f"{pods}/{pod.name}/log", **query)):
-        yield LogLine(pod.node, text)
+        yield pod.gap("The kubelet has rotated the log.") if text is None else LogLine.of(pod.node, text)
     if pod.has_ended and position.complaint and not position.since:
         yield pod.gap(position.complaint)
 

@@ -12,24 +12,28 @@ from finetune_api.runtime import RuntimeSpec
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.backends.kubernetes.api import Api
 from finetune_client.display import Display
-from finetune_client.errors import ClientError, ClusterError, Unusable
+from finetune_client.errors import ClientError, ClusterError, NoSuchFolder, Unusable
 from finetune_client.types import Job
 from finetune_operator.planning import job_template, mount_of, trainer_of
 
 _START_SECONDS = 600
 _STDOUT, _STDERR = 1, 2
-# Sends a line with the names and sizes, and then the contents. Unlike a tar archive, that cannot be cut short unseen.
+# Sends each file after a line with its name and size, and then `null`. Unlike a tar archive, that cannot be cut unseen.
 # It then waits for the connection to close, since a container runtime can drop what is unsent when a command ends.
 _SENDER = """
-import json, os, pathlib, shutil, sys
+import json, os, pathlib, sys
 def fail(error): raise error
+def line(value): sys.stdout.buffer.write(json.dumps(value).encode() + b"\\n")
+if not os.path.lexists(sys.argv[1]): sys.exit("no such folder")
 os.chdir(sys.argv[1])
-walk = os.walk(".", onerror=fail, followlinks=True)
-files = [pathlib.Path(folder, name) for folder, _, names in walk for name in names]
-print(json.dumps([[str(file), file.stat().st_size] for file in files]), flush=True)
-for file in files:
-    with file.open("rb") as content:
-        shutil.copyfileobj(content, sys.stdout.buffer)
+for folder, inner, names in os.walk(".", onerror=fail, followlinks=True):
+    inner[:] = [name for name in inner if not name.startswith(".export-")]
+    for name in names:
+        with pathlib.Path(folder, name).open("rb") as file:
+            line([str(pathlib.Path(folder, name)), left := os.fstat(file.fileno()).st_size])
+            while left:
+                left -= sys.stdout.buffer.write(file.read(min(left, 2**20)) or sys.exit(name + " has shrunk"))
+line(None)
 sys.stdout.flush()
 sys.stdin.read()
 """
@@ -40,8 +44,8 @@ _IDLE = f"import signal, sys, time; signal.signal(15, lambda *_: sys.exit()); ti
 _AMOUNTS = {"cpu": "500m", "memory": "128Mi"}
 
 
-def copy_folder(api: Api, pods: str, job: Job, folder: str, destination: Path) -> None:
-    pod = f"{pods}/{api.call('POST', pods, reader_pod(job, folder))['metadata']['name']}"
+def copy_folder(api: Api, pods: str, job: Job, manifest: JsonObject, folder: str, destination: Path) -> None:
+    pod = f"{pods}/{api.call('POST', pods, manifest)['metadata']['name']}"
     try:
         _await_start(api, pod, job)
         query = [("container", CONTAINER), *((stream, "true") for stream in ("stdin", "stdout", "stderr"))]
@@ -80,16 +84,20 @@ def _output(frames: Iterable[tuple[int, bytes]], folder: str) -> Iterator[bytes]
         elif channel == _STDERR or not complaint:
             complaint += content
     cause = complaint.decode(errors="replace").strip().rpartition("\n")[2] or "the connection ended"
-    raise ClusterError(f"{folder} cannot be read from the volume: {cause}")
+    kind = NoSuchFolder if cause == "no such folder" else ClusterError
+    raise kind(f"{folder} cannot be read from the volume: {cause}")
 
 
 def unpack(blocks: Iterator[bytes], destination: Path) -> None:
     received = b""
-    while b"\n" not in received:
-        received += next(blocks)
-    listing, _, received = received.partition(b"\n")
     destination.mkdir()
-    for name, size in json.loads(listing):
+    while True:
+        while b"\n" not in received:
+            received += next(blocks)
+        header, _, received = received.partition(b"\n")
+        if (entry := json.loads(header)) is None:
+            return
+        name, size = entry
         path = destination / name
         if not path.resolve().is_relative_to(destination.resolve()):
             raise ClusterError(f"The job's image sent {name}, which is outside the model's folder.")
@@ -101,18 +109,25 @@ def unpack(blocks: Iterator[bytes], destination: Path) -> None:
                 received = received[missing:]
 
 
-def reader_pod(job: Job, folder: str) -> JsonObject:
-    """It has the job's image and user, and the one volume read-only, but none of its variables, GPUs or privileges."""
-    runtime = job.stored_status.runtime
-    assert runtime, "a job that has a model has had a runtime"
+def reader_pod(job: Job, folder: str, cpu_runtime: JsonObject | None) -> JsonObject:
+    """It has the job's image and user, and the one volume read-only, but none of its variables, GPUs or privileges.
+
+    For a job on GPUs it has the image of `cpu_runtime` and no node selector, so that it starts no GPU node.
+    """
+    runtime = recorded.spec if (recorded := job.stored_status.runtime) else cpu_runtime
+    if runtime is None:
+        raise Unusable(f"{job.name} has no runtime yet, and so no image to read its volume with. {job.message}")
     try:
-        template = job_template(parse(JobSpec, job.resource["spec"]), parse(RuntimeSpec, runtime.spec))
+        template = job_template(parse(JobSpec, job.resource["spec"]), parse(RuntimeSpec, runtime))
     except InvalidResource as error:
         raise Unusable(f"{job.name} is of a later release, so upgrade this package: {error}") from None
     pod, trainer = template["spec"], trainer_of(template)
+    if runtime.get("accelerator"):
+        trainer |= _only(cpu_runtime or {}, "image")
+        pod["nodeSelector"] = _only(pod.get("nodeSelector", {}), "kubernetes.io/arch", "kubernetes.io/os")
     mount = mount_of(folder, trainer)
     if mount is None:
-        raise Unusable(f"The model of {job.name} is in {folder}, which is on none of its volumes.")
+        raise Unusable(f"{folder} is on none of the volumes that {job.name} has now.")
     container = {
         "name": CONTAINER,
         **_only(trainer, "image", "imagePullPolicy"),

@@ -12,23 +12,30 @@ from pathlib import Path, PurePosixPath
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import is_bucket_url
 from finetune_api.job import JobSpec
+from finetune_api.runs import expand_output
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.backends.base import LogFeed
 from finetune_client.backends.local.background_job import BackgroundJob, LogReader
 from finetune_client.backends.local.runner import require_launcher
 from finetune_client.display import Display
-from finetune_client.errors import JobNotFound, Unusable
+from finetune_client.errors import JobNotFound, NoSuchFolder, Unusable
 from finetune_client.job_input import JobFile, bundled_runtimes
 from finetune_client.types import Job, LogLine, Runtime
 from finetune_operator.planning import Blocked, resolve_pod_spec
 
 MAX_PROCESSES = 64
+_ONLY_FOR_A_CLUSTER = (
+    *("image", "serviceAccountName", "secrets", "queue", "suspend"),
+    *("podRetentionSeconds", "ttlSecondsAfterFinished"),
+)
 _NAMESPACES: dict[str, dict[str, BackgroundJob]] = {}
 
 
 @dataclass(frozen=True)
 class LocalJob:
     job: FineTuneJob
+    run: str
+    """Named before the paths were mapped, and so as on a cluster."""
     notes: list[str]
 
 
@@ -48,6 +55,9 @@ def adapt(
     # Each run is a job of its own, so that two runs of one file cannot share an output.
     document["metadata"]["uid"] = str(uuid.uuid4())
     written = document["spec"]
+    run = spec.run_name(spec.run_id)
+    if spec.output:
+        written["output"] = expand_output(spec.output, file.job.metadata.name, run)
     if spec.lacks_output:
         written["output"] = f"runs/{file.job.metadata.name}"
     recipe, script = written.get("recipe", {}), written.get("script", {})
@@ -91,7 +101,7 @@ def adapt(
         notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
     if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
         notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
-    return LocalJob(job, notes)
+    return LocalJob(job, run, notes)
 
 
 def on_this_machine(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
@@ -116,11 +126,7 @@ def _word_mapped(word: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
 
 def _ignored_fields(spec: JobSpec, accelerator: str | None) -> Iterator[str]:
     written = spec.as_written()
-    yield from (
-        field
-        for field in ("image", "serviceAccountName", "secrets", "queue", "suspend", "podRetentionSeconds")
-        if field in written
-    )
+    yield from (field for field in _ONLY_FOR_A_CLUSTER if field in written)
     if spec.pod_template:
         yield "podTemplate (but for the trainer's env and GPUs)"
     for kind, amounts in written.get("resources", {}).items():
@@ -174,7 +180,7 @@ class LocalBackend:
         advice = "volumes={{{!r}: FOLDER}} to the Client", "it to the Client's runtimes"
         local = adapt(JobFile(name, job, self._runtimes), folders, *advice)
         require_launcher(local.job, self._runtimes, "A local job with torchrun")
-        background = BackgroundJob(local.job, self._runtimes)
+        background = BackgroundJob(local.job, local.run, self._runtimes)
         background.set_suspended(suspended)
         if self._jobs.setdefault(name, background) is not background:
             raise Unusable(f"The job {name} exists already. Delete it, or choose another name.")
@@ -182,14 +188,18 @@ class LocalBackend:
         for note in local.notes:
             Display().line(f"Note: {note}")
 
-    def jobs(self) -> list[Job]:
-        return [job.view() for job in list(self._jobs.values())]
+    def jobs(self, *, all_namespaces: bool = False) -> list[Job]:
+        namespaces = list(_NAMESPACES.values()) if all_namespaces else [self._jobs]
+        return [job.view() for namespace in namespaces for job in list(namespace.values())]
 
     def job(self, name: str) -> Job:
         return self._named(name).view()
 
     def set_suspended(self, name: str, suspended: bool) -> None:
         self._named(name).set_suspended(suspended)
+
+    def set_run_id(self, name: str, run_id: str) -> None:
+        raise Unusable(f"A local job has one run. Delete {name}, and submit it with a new runId, such as {run_id}.")
 
     def delete(self, name: str) -> None:
         job = self._named(name)
@@ -206,6 +216,8 @@ class LocalBackend:
     def copy_folder(self, job: Job, folder: str, destination: Path) -> None:
         if destination.resolve().is_relative_to(Path(folder).resolve()):
             raise Unusable(f"The model cannot be copied into its own folder, {folder}.")
+        if not Path(folder).exists():
+            raise NoSuchFolder(f"{folder} does not exist.")
         shutil.copytree(folder, destination)
 
     def _named(self, name: str) -> BackgroundJob:

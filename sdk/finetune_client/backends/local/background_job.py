@@ -61,7 +61,7 @@ class _Deleted(Exception):
 
 
 class BackgroundJob:
-    def __init__(self, job: FineTuneJob, runtimes: Sequence[FineTuneRuntime]) -> None:
+    def __init__(self, job: FineTuneJob, run: str, runtimes: Sequence[FineTuneRuntime]) -> None:
         self.log_file = LogFile()
         self._job = job
         self._status = JobStatus()
@@ -69,7 +69,7 @@ class BackgroundJob:
         self._is_deleted = False
         self._has_planned = threading.Event()
         # A daemon, or Python would wait for the job to finish before it ran the handler that stops it.
-        self._thread = threading.Thread(target=self._run, args=(runtimes,), name=job.metadata.name, daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(run, runtimes), name=job.metadata.name, daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -110,9 +110,9 @@ class BackgroundJob:
             raise _Deleted
         return self._job
 
-    def _run(self, runtimes: Sequence[FineTuneRuntime]) -> None:
+    def _run(self, run: str, runtimes: Sequence[FineTuneRuntime]) -> None:
         try:
-            self.update(run_locally(self._wanted, runtimes, self))
+            self.update(run_locally(self._wanted, run, runtimes, self))
         except _Deleted:
             self._has_planned.set()
         except Exception as error:  # whoever waits must hear of it

@@ -167,8 +167,7 @@ class ProcessPod:
         assert self._process.stdout
         with self._process.stdout as log:
             for line in iter(lambda: log.readline(_LONGEST_LINE), b""):
-                # As on a terminal, a progress bar shows only as it was last drawn.
-                self._last_line = line.decode(errors="replace").rstrip().rpartition("\r")[2]
+                self._last_line = LogLine.of(0, line.rstrip()).text
                 show(self._last_line)
 
 
@@ -185,13 +184,15 @@ def require_launcher(job: FineTuneJob, runtimes: Sequence[FineTuneRuntime], user
         require_trainer(user)
 
 
-def run_locally(wanted: Callable[[], FineTuneJob], runtimes: Sequence[FineTuneRuntime], watcher: Watcher) -> JobStatus:
+def run_locally(
+    wanted: Callable[[], FineTuneJob], run: str, runtimes: Sequence[FineTuneRuntime], watcher: Watcher
+) -> JobStatus:
     """`wanted` is asked before each reconcile, so that the job can be edited. If it raises, the nodes are stopped."""
     with contextlib.closing(_Machine(watcher)) as machine:
-        status, report = None, None
+        status, report = wanted().status, None
         while True:
             job = wanted().model_copy(update={"status": status})
-            seen = Observation(job, runtimes, machine.observe(), has_service=True, report=report)
+            seen = Observation(job, runtimes, machine.observe(), has_service=True, report=report, run=run)
             decided = plan(seen, None, datetime.now(UTC))
             status = decided.status
             if status.finished:

@@ -19,13 +19,15 @@ from finetune_trainer.storage.base import FileInfo
 
 _CONNECTION_STRING, _ACCOUNT_URL = "AZURE_STORAGE_CONNECTION_STRING", "AZURE_STORAGE_ACCOUNT_URL"
 _SOURCES = f"{_CONNECTION_STRING}, or {_ACCOUNT_URL} with workload identity or a service principal"
+_RETRIED_LOGINS = 4
 
 
 class Connection:
-    credentials = _SOURCES
+    credentials = f'{_SOURCES}. On AKS, the job needs the label azure.workload.identity/use: "true"'
 
     def __init__(self) -> None:
         self._service = _service()
+        self._failed_logins = 0
 
     def list(self, bucket: str, prefix: str) -> Iterator[tuple[str, FileInfo]]:
         for blob in self._service.get_container_client(bucket).list_blobs(prefix or None, include=["metadata"]):
@@ -48,6 +50,9 @@ class Connection:
     def status_of(self, error: BaseException) -> int | None:
         if isinstance(error, ClientAuthenticationError):
             is_transient = isinstance(error.__cause__, ServiceRequestError | ServiceResponseError)
+            if error.status_code is None:  # no token was had, and a new pod's identity may not be ready yet
+                self._failed_logins += 1
+                is_transient |= self._failed_logins <= _RETRIED_LOGINS
             return HTTPStatus.SERVICE_UNAVAILABLE if is_transient else HTTPStatus.UNAUTHORIZED
         return error.status_code if isinstance(error, HttpResponseError) else None
 

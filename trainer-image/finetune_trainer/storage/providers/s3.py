@@ -1,5 +1,6 @@
 """Amazon S3, and servers that speak its protocol."""
 
+import os
 from collections.abc import Iterator
 from http import HTTPStatus
 from io import BytesIO
@@ -18,9 +19,12 @@ _STATUS_BY_CODE = {
     "IncompleteBody": HTTPStatus.REQUEST_TIMEOUT,
     "BadDigest": HTTPStatus.REQUEST_TIMEOUT,
     "NoSuchUpload": HTTPStatus.REQUEST_TIMEOUT,
+    "Throttling": HTTPStatus.TOO_MANY_REQUESTS,  # these two are from STS
+    "IDPCommunicationError": HTTPStatus.SERVICE_UNAVAILABLE,
     "ExpiredToken": HTTPStatus.UNAUTHORIZED,
     "InvalidToken": HTTPStatus.UNAUTHORIZED,
 }
+_CHECKSUM_OPTIONS = ("request_checksum_calculation", "response_checksum_validation")
 
 
 class Connection:
@@ -28,6 +32,9 @@ class Connection:
 
     def __init__(self) -> None:
         config = Config(connect_timeout=10, read_timeout=60, retries={"mode": "standard", "total_max_attempts": 2})
+        if os.environ.keys() & {"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"}:  # many other stores refuse the checksums
+            unset = [name for name in _CHECKSUM_OPTIONS if f"AWS_{name.upper()}" not in os.environ]
+            config = config.merge(Config(**dict.fromkeys(unset, "when_required")))
         try:
             self._client = boto3.Session().client("s3", config=config)
         except (exceptions.BotoCoreError, ValueError) as error:

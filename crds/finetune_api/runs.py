@@ -1,0 +1,37 @@
+"""A run is one recipe or script with one `runId`. This names it, and says where its output and its logs are."""
+
+import hashlib
+import json
+import re
+
+from finetune_api.base import Model
+
+JOB_VARIABLE, RUN_VARIABLE = "$(FINETUNE_JOB)", "$(FINETUNE_RUN)"
+LOGS_FOLDER = "logs"
+# Within an output: the run, and then the pod's name, which ends with a digest of the job, the attempt and the node.
+LOG_FILE = re.compile(
+    rf"{LOGS_FOLDER}/[-a-z0-9]+/(?P<job>[-a-z0-9]+-[0-9a-f]{{6}})-a(?P<attempt>\d+)-n(?P<node>\d+)\.log"
+)
+# A shell's spellings would become a folder's literal name.
+_VARIABLE_STARTS = ("$(", "${", "$FINETUNE")
+_RUN_ID_CHARACTERS = 20
+
+UNKNOWN_VARIABLE = f"can hold only the variables {JOB_VARIABLE} and {RUN_VARIABLE}, spelt just so"
+KNOWN_VARIABLES_CEL = (
+    f"!self.replace('{JOB_VARIABLE}', '').replace('{RUN_VARIABLE}', '').matches('[$]([({{]|FINETUNE)')"
+)
+
+
+def run_name(run_id: str | None, work: Model) -> str:
+    """`work` is the recipe or the script. Defaults are left out, so that no later release renames a run."""
+    digest = hashlib.sha256(json.dumps([run_id or "", work.as_written()], sort_keys=True).encode()).hexdigest()[:8]
+    prefix = re.sub("[^a-z0-9]+", "-", (run_id or "").lower()).strip("-")[:_RUN_ID_CHARACTERS].rstrip("-")
+    return f"{prefix}-{digest}" if prefix else digest
+
+
+def expand_output(output: str | None, job: str, run: str) -> str | None:
+    return output and output.replace(JOB_VARIABLE, job).replace(RUN_VARIABLE, run)
+
+
+def has_unknown_variable(output: str | None) -> bool:
+    return any(start in (expand_output(output, "", "") or "") for start in _VARIABLE_STARTS)

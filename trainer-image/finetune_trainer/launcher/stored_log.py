@@ -1,0 +1,121 @@
+"""Copies all that a node prints to `logs/` in the output, with credentials hidden, so that it outlives the pod."""
+
+import contextlib
+import logging
+import os
+import stat
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+
+from finetune_api.credentials import redacted
+from finetune_api.runs import LOGS_FOLDER
+from finetune_trainer.storage import open_storage
+from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.run_record import RECORD_FILE
+
+log = logging.getLogger(__name__)
+
+HEAD_BYTES, TAIL_BYTES = 2**20, 3 * 2**20
+# The whole file is written each time, so a long one is written less often.
+_PAUSE_SECONDS, _BYTES_A_SECOND = 5, 2**16
+_DRAIN_SECONDS, _LAST_WRITE_SECONDS = 1, 10
+
+
+class BoundedLog:
+    """Keeps a log's start and its end. It is cut between lines, since half a credential is not recognised."""
+
+    def __init__(self) -> None:
+        self._head, self._tail = bytearray(), bytearray()
+        self._lock = threading.Lock()
+        self.size = 0
+
+    def add(self, lines: bytes) -> None:
+        with self._lock:
+            is_in_head = not self._tail and len(self._head) == self.size
+            fitting = _end_of_lines(lines[: HEAD_BYTES - len(self._head)]) if is_in_head else 0
+            self._head += lines[:fitting]
+            self._tail += lines[fitting:]
+            self.size += len(lines)
+            if (excess := len(self._tail) - TAIL_BYTES) > 0:
+                ends = [end for mark in (b"\n", b"\r") if (end := self._tail.find(mark, excess - 1) + 1)]
+                del self._tail[: min(ends, default=len(self._tail))]
+
+    def text(self) -> str:
+        with self._lock:
+            left_out = self.size - len(self._head) - len(self._tail)
+            note = f"({left_out:,} bytes of the log are left out here.)\n" if left_out else ""
+            return (self._head + note.encode() + self._tail).decode(errors="replace")
+
+
+def _end_of_lines(content: bytes) -> int:
+    return max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
+
+
+@contextlib.contextmanager
+def stored_log(output: str, run: str, pod: str) -> Iterator[None]:
+    """Enter it before any child starts. A log that cannot be stored fails no job, and delays its end only briefly."""
+    kept, ended = BoundedLog(), threading.Event()
+    writer = threading.Thread(target=_keep_writing, args=(kept, output, run, pod, ended), daemon=True)
+    writer.start()
+    try:
+        with _copied(sys.stdout.fileno(), kept), _copied(sys.stderr.fileno(), kept):
+            yield
+    finally:
+        ended.set()
+        writer.join(_LAST_WRITE_SECONDS)
+
+
+@contextlib.contextmanager
+def _copied(descriptor: int, kept: BoundedLog) -> Iterator[None]:
+    original, (source, sink) = os.dup(descriptor), os.pipe()
+    os.dup2(sink, descriptor)
+    os.close(sink)
+
+    def relay() -> None:
+        unfinished = b""
+        while chunk := os.read(source, 2**16):
+            unfinished += chunk
+            with contextlib.suppress(OSError):  # `finetune run` was killed, and the ranks still have to save
+                while chunk:
+                    chunk = chunk[os.write(original, chunk) :]
+            if end := len(unfinished) if len(unfinished) > TAIL_BYTES else _end_of_lines(unfinished):
+                kept.add(unfinished[:end])
+                unfinished = unfinished[end:]
+        kept.add(unfinished + b"\n" * bool(unfinished))
+
+    thread = threading.Thread(target=relay, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        os.dup2(original, descriptor)
+        thread.join(_DRAIN_SECONDS)  # a stray child may hold the pipe open
+
+
+def _keep_writing(kept: BoundedLog, output: str, run: str, pod: str, ended: threading.Event) -> None:
+    written, is_last = 0, False
+    while not is_last:
+        is_last = ended.wait(_PAUSE_SECONDS + min(written, HEAD_BYTES + TAIL_BYTES) / _BYTES_A_SECOND)
+        if (size := kept.size) == written:
+            continue
+        try:
+            _write(output, run, pod, redacted(kept.text()))
+            written = size
+        except Exception as error:
+            if is_last:
+                log.warning("The log could not be stored in the output: %s", error)
+
+
+def _write(output: str, run: str, pod: str, text: str) -> None:
+    folder = open_storage(output) / LOGS_FOLDER / run
+    if isinstance(folder, Bucket):
+        folder = replace(folder, retries=False)  # the next write is the retry
+    if path := folder.local_path:
+        # A log can quote the data, so it is as private as the run record, which takes that from the data.
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):
+            mode = stat.S_IMODE((path.parents[1] / RECORD_FILE).stat().st_mode)
+            path.chmod(mode | (mode & 0o444) >> 2 | path.stat().st_mode & stat.S_ISGID)
+    folder.write(f"{pod}.log", text.encode())
