@@ -17,9 +17,11 @@ from benchmarks.reconciling.controllers import CONTROLLERS, Controller, Operator
 from benchmarks.reconciling.pods import Pods, Trainers
 from benchmarks.reconciling.server import CORE, Server, for_each, until
 from finetune_api.base import JsonObject
+from finetune_operator.controller.deferred_writes import LONGEST_SECONDS
 from hack.cluster.sandbox import FOLDER_VARIABLE
 
 _WATCHED_SECONDS = 60  # four polls of each job, and all that the operator does once a minute
+_DRAIN_SECONDS = 300
 _QUIET_SECONDS = 16
 _OF_JOBS = ("finetunejobs", "jobs", "pods", "services", "events", "persistentvolumeclaims")
 
@@ -126,8 +128,7 @@ async def running(bench: Bench, jobs: int) -> JsonObject:
     await for_each(pausing, operator.suspend)
     await until(lambda: bench.holds == {"Complete": ending, "Suspended": pausing})
     await until(lambda: all(bench.steps[name] == last_step for name in staying), pause=0.1)
-    await asyncio.sleep(3)
-    writes = await bench.count_writes()
+    writes = await _writes_once_drained(bench, operator)
     await asyncio.sleep(_QUIET_SECONDS)
     settled, memory = await bench.count_writes(), operator.peak_mebibytes()
 
@@ -147,6 +148,16 @@ async def running(bench: Bench, jobs: int) -> JsonObject:
         "caught_up": caught_up,
         "memory": max(memory, operator.peak_mebibytes()),
     }
+
+
+async def _writes_once_drained(bench: Bench, operator: Operator) -> int:
+    """Deletions, debounced statuses and Events may still be under way. An operator that never rests times out."""
+    async with asyncio.timeout(_DRAIN_SECONDS):
+        while True:
+            writes = await bench.count_writes()
+            await asyncio.sleep(LONGEST_SECONDS + 1)
+            if writes == await bench.count_writes() and not operator.metric("queue_depth"):
+                return writes
 
 
 SCENARIOS: dict[str, Callable[[Bench, int], Awaitable[JsonObject]]] = {

@@ -245,8 +245,11 @@ class Client:
         if first:
             yield first
             yield from lines
-        elif status.output and status.start_time and (status.progress or status.failures or status.finished):
-            yield from stored_logs.read(self._backend, job, status.as_earlier_run(), node)
+        elif status.output and status.runtime and status.runtime.pinned and (status.restarts or status.finished):
+            try:
+                yield from stored_logs.read(self._backend, job, status.as_earlier_run(), node)
+            except ClientError as error:  # reading it takes more rights than reading a pod's
+                yield LogLine(node or 0, f"(The pods are gone, and the log in the output cannot be read. {error})")
 
     def _followed(self, job: Job, node: int | None) -> Iterator[LogLine]:
         display = Display()

@@ -130,7 +130,7 @@ class TestOtherInstalls:
         second.apply(runtime(second.name, default=False).as_written())
         second.await_pods(1)
 
-        assert "status" not in space.get("ftj", "elsewhere")
+        assert space.get("ftj", "elsewhere")["status"] == {"observedGeneration": -1}
         refusals = [line for line in operator.log.read_text().splitlines() if "forbidden" in line]
         assert refusals
         assert [line for line in refusals if f"/namespaces/{lost.name}/" not in line] == []

@@ -79,6 +79,7 @@ def test_helm_waits_for_a_job_and_fails_with_it(space, tmp_path, state, code):
     with ThreadPoolExecutor() as pool:
         options = ["--namespace", space.name, "--wait", "--timeout=15s"]
         install = pool.submit(helm, "install", "job", tmp_path, *options, check=False)
+        space.await_pods(1)
         space.await_reason("Unschedulable")
         assert not install.done()
         finish(space, state)

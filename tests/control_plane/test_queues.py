@@ -81,7 +81,7 @@ def two_cpus(space):
     """A node that only pods with these settings can use. Were it Ready, evictions would start elsewhere."""
     node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": space.name, "labels": {"pool": space.name}}}
     node["spec"] = {"taints": [{"key": space.name, "effect": "NoSchedule"}]}
-    node["status"] = {"capacity": {"cpu": 2, "memory": "1Ti", "pods": 10}}
+    node["status"] = {"capacity": {"cpu": 2, "memory": "1Ti", "ephemeral-storage": "1Ti", "pods": 10}}
     space.apply(node)
     space.kubectl("create", "priorityclass", space.name, "--value=1000")
     yield {"nodeSelector": {"pool": space.name}, "tolerations": [{"operator": "Exists"}]}

@@ -204,7 +204,7 @@ def test_each_permission_is_refused_by_name_and_makes_nothing(space):
     cases = ("host path", "liveness", "init container", "root", "capability", "account")
     jobs = [document(f"job-{number}", podTemplate=DEMANDS[case][0]) for number, case in enumerate(cases)]
     space.apply({"apiVersion": "v1", "kind": "List", "items": jobs})
-    eventually(lambda: all("status" in item for item in space.get("ftj")["items"]))
+    eventually(lambda: all("conditions" in item["status"] for item in space.get("ftj")["items"]))
     causes = [item["status"]["conditions"][0] for item in space.get("ftj")["items"]]
     assert {condition["reason"] for condition in causes} == {"NotAllowed"}
     assert [condition["message"].partition(". Remove that")[0] for condition in causes] == [

@@ -81,6 +81,7 @@ def test_a_deleted_hook_is_not_waited_for(succeeded, expected):
     simulation.settle()
     job = stored(simulation)
     job["metadata"] |= {"deletionTimestamp": "2026-01-01T00:00:00Z", "generation": 2}
+    job["metadata"]["finalizers"] = ["argocd.argoproj.io/hook-finalizer"]
     assert argocd.health(job).status == expected
 
 

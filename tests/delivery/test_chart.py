@@ -194,6 +194,24 @@ def test_the_operator_has_rights_only_to_the_pod_groups_of_chosen_schedulers(sch
     assert [rule["apiGroups"] for rule in rules] == [DIALECTS[kind].api_version.split("/")[:1] for kind in schedulers]
 
 
+def test_the_named_scrapers_reach_the_jobs_beside_the_operator():
+    scrapers = [{"podSelector": {"matchLabels": {"app": "prometheus"}}}]
+    assert (
+        config_of(render(jobNetworkPolicy={"metricsFrom": scrapers})).job_network_policy.progress_from[1:] == scrapers
+    )
+
+
+def test_for_openshift_no_pod_names_a_user_or_a_group():
+    def names_one(objects):
+        return any(field in str(objects) for field in ("runAsUser", "runAsGroup", "fsGroup"))
+
+    assert (names_one(render()), names_one(render(runtimeUser=False))) == (True, False)
+
+
+def test_the_right_to_workloads_can_be_withheld():
+    assert ["kueue" in str(render(installCrds=False, readKueueWorkloads=x)) for x in (True, False)] == [True, False]
+
+
 def test_a_further_release_leaves_crds_and_runtimes_to_the_first():
     objects = render(installCrds=False, installRuntimes=False, aggregateRoles=False, namespaces=["team"])
     assert "CustomResourceDefinition" not in {item["kind"] for item in objects}

@@ -206,7 +206,8 @@ def test_locally_an_error_that_comes_back_at_the_same_step_is_final(second_step,
 def test_an_eviction_for_the_pods_own_use_costs_a_retry_unless_it_reached_a_new_step():
     sim = Simulation(backoffLimit=1)
     for step, failures in ((5, 0), (5, 1), (6, 1), (6, 2)):
-        sim.run().report = Report(sim.pod(0).name, Progress(step=step, total_steps=9, epoch=0))
+        sim.run()
+        sim.report = Report(sim.pod(0).name, Progress(step=step, total_steps=9, epoch=0))
         sim.change(1, disruption="The node was low on resource: ephemeral-storage.", is_evicted_for_own_use=True)
         sim.settle()
         sim.wait(300)

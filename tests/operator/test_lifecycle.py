@@ -52,7 +52,7 @@ def test_a_status_survives_storage():
 
 def test_the_digest_of_a_stored_job_never_changes():
     """Another value would restart every running job when the operator is upgraded."""
-    assert spec_digest(Simulation().job.spec) == "52651716090b"
+    assert spec_digest(Simulation(changes={"spec.recipe.data.train": "/data/train.jsonl"}).job.spec) == "52651716090b"
 
 
 def test_progress_comes_from_node_0_of_the_live_attempt():

@@ -144,7 +144,7 @@ def test_a_running_status_of_the_first_release_restarts_nothing():
     """It has no `scheduledTime`, so the deadline must not count the day that has passed."""
     status = JobStatus.model_validate_json(Path(__file__).with_name("status-of-0.1.0.json").read_text())
     live = status.attempts[0].replace(end_time=None, reason=None, spec_digest="52651716090b")
-    sim = Simulation(activeDeadlineSeconds=60).run()
+    sim = Simulation(changes={"spec.recipe.data.train": "/data/train.jsonl"}, activeDeadlineSeconds=60).run()
     sim.job = sim.job.model_copy(
         update={"status": status.replace(phase="Running", completion_time=None, attempts=[live])}
     )
