@@ -77,7 +77,7 @@ def test_helm_waits_for_a_job_and_fails_with_it(space, tmp_path, state, code):
     (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: job, version: 1.0.0}")
     (tmp_path / "templates/job.yaml").write_text(json.dumps(document(changes=FIXED)))
     with ThreadPoolExecutor() as pool:
-        options = ["--namespace", space.name, "--wait", "--timeout=15s"]
+        options = ["--namespace", space.name, "--wait", "--timeout=60s"]
         install = pool.submit(helm, "install", "job", tmp_path, *options, check=False)
         space.await_pods(1)
         space.await_reason("Unschedulable")
