@@ -33,7 +33,7 @@ FROM_SOURCE := PYTHONPATH=$(subst $() ,:,$(abspath crds operator trainer-image s
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
 .PHONY: help install demo demo-local test lint test-unit test-integration test-servers test-control-plane test-e2e shell \
-	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest
+	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest test-stand-in-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -53,7 +53,7 @@ test: $(VENV) ## Lint, types, and every test that needs only Python
 
 # The pod tests have deadlines, so they get the machine to themselves.
 test-integration: $(VENV) $(KUBE) ## The tests with servers, a control plane and pods; needs root, conda, npm and apt
-	$(MAKE) -j3 images test-servers test-control-plane test-oldest
+	$(MAKE) -j3 images test-servers test-control-plane test-oldest test-stand-in-gpu
 	$(MAKE) test-e2e
 
 lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
@@ -72,6 +72,10 @@ test-servers: $(VENV) $(KUBE) $(AZURITE) $(PROMETHEUS) ## The tests with buckets
 
 test-gpu: ## Training on a GPU, with this machine's own torch and no network; it fails without a GPU
 	$(FROM_SOURCE) -m pytest tests/gpu -n 4 $(ARGS)
+
+test-stand-in-gpu: $(VENV) ## Every task's CUDA path, on a stand-in device; needs g++
+	@command -v g++ >/dev/null || $(AS_ROOT) sh -c 'apt-get update -qq && apt-get install -qqy g++'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -p stand_in_gpu tests/stand_in_gpu $(ARGS)
 
 test-control-plane: $(VENV) $(KUBE) ## The chart and the operator against a real API server
 	$(BIN)/python tests/support/tiny_model.py

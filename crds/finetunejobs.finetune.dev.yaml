@@ -674,7 +674,8 @@ spec:
                 description: A folder on a volume, or a bucket URL, for the model and checkpoints. A recipe that trains needs one. It may hold `$(FINETUNE_JOB)` and `$(FINETUNE_RUN)`. With the latter, editing the recipe or script starts a new run.
                 x-kubernetes-validations:
                 - message: can hold only the variables $(FINETUNE_JOB) and $(FINETUNE_RUN), spelt just so
-                  rule: "!self.replace('$(FINETUNE_JOB)', '').replace('$(FINETUNE_RUN)', '').matches('[$]([({]|FINETUNE)')"
+                  optionalOldSelf: true
+                  rule: "(oldSelf.hasValue() && oldSelf.value() == self) || !self.replace('$(FINETUNE_JOB)', '').replace('$(FINETUNE_RUN)', '').matches('[$][({A-Za-z_]')"
               ifOutputExists:
                 enum:
                 - Fail
@@ -1389,7 +1390,7 @@ spec:
                       description: Its output.
                     model:
                       type: string
-                      description: The folder of its model.
+                      description: The folder of its model, unless a later run has used the same output.
                     metrics:
                       type: object
                       description: That model's scores.
@@ -1409,6 +1410,9 @@ spec:
                   type: object
                 type: array
                 description: The latest 10 earlier runs, newest first.
+              microBatchLimit:
+                type: integer
+                description: 'Since a GPU ran out of memory: the most tokens in a micro-batch, or with `microBatchSize` the most rows.'
               isQueuedByDefault:
                 type: boolean
                 description: Kueue takes the pods though the job names no queue.

@@ -68,10 +68,14 @@ jobs:
           - name: finetune-trainer-cpu
             options: --file trainer-image/Dockerfile
           - name: finetune-trainer-cuda
-            options: --file trainer-image/Dockerfile --build-arg TORCH_INDEX_URL=
+            options: --file trainer-image/Dockerfile --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=
+          - name: finetune-trainer-cuda12
+            options: >-
+              --file trainer-image/Dockerfile --build-arg RDMA=1
+              --build-arg TORCH_INDEX_URL=https://download.pytorch.org/whl/cu126
           - name: finetune-trainer-deepspeed
             options: >-
-              --file trainer-image/Dockerfile --build-arg TORCH_INDEX_URL=
+              --file trainer-image/Dockerfile --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=
               --build-arg EXTRAS=trainer,deepspeed,s3,gcs,azure,mlflow
     steps:
       - uses: actions/checkout@v5

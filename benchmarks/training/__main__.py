@@ -12,14 +12,14 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks.training import gpu, report
+from benchmarks.training import collation, gpu, report
 from benchmarks.training.runs import Job, Run, limit_of, run
 from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Example, Workload, imdb, write_examples
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, usable_cores
 from finetune_trainer.training.train_step import choose_precision, native_precisions
 
 Key = TypeVar("Key")
-PARTS = ("speed", "limit", "scaling", "quality")
+PARTS = ("speed", "collation", "limit", "scaling", "quality")
 _PLOT = Path(".work/training-speed.png")
 
 
@@ -107,6 +107,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         _PLOT.parent.mkdir(exist_ok=True)
         report.plot(speeds, machine, _PLOT)
         print(f"{report.speed_table(speeds)}\nThe plot is {_PLOT}.\n", flush=True)
+    if "collation" in options.parts:
+        print(collation.table(folder, options.rounds), flush=True)
     if "limit" in options.parts and not options.gpu:
         limits = {(job.workload.name, p): limit_of(replace(job, precision=p)) for job in jobs for p in precisions}
         print(report.limit_table(limits, speeds), flush=True)

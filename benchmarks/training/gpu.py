@@ -90,7 +90,7 @@ class _Trainer:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
-            env=os.environ | first_gpu_only(),
+            env=os.environ | first_gpu_only() | {"USE_HUB_KERNELS": "NO"},  # there may be no network
         )
 
     def end_of_epoch(self) -> float:

@@ -54,6 +54,7 @@ _SHAPES = tuple(
 )
 # Over HTTP a token can stand in place of the user. In abfss://container@account it is no login at all.
 _URL_LOGIN = re.compile(r"://((?:(?<=http://)|(?<=https://)|(?=[^/\s@]*:))[^/\s@]+)@")
+_OPTION = re.compile(r"(?<![^\s\0])(--?[-\w.]+(?=[=\s\0])|[\w.]+(?==))([=\s\0])(?!-)([^\s\0]+)")
 _URL_PASSWORD = re.compile(r"://[^/\s@:]*:([^/\s@{}$%<][^/\s@{}]*)@")
 
 
@@ -170,8 +171,13 @@ def redacted_arguments(words: Sequence[str]) -> list[str]:
     def hide(found: re.Match[str]) -> str:
         return found[1] + found[2] + HIDDEN if is_credential(found[1], found[3].strip("'\"")) else found[0]
 
-    option = re.compile(r"(?<![^\s\0])(--?[-\w.]+(?=[=\s\0])|[\w.]+(?==))([=\s\0])(?!-)([^\s\0]+)")
-    return [redacted(word) for word in option.sub(hide, "\0".join(words)).split("\0")]
+    return [redacted(word) for word in _OPTION.sub(hide, "\0".join(words)).split("\0")]
+
+
+def credentials_among(words: Sequence[str]) -> list[str]:
+    """The values that `redacted_arguments` hides for their options' names."""
+    options = ((name, value.strip("'\"")) for name, _, value in _OPTION.findall("\0".join(words)))
+    return [value for name, value in options if is_credential(name, value)]
 
 
 def credential_in(source: str) -> tuple[str, int] | None:

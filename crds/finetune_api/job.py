@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -150,12 +150,13 @@ def _unchanged(field: str, parent: str = "") -> str:
 
 _SAME_WORK = f"({_unchanged('recipe')} && {_unchanged('script')})"
 _ADD_RUN = f"end output with /{runs.RUN_VARIABLE}, so that each run has a folder of its own"
-# On the field itself, where the API server lets a stored value pass for as long as it stays the same.
-_KNOWN_VARIABLES = Field(
-    json_schema_extra={
-        "x-kubernetes-validations": [{"rule": runs.KNOWN_VARIABLES_CEL, "message": runs.UNKNOWN_VARIABLE}]
-    }
-)
+# A value that an earlier release stored must still pass, or the job's status could no longer be written.
+_KNOWN_VARIABLES_RULE: dict[str, Any] = {
+    "rule": f"(oldSelf.hasValue() && oldSelf.value() == self) || {runs.KNOWN_VARIABLES_CEL}",
+    "optionalOldSelf": True,
+    "message": runs.UNKNOWN_VARIABLE,
+}
+_KNOWN_VARIABLES = Field(json_schema_extra={"x-kubernetes-validations": [_KNOWN_VARIABLES_RULE]})
 
 
 class JobSpec(Model):

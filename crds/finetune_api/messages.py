@@ -6,9 +6,9 @@ therefore only ever gain optional fields.
 
 import re
 from datetime import datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from finetune_api.base import JsonObject, Record
@@ -93,6 +93,7 @@ class Assignment(Record):
     """For a script, whose settings may lie in `spec.env`."""
     run: str | None = None
     pod: str | None = None
+    micro_batch_limit: int | None = None
     unfinished_outputs: list[str] | None = None
     """Of earlier runs whose checkpoints this one may take over, newest first."""
     completed_before: bool | None = None
@@ -118,6 +119,8 @@ class Fault(Record):
     traceback: str | None = None
     exit_code: int | None = None
     """Of a script's command."""
+    micro_batch_limit: Annotated[int, Field(ge=1, le=2**31)] | None = None
+    """After a GPU ran out of memory: the rows or tokens in a micro-batch with which the next attempt may fit."""
 
 
 class Outcome(Message):

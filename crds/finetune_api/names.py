@@ -14,6 +14,8 @@ NODE_LABEL = f"{GROUP}/node"
 
 MODEL_FOLDER = "model"
 SETTINGS_FILE = "finetune.json"
+# No cluster has it. `finetune run --device auto` asks for it on a Mac.
+APPLE_GPU = "apple.com/gpu"
 TRAINER_CONTAINER = "trainer"
 MASTER_PORT = 29500
 PROGRESS_PORT = 29501

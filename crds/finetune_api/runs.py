@@ -13,13 +13,11 @@ LOG_FILE = re.compile(
     rf"{LOGS_FOLDER}/[-a-z0-9]+/(?P<job>[-a-z0-9]+-[0-9a-f]{{6}})-a(?P<attempt>\d+)-n(?P<node>\d+)\.log"
 )
 # A shell's spellings would become a folder's literal name.
-_VARIABLE_STARTS = ("$(", "${", "$FINETUNE")
+_VARIABLE = "[$][({A-Za-z_]"
 _RUN_ID_CHARACTERS = 20
 
 UNKNOWN_VARIABLE = f"can hold only the variables {JOB_VARIABLE} and {RUN_VARIABLE}, spelt just so"
-KNOWN_VARIABLES_CEL = (
-    f"!self.replace('{JOB_VARIABLE}', '').replace('{RUN_VARIABLE}', '').matches('[$]([({{]|FINETUNE)')"
-)
+KNOWN_VARIABLES_CEL = f"!self.replace('{JOB_VARIABLE}', '').replace('{RUN_VARIABLE}', '').matches('{_VARIABLE}')"
 
 
 def run_name(run_id: str | None, work: Model) -> str:
@@ -34,4 +32,4 @@ def expand_output(output: str | None, job: str, run: str) -> str | None:
 
 
 def has_unknown_variable(output: str | None) -> bool:
-    return any(start in (expand_output(output, "", "") or "") for start in _VARIABLE_STARTS)
+    return bool(re.search(_VARIABLE, expand_output(output, "", "") or ""))

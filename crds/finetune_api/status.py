@@ -154,7 +154,7 @@ class EarlierRun(Record):
     output: str | None = None
     """Its output."""
     model: str | None = None
-    """The folder of its model."""
+    """The folder of its model, unless a later run has used the same output."""
     metrics: dict[str, float] | None = None
     """That model's scores."""
     start_time: datetime | None = None
@@ -181,6 +181,8 @@ class JobStatus(Record):
     """That run's output, with the variables filled in."""
     runs: list[EarlierRun] | None = None
     """The latest 10 earlier runs, newest first."""
+    micro_batch_limit: int | None = None
+    """Since a GPU ran out of memory: the most tokens in a micro-batch, or with `microBatchSize` the most rows."""
     is_queued_by_default: bool | None = None
     """Kueue takes the pods though the job names no queue."""
     runtime: RecordedRuntime | None = None
@@ -221,11 +223,14 @@ class JobStatus(Record):
     @property
     def completed_before(self) -> bool:
         """An edit has gone back to a run that was complete. It stays in `runs` until it is complete again."""
-        return any((earlier.run, earlier.phase) == (self.run, "Complete") for earlier in self.runs or [])
+        return any(self._is_present(earlier) and earlier.phase == "Complete" for earlier in self.runs or [])
 
     @property
     def other_runs(self) -> list[EarlierRun] | None:
-        return [earlier for earlier in self.runs or [] if earlier.run != self.run] or None
+        return [earlier for earlier in self.runs or [] if not self._is_present(earlier)] or None
+
+    def _is_present(self, earlier: EarlierRun) -> bool:
+        return (earlier.run, earlier.output) == (self.run, self.output)
 
     def as_earlier_run(self) -> EarlierRun:
         """Release 0.3.0 gave a run no name, so its last attempt stands for one."""

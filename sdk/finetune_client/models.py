@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def model_location(job: Job, run: str | None) -> str:
     if run is not None:
         if not (found := job.find_run(run)).model:
-            raise Unusable(f"The run {found.run} of {job.name} has no model.{_other_model(job)}")
+            raise Unusable(f"The run {found.run} has no model, or a later run has used its output.{_other_model(job)}")
         return found.model
     if job.status == "Complete" and not job.finished:
         raise Unusable(f"{job.name} was just edited, and may start a new run. Wait for it, or name a run with --run.")

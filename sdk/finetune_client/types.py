@@ -107,8 +107,11 @@ class Job:
         status = self.stored_status
         present = [status.as_earlier_run()] if status.run and not status.completed_before else []
         known = [*present, *(self.runs if not present else status.other_runs or [])]
-        if found := next((run for run in known if wanted and wanted in (run.run, run.run_id)), None):
-            return found
+        found = [run for run in known if run.run == wanted] or [run for run in known if wanted and run.run_id == wanted]
+        if len({run.run for run in found}) == 1:
+            return found[0]
+        if found:
+            raise Unusable(f"Several runs have the runId {wanted!r}. Name one: {', '.join(run.run for run in found)}.")
         listed = ", ".join(run.run for run in known) or "none yet"
         raise Unusable(f"{self.name} lists no run {wanted!r}. Name one of its runs: {listed}.")
 

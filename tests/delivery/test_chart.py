@@ -132,6 +132,7 @@ def test_the_registry_the_tag_digests_and_pull_secrets_reach_the_images():
     assert {name: spec["image"] for name, spec in runtimes.items()} == {
         "deepspeed": "example.com:5000/ml/finetune-trainer-deepspeed:7",
         "torch-cpu": "example.com:5000/ml/finetune-trainer-cpu:7",
+        "torch-cuda12": "example.com:5000/ml/finetune-trainer-cuda12:7",
         "torch-cuda": f"example.com:5000/ml/finetune-trainer-cuda:7@{DIGEST}",
     }
     for name, bundled in runtimes_of(render()).items():

@@ -7,19 +7,18 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
+from equivalence import distance
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import Diverged
 from finetune_trainer.training.optimizer import FusedAdamW
 from finetune_trainer.training.train_step import TrainStep
-from jobs import distinct_reviews, questions
+from jobs import EXAMPLES, distinct_reviews
 from local_runs import job_file
 from shrunk_models import SMALL, small_bert
 from training import checkpoints, finetune, predictions, recipe_for, run_here, run_until_checkpoint
 
-EXAMPLES = {"text-classification": distinct_reviews, "question-answering": questions}
 GOALS = {"text-classification": ("accuracy", 0.9), "question-answering": ("exact_match", 75)}
 GPU = "cuda:0"
 
@@ -37,17 +36,6 @@ def recipe(folder, model, task="text-classification", **changes):
 def has_learnt(task, metrics):
     metric, least = GOALS[task]
     return metrics[metric] > least
-
-
-def distance(output, other, start):
-    """Between two trained encoders, as a share of how far training moved one of them."""
-    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (output, other))
-    before = load_file(f"{start}/model.safetensors")
-    # A key's bias has no gradient but rounding, which Adam scales up.
-    names = [name for name in before if f"bert.{name}" in ours and "key.bias" not in name]
-    apart = torch.cat([(ours[f"bert.{name}"] - theirs[f"bert.{name}"]).flatten() for name in names])
-    moved = torch.cat([(ours[f"bert.{name}"] - before[name]).flatten() for name in names])
-    return float(apart.norm() / moved.norm())
 
 
 def test_a_job_learns_on_all_gpus_over_nccl(tmp_path, small, task):
@@ -193,7 +181,7 @@ import torch.distributed as dist
 from finetune_trainer.runtime import distributed
 join = dist.init_process_group
 dist.init_process_group = lambda backend, timeout, device_id: join("gloo", timeout=timeout)
-distributed._device = lambda accelerator: distributed.torch.device("cuda", 0)
+distributed.open_device = lambda accelerator: distributed.torch.device("cuda", 0)
 """
 
 

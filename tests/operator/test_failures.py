@@ -222,3 +222,12 @@ def test_a_preempted_pod_that_is_killed_before_its_condition_shows_is_free():
     sim.wait(2)
     sim.change(1, disruption="preempted")
     assert (sim.run().state, sim.status.failures) == (("Running", "Training"), 0)
+
+
+def test_a_restart_for_smaller_micro_batches_is_free_for_as_long_as_they_halve():
+    sim = Simulation(backoffLimit=0)
+    for limit in (4000, 2000):
+        sim.run().fail(1, "OutOfMemory", micro_batch_limit=limit)
+        assert f'"microBatchLimit":{limit}' in str(sim.run().manifests[sim.pod(0).name])
+    sim.fail(1, "OutOfMemory", micro_batch_limit=1999)
+    assert sim.settle().status.phase == "Failed"

@@ -198,6 +198,27 @@ def test_files_on_no_volume_are_refused_unless_an_own_image_may_hold_them(field)
     assert Simulation(changes=changes, image="own:1").plan().status.cause.reason == "Starting"
 
 
+@pytest.mark.parametrize("train", ["/data", "/data/*/train.csv"])
+def test_data_may_span_several_mounts(train):
+    volumes = [{"name": name, "claimName": name, "mountPath": f"/data/{name}"} for name in ("a", "out")]
+    assert (
+        Simulation(changes={"spec.recipe.data.train": train}, volumes=volumes).plan().status.cause.reason == "Starting"
+    )
+
+
+@pytest.mark.parametrize(
+    ("gpus", "spec", "reason"),
+    [
+        (4, {"runtime": "torch-cuda"}, "InvalidSpec"),
+        (0, {}, "Starting"),
+        (1, {"resources": {"limits": {"nvidia.com/gpu": 1}}}, "Starting"),
+    ],
+)
+def test_a_sidecar_may_have_gpus_only_if_the_job_gives_the_trainer_some(gpus, spec, reason):
+    sidecar = {"name": "side", "image": "own:1", "resources": {"limits": {"nvidia.com/gpu": gpus}}}
+    assert Simulation(podTemplate=pod_spec(containers=[sidecar]), **spec).plan().status.cause.reason == reason
+
+
 def test_labels_reach_the_pods_but_for_those_by_which_a_tool_would_claim_them():
     tools = ["app.kubernetes.io/instance", "app.kubernetes.io/managed-by", "argocd.argoproj.io/instance"]
     tools += ["kueue.x-k8s.io/queue-name", "helm.sh/chart", "kustomize.toolkit.fluxcd.io/name", "finetune.dev/job"]

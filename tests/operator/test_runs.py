@@ -105,11 +105,23 @@ def test_a_run_that_took_the_variables_for_text_keeps_its_path():
     assert given(sim.run(), "FINETUNE_OUTPUT") == OUTPUT.replace("$", "$$")
 
 
-def test_an_edit_during_the_upgrade_does_not_get_the_old_result():
+@pytest.mark.parametrize("output", [OUTPUT, "/data/other"])
+@pytest.mark.parametrize("generation", [1, 2], ids=["unseen", "seen by the old operator"])
+def test_an_edit_during_the_upgrade_does_not_get_the_old_result(output, generation):
     sim = started(output="/data/out")
     complete(sim)
-    as_stored_by_the_last_release(sim).edit(recipe=recipe(seed=1), output=OUTPUT)
+    as_stored_by_the_last_release(sim).edit(recipe=recipe(seed=1), output=output)
+    sim.job = sim.job.model_copy(update={"status": sim.status.replace(observed_generation=generation)})
     assert (sim.run().status.result, sim.status.runs[0].model) == (None, RESULT.model)
+
+
+def test_an_earlier_run_keeps_its_model_until_a_later_one_has_written_over_it():
+    sim = started(output="/data/out", ifOutputExists="Overwrite")
+    complete(sim)
+    sim.edit(runId="2", recipe=recipe(seed=1))
+    assert sim.run().status.runs[0].model == RESULT.model
+    complete(sim)
+    assert (sim.status.runs[0].model, sim.status.runs[0].metrics) == (None, RESULT.metrics)
 
 
 def test_the_provenance_has_what_people_wrote_and_fits_into_a_variable():

@@ -32,7 +32,10 @@ def test_the_runtime_and_the_processes_follow_the_resources(options, name, devic
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"runtime": "nope"}, "there is no FineTuneRuntime nope (known: deepspeed, torch-cpu, torch-cuda)"),
+        (
+            {"runtime": "nope"},
+            "there is no FineTuneRuntime nope (known: deepspeed, torch-cpu, torch-cuda, torch-cuda12)",
+        ),
         ({"runtimes": []}, "No FineTuneRuntime is the default for the CPU"),
         ({"runtimes": [runtime("a"), runtime("b")]}, "a and b are each the default"),
         ({"runtime": "torch-cpu", "resources": gpus(1)}, "torch-cpu trains on the CPU"),

@@ -27,7 +27,7 @@ def test_two_nodes_of_two_processes_train_as_one_process_does(tmp_path, small):
 
     recipe["data"]["train"] = "/data/train.jsonl"
     recipe["training"]["microBatchSize"] = 1
-    odd = "out $HOME $$ `x` 語"
+    odd = "out $1 $$ `x` 語"
     path = job_file(tmp_path, recipe, nodes=2, processesPerNode=2, volumes=[DATA_VOLUME], output=f"/data/{odd}")
     run = finetune("run", path, "--volume", f"data={tmp_path}", "--json")
 

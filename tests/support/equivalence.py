@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
 from finetune_trainer.models.packing.model import FAMILIES
@@ -127,3 +128,14 @@ def assert_graphs_follow_rows_and_weights(model, packed, head, dtype):
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.add_(torch.randn_like(parameter), alpha=0.03)
+
+
+def distance(output, other, start):
+    """Between two trained encoders, as a share of how far training moved one of them."""
+    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (output, other))
+    before = load_file(f"{start}/model.safetensors")
+    # A key's bias has no gradient but rounding, which Adam scales up.
+    names = [name for name in before if f"bert.{name}" in ours and "key.bias" not in name]
+    apart = torch.cat([(ours[f"bert.{name}"] - theirs[f"bert.{name}"]).flatten() for name in names])
+    moved = torch.cat([(ours[f"bert.{name}"] - before[name]).flatten() for name in names])
+    return float(apart.norm() / moved.norm())

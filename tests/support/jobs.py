@@ -88,3 +88,6 @@ def questions(count, seed=0):
 def runtime(name="custom", **spec):
     written = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneRuntime", "metadata": {"name": name}}
     return parse(FineTuneRuntime, written | {"spec": {"image": f"{name}:1", "default": True} | spec})
+
+
+EXAMPLES = {"text-classification": distinct_reviews, "question-answering": questions}

@@ -36,6 +36,20 @@ def run_script(written, launcher="plain", folders=None, react=lambda line: None,
     return status, log
 
 
+class EditedJob:
+    """Keeps its status from one run to the next, as a job on a cluster does."""
+
+    def __init__(self, **spec):
+        self._spec, self._status = {"runtime": "plain", "backoffLimit": 0} | spec, None
+
+    def run(self, written, **changes):
+        edited, log = job(changes=script(**written), **self._spec | changes), Log(lambda _: None)
+        wanted = edited.model_copy(update={"status": self._status})
+        self._status = run_locally(lambda: wanted, edited.run, RUNTIMES, log)
+        print(log)
+        return self._status, log
+
+
 def check_script_runs(root):
     """One job goes through a failure, a new runId, another script and a revert, as it would on a cluster."""
     source = """\
@@ -52,15 +66,10 @@ if os.environ["RANK"] == "0":
     report_checkpoint(1)
     sys.exit(3)
 """
-    status = None
+    edited = EditedJob(output=f"{root}/$(FINETUNE_RUN)", nodes=2)
 
     def run(run_id, source=source):
-        nonlocal status
-        spec = {"output": f"{root}/$(FINETUNE_RUN)", "runId": run_id, "runtime": "plain", "backoffLimit": 0, "nodes": 2}
-        edited, log = job(changes=script(source=source), **spec), Log(lambda _: None)
-        wanted = edited.model_copy(update={"status": status})
-        status = run_locally(lambda: wanted, edited.run, RUNTIMES, log)
-        print(log)
+        status, log = edited.run({"source": source}, runId=run_id)
         return status, str(log).count("TRAINED")
 
     failed, _ = run("1")

@@ -113,10 +113,16 @@ def fetch(tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def fetch(cases, offline="0"):
+        def fetch(cases, offline="0", home=None):
             hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
-            own = {"HF_HOME": str(tmp_path_factory.mktemp("home")), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-            command = [sys.executable, "-c", SCRIPT, json.dumps(cases), cache]
+            own = {"HF_HOME": str(home or tmp_path_factory.mktemp("home")), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+            command = [
+                sys.executable,
+                "-c",
+                SCRIPT,
+                json.dumps(cases),
+                tmp_path_factory.mktemp("empty") if home else cache,
+            ]
             printed = subprocess.check_output(command, env=os.environ | hub | own, text=True)
             return dict(zip(cases, printed.splitlines(), strict=True))
 
@@ -145,3 +151,8 @@ def test_a_data_set_is_found_or_the_cause_is_named(answers, case):
 def test_another_pod_needs_no_hub_for_what_the_cache_has(fetch):
     cached, other = fetch([("hf://owner/reviews", "train"), ("hf://owner/other", "train")], offline="1").values()
     assert (cached, "is not in the cache, and HF_HUB_OFFLINE is set" in other) == ("4", True)
+
+
+def test_what_the_library_has_cached_loads_offline(fetch, tmp_path):
+    cases = [("hf://owner/reviews/small:test", "eval")]
+    assert [list(fetch(cases, offline, tmp_path).values()) for offline in "01"] == [["2"], ["2"]]

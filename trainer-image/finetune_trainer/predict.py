@@ -8,8 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
 from finetune_api.tasks import TASKS
@@ -23,6 +21,7 @@ from finetune_trainer.export.model import read_settings
 from finetune_trainer.models.loading import load_model
 from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.models.source import ModelLocation, open_source
+from finetune_trainer.runtime.devices import best_device
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.batch import Batch
@@ -50,7 +49,7 @@ class Predictor:
                 f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
                 "A model of a class of your own needs that class to load it."
             )
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = best_device()
         self._batcher = MicroBatcher(batch_model(loaded.model.to(self._device), task), self._device)
 
     def for_inputs(self, inputs: Mapping[str, str]) -> JsonObject:

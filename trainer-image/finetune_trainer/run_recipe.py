@@ -43,7 +43,7 @@ from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.origin import Origin
 from finetune_trainer.training.preparation import PreparedData
 from finetune_trainer.training.sampler import BatchSampler
-from finetune_trainer.training.train_step import DTYPES, TrainStep, agree_on_precision
+from finetune_trainer.training.train_step import DTYPES, TrainStep, about_batch_size, agree_on_precision
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class RunConfig:
     run_id: str | None = None
     overwrite: bool = False
     run: str | None = None
+    micro_batch_limit: int | None = None
     unfinished_outputs: Sequence[str] = ()
     provenance: JsonObject = field(default_factory=dict)
 
@@ -77,7 +78,7 @@ def run_recipe(config: RunConfig, world: World, channel: WorkerChannel) -> None:
     with restoring_umask():
         if folder and world.is_rank_zero:
             with _locked(folder, config, channel) as (fenced, kept):
-                if not world.broadcast_object(lambda: _report_own_result(config, fenced, channel)):
+                if not world.broadcast_object(lambda: _report_own_result(config, fenced, kept, channel)):
                     _run(config, fenced, kept, world, channel)
         elif not (folder and world.broadcast_object(lambda: False)):
             _run(config, folder, None, world, channel)
@@ -103,13 +104,14 @@ def _locked(folder: Storage, config: RunConfig, channel: WorkerChannel) -> Itera
             kept.remove()
 
 
-def _report_own_result(config: RunConfig, folder: Storage, channel: WorkerChannel) -> bool:
+def _report_own_result(config: RunConfig, folder: Storage, kept: KeptData, channel: WorkerChannel) -> bool:
     """For a job that has gone back to a run that it finished. Neither the data nor the base model is needed."""
     if not ((record := run_record.read_record(folder)) and record.result and config.wrote(record)):
         return False
     store = CheckpointStore(folder)
     output = RunOutput(folder, store, record, overwrite=False)
     if result := output.own_result():
+        kept.restore(channel.folder / "prepared")  # so that it is removed, if the last attempt died before that
         store.scan()
         sampler = BatchSampler.for_settings(record.settings["rows"], config.recipe.training)
         _warn(output.stored_warnings or [], [], channel)
@@ -163,6 +165,11 @@ def _run(
     precision = agree_on_precision(settings.precision, world)
     model = batch_model(loaded.model.to(world.device), data.task, DTYPES[precision])
     train_step = TrainStep(loaded.model, model, data.task, data.train_rows, sampler, settings, precision, world)
+    if config.micro_batch_limit:
+        train_step.batcher.lower_limit(config.micro_batch_limit)
+    lengths = data.train_rows.numbers("length")
+    if len(lengths) and (too_small := about_batch_size(settings.global_batch_size, float(lengths.mean()), world)):
+        warnings = warn([too_small], warnings)
     train_step.wrap_in_ddp()
     metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
     checkpoints = CheckpointManager(store, fingerprint, train_step, settings, world, metrics.log_checkpoint)

@@ -20,7 +20,7 @@ from unittest import mock
 from finetune_api.messages import PEER_LOST
 from finetune_api.names import GRACE_SECONDS_VARIABLE, PARENT_PID_VARIABLE
 from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
-from finetune_trainer.runtime.errors import ExplainedError, explain, is_disk_full
+from finetune_trainer.runtime.errors import ExplainedError, NeedsSmallerMicroBatches, explain, is_disk_full
 from finetune_trainer.runtime.heartbeat import State, heartbeat
 from finetune_trainer.runtime.logs import log_traceback, start_logging
 from finetune_trainer.runtime.process import (
@@ -102,6 +102,10 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
             signal.raise_signal(signal.SIGTERM)
         channel.send(StopRequested())
 
+    def fail(error: Exception) -> None:
+        _report(error, rank, channel)
+        exit_at_once(1)
+
     os.setsid()
     exit_with_parent()
     signal.signal(signal.SIGTERM, stop)
@@ -119,6 +123,7 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
             assignment.run_id,
             overwrite=assignment.if_output_exists == "Overwrite",
             run=assignment.run,
+            micro_batch_limit=assignment.micro_batch_limit,
             unfinished_outputs=assignment.unfinished_outputs or (),
             # Outside a pod, the runtime's image is not what runs.
             provenance=(assignment.provenance or {})
@@ -128,11 +133,10 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
             logging.getLogger("finetune_trainer").setLevel(logging.ERROR)  # it would repeat rank 0
             _wait_for_store()
         keep_stores_on_loopback(sys.modules["torch"])
-        with joined_world(assignment.accelerator) as world:
+        with joined_world(assignment.accelerator, fail) as world:
             run_recipe(config, world, channel)
     except Exception as error:
-        _report(error, rank, channel)
-        exit_at_once(1)
+        fail(error)
     exit_at_once(0)
 
 
@@ -147,7 +151,8 @@ def _wait_for_store() -> None:
 
 def _report(error: Exception, rank: int, channel: WorkerChannel) -> None:
     reason, message = explain(error, f"rank {rank}")
-    channel.send_fault(f"rank-{rank}", reason, message)
+    limit = error.limit if isinstance(error, NeedsSmallerMicroBatches) else None
+    channel.send_fault(f"rank-{rank}", reason, message, micro_batch_limit=limit)
     is_explained = isinstance(error, ExplainedError) or is_disk_full(error)
     if not is_explained and (reason != PEER_LOST or heartbeat.silent_seconds > _LONG_WAIT_SECONDS):
         log_traceback()

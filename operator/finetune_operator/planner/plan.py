@@ -16,7 +16,7 @@ from finetune_operator.planner.pending import claim_note, explain_start, size_of
 from finetune_operator.planner.pod_spec import check_new_run, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
 from finetune_operator.planner.retry_policy import Cause, late_node, root_cause
-from finetune_operator.planner.runs import with_run
+from finetune_operator.planner.runs import with_run, without_replaced_models
 from finetune_operator.pods.manifests import (
     JobNetworkPolicy,
     build_network_policy,
@@ -87,6 +87,8 @@ class _Planner:
         pod_spec = self._resolve(status)
         if isinstance(pod_spec, Blocked):
             return replace(released, status=transitions.waiting(status, pod_spec.reason, pod_spec.message, self.now))
+        if self.seen.job.spec.script and not status.completed_before:  # a recipe replaces a model only as it completes
+            status = without_replaced_models(status)
         status = transitions.begin_attempt(status, self.seen.job, pod_spec, self.now)
         return replace(self, resolved=pod_spec)._follow(status, status.attempts[-1])
 
@@ -132,6 +134,7 @@ class _Planner:
         if edited and self.seen.dry_run_refusal:
             return self._keep_running(status, pods, unapplied=self.seen.dry_run_refusal)
         if edited:
+            status = status.replace(micro_batch_limit=None)  # the new pods may have larger GPUs
             restart = self._restart(status, reasons.SPEC_CHANGED, "The spec changed, so the pods are replaced.")
             has_work = len(pods) == attempt.nodes and any(pod.started for pod in pods.values())
             return replace(restart, dry_run=build_pod(job, pod_spec, attempt.number + 1, 0) if has_work else None)
@@ -192,7 +195,8 @@ class _Planner:
                 message = f"{cause.message} Waiting to learn why."
                 status = transitions.with_phase(status, "Restarting", cause.reason, message, self.now)
                 return Plan(status, wake_at=until)
-            case retry_policy.Retry(failures, setbacks, not_before):
+            case retry_policy.Retry(failures, setbacks, not_before, smaller):
+                status = status.replace(micro_batch_limit=smaller or status.micro_batch_limit)
                 status = status.replace(failures=failures, setbacks=setbacks, retry_time=not_before)
                 return self._restart(transitions.with_traceback(status, cause.traceback), cause.reason, cause.message)
             case retry_policy.GiveUp(failures, reason, message):
@@ -243,7 +247,7 @@ class _Planner:
         )
         message = f"The model is in {result.model}." if result.model else otherwise
         status = transitions.end_attempt(status, reasons.SUCCEEDED, message, self.now)
-        status = status.replace(result=result, runs=status.other_runs)
+        status = without_replaced_models(status.replace(result=result, runs=status.other_runs))
         status = transitions.with_phase(status, "Complete", reasons.SUCCEEDED, message, self.now)
         return wind_down(status, self.seen, self.now)
 

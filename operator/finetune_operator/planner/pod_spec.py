@@ -71,7 +71,7 @@ def resolve_pod_spec(
     template = job_template(spec, runtime_spec)
     _check_operator_fields(template)
     if not runtime.pinned:  # a run that has started is left alone
-        _check_containers(template, runtime_spec.accelerator)
+        _check_containers(template, spec, runtime_spec)
     _check_launcher(spec, runtime.name, runtime_spec.launcher)
     if policy:
         _check_nodes(spec.nodes, policy)
@@ -107,12 +107,21 @@ def check_new_run(spec: JobSpec, status: JobStatus, pod_spec: ResolvedPodSpec) -
         data, model = spec.recipe.data, spec.recipe.model
         paths = {"data.train": data.train, "data.eval": data.eval, "model": model if model.startswith("/") else None}
         for field, path in paths.items():
-            if path and "://" not in path and not mount_of(path, trainer):
+            if path and "://" not in path and not _touches_a_mount(path, trainer):
                 raise Blocked(
                     INVALID_SPEC,
                     f"spec.recipe.{field} {path} is not under the mountPath of a volume, and the image does not hold "
                     "it. Change the path or spec.volumes, and runId with them.",
                 )
+
+
+def _touches_a_mount(path: str, trainer: JsonObject) -> bool:
+    """A folder or a glob can also lie above the mounts, and span several."""
+    start = re.split(r"[*?\[]", path)[0]
+    above = start if start != path else path.rstrip("/") + "/"
+    return bool(mount_of(path, trainer)) or any(
+        str(one.get("mountPath")).startswith(above) for one in trainer["volumeMounts"]
+    )
 
 
 def _check_size(spec: JobSpec) -> None:
@@ -158,13 +167,18 @@ def _check_operator_fields(template: JsonObject) -> None:
             raise Blocked(INVALID_SPEC, f"podTemplate cannot set the label {label}: the operator does.")
 
 
-def _check_containers(template: JsonObject, accelerator: str | None) -> None:
+def _check_containers(template: JsonObject, spec: JobSpec, runtime: RuntimeSpec) -> None:
     """Kubeflow calls the main container `pytorch` or `node`. Under such a name it would run beside the trainer."""
+    runtimes_own = {container["name"] for container in runtime_template(runtime)["spec"]["containers"]}
     for container in template["spec"]["containers"][1:]:
-        amounts = container.get("resources", {})
-        devices = [name for kind in amounts.values() for name in kind if _WHOLE_DEVICE.search(name)]
+        amounts = [item for kind in container.get("resources", {}).values() for item in kind.items()]
+        devices = [name for name, amount in amounts if _WHOLE_DEVICE.search(name) and parse_quantity(amount)]
         problem = "has no image" if "image" not in container else None
-        if devices and not accelerator:
+        if (
+            devices
+            and container["name"] not in runtimes_own
+            and not _requested_accelerator(spec, {runtime.accelerator})
+        ):
             problem = f"has the job's only {devices[0]}"
         if problem:
             raise Blocked(

@@ -46,6 +46,7 @@ class Cause:
     traceback: str | None = None
     exit_code: int | None = None
     """Of the user's own command."""
+    micro_batch_limit: int | None = None
     is_own_use: bool = False
     """A disruption that the pod brought on itself, and so may meet again at the same step."""
 
@@ -149,7 +150,7 @@ def _exit_cause(node: str, ended: Exit, memory_limit: str | None, is_recipe: boo
         # Bad input is the same on every node, so naming one would mislead.
         place = "" if reason in reasons.FINAL else f"On {node}, "
         is_secondary = fault.is_secondary or reason == reasons.PEER_LOST
-        details = is_secondary, was_signalled, fault.traceback, fault.exit_code
+        details = is_secondary, was_signalled, fault.traceback, fault.exit_code, fault.micro_batch_limit
         return Cause(reason, place + fault.message, ended.time, order, *details)
     last_line = _last_line(readable(_last_line(ended.message)))[-300:]
     message = f"{node} exited with code {ended.code}" + (f": {last_line}" if last_line else ".")
@@ -170,6 +171,7 @@ class Retry:
     failures: int
     setbacks: int
     not_before: datetime
+    micro_batch_limit: int | None = None
 
 
 @dataclass(frozen=True)
@@ -189,6 +191,9 @@ def decide(
     if cause.reason == reasons.NODE_NOT_STARTED:
         # Trying again at once would take back the nodes that another job is waiting for.
         return Retry(failures, setbacks, now + _delay(setbacks + 2))
+    # Each must halve the last, so that no image can restart for ever in this way.
+    if (limit := cause.micro_batch_limit) and 2 * limit <= (status.micro_batch_limit or 2 * limit):
+        return Retry(failures, setbacks, now, limit)
     if cause.reason in reasons.FINAL:
         return GiveUp(failures, cause.reason, cause.message)
     wait = CAUSE_WAIT if cause.is_secondary else _EVICTION_WAIT * (cause.was_signalled and not is_local)

@@ -1,8 +1,10 @@
 """Decides when an edit starts a new run, and keeps the record of the earlier ones."""
 
 from datetime import datetime
+from posixpath import normpath
 
 from finetune_api import FineTuneJob
+from finetune_api.names import MODEL_FOLDER
 from finetune_api.runs import RUN_VARIABLE, expand_output
 from finetune_api.status import KEPT_RUNS, EarlierRun, JobStatus
 from finetune_operator.planner import reasons
@@ -11,7 +13,7 @@ from finetune_operator.planner.pod_spec import spec_digest
 
 
 def with_run(status: JobStatus, job: FineTuneJob, run: str, now: datetime) -> JobStatus:
-    """Returns the status of the run that the spec asks for. Call it before the status takes the job's generation."""
+    """Returns the status of the run that the spec asks for."""
     spec, output = job.spec, expand_output(job.spec.output, job.metadata.name, run)
     if status.run is None and status.start_time and not _was_edited_into_another_run(status, job):
         return status.replace(run=run, output=spec.output)  # its pods took the variables for plain text
@@ -34,9 +36,17 @@ def with_run(status: JobStatus, job: FineTuneJob, run: str, now: datetime) -> Jo
 
 def _was_edited_into_another_run(status: JobStatus, job: FineTuneJob) -> bool:
     """For a status of release 0.3.0, which has no run's name to compare."""
-    is_edited = status.observed_generation != job.metadata.generation
-    has_other_spec = is_edited and status.attempts[-1].spec_digest != spec_digest(job.spec)
-    return status.run_id != job.spec.run_id or (has_other_spec and RUN_VARIABLE in (job.spec.output or ""))
+    if status.run_id != job.spec.run_id:
+        return True
+    output, model = job.spec.output or "", status.result and status.result.model
+    is_moved = normpath(model) != normpath(f"{output}/{MODEL_FOLDER}") if model else RUN_VARIABLE in output
+    return is_moved and status.attempts[-1].spec_digest != spec_digest(job.spec)
+
+
+def without_replaced_models(status: JobStatus) -> JobStatus:
+    """For a run that writes over the model in its output, which an earlier run must then no longer claim."""
+    runs = [one.replace(model=None) if one.output == status.output else one for one in status.runs or []]
+    return status.replace(runs=runs or None)
 
 
 def _runs_after(status: JobStatus) -> list[EarlierRun] | None:

@@ -24,8 +24,9 @@ _PART_CHARACTERS = 30_000
 _PROVENANCE_CHARACTERS = 8_000
 # Labels and annotations by which a tool claims an object, or in which it keeps its own state.
 _OF_A_TOOL = re.compile(
-    r"app\.kubernetes\.io/(instance|managed-by)$|([^/]*\.)?(argoproj\.io|fluxcd\.io|helm\.sh|x-k8s\.io|volcano\.sh"
-    r"|finetune\.dev|k14s\.io|(kubectl|applyset|config)\.(kubernetes|k8s)\.io)/"
+    r"app\.kubernetes\.io/(instance|managed-by)$|kubernetes\.io/change-cause$"
+    r"|([^/]*\.)?(argoproj\.io|fluxcd\.io|helm\.sh|x-k8s\.io|volcano\.sh"
+    r"|finetune\.dev|k14s\.io|cattle\.io|kopf\.zalando\.org|(kubectl|applyset|config)\.(kubernetes|k8s)\.io)/"
 )
 # With none, a pod is the first to be evicted, and Autopilot gives it 1 GiB of disk.
 _DEFAULT_REQUESTS = {"memory": "256Mi", "ephemeral-storage": "4Gi"}
@@ -232,6 +233,7 @@ def node_environment(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, 
         stall_timeout_seconds=job.spec.stall_timeout_seconds,
         env_digest=_env_digest(job) if job.spec.script and job.spec.env else None,
         run=job.run,
+        micro_batch_limit=job.status.micro_batch_limit if job.status else None,
         pod=pod_name(job, attempt, node),
         unfinished_outputs=job.unfinished_outputs or None,
         completed_before=(job.status and job.status.completed_before) or None,

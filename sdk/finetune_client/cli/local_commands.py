@@ -16,9 +16,11 @@ from finetune_client.cli.options import data_options, print_json, runtime_option
 from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
 
 if TYPE_CHECKING:
+    from finetune_api import FineTuneRuntime
     from finetune_api.base import JsonObject
     from finetune_api.job import JobSpec
     from finetune_api.recipe import TaskName
+    from finetune_client.backends.local.backend import LocalJob
     from finetune_client.job_input import JobFile
 
 _REPEAT_SECONDS = 1
@@ -125,16 +127,21 @@ def _parse_volumes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]
     help="Use DIR for the paths under this volume's mountPath. Repeat it for each volume.",
 )
 @runtime_option
+@click.option("--device", type=click.Choice(["auto"]), help="Use this machine's GPUs, though the job asks for none.")
 @click.option("--overwrite", is_flag=True, help="Replace what an earlier run with other settings wrote to the output.")
 @click.option("--json", "as_json", is_flag=True, help="Print the final FineTuneJob in place of the summary.")
 def run(
-    file: BinaryIO, folders: dict[str, Path], runtime_files: tuple[BinaryIO, ...], overwrite: bool, as_json: bool
+    file: BinaryIO,
+    folders: dict[str, Path],
+    runtime_files: tuple[BinaryIO, ...],
+    device: str | None,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     """Run a job on this machine, with its nodes as processes.
 
     Exits with 0 if the job completes, 1 if it fails, and 2 if the file is not valid.
     """
-    from finetune_client.backends.local.backend import adapt
     from finetune_client.backends.local.runner import require_launcher, run_locally
     from finetune_client.display import Display, summary
     from finetune_client.job_input import read_job_file
@@ -143,14 +150,14 @@ def run(
     if overwrite:
         spec = job_file.job.spec.model_copy(update={"if_output_exists": "Overwrite"})
         job_file = dataclasses.replace(job_file, job=job_file.job.model_copy(update={"spec": spec}))
-    local = adapt(job_file, folders)
-    require_launcher(local.job, job_file.runtimes, "`finetune run`")
+    local, runtimes = _placed(job_file, folders, uses_gpus=device == "auto")
+    require_launcher(local.job, runtimes, "`finetune run`")
     _interrupt_on_signals()
     try:
         with Display(is_script=local.job.spec.script is not None) as display:
             for note in local.notes:
                 display.line(f"Note: {note}")
-            status = run_locally(lambda: local.job, local.run, job_file.runtimes, display)
+            status = run_locally(lambda: local.job, local.run, runtimes, display)
     except KeyboardInterrupt:
         click.echo(f"Interrupted. The nodes have been stopped.{_about_resuming(local.job.spec)}", err=True)
         sys.exit(INTERRUPTED)
@@ -159,6 +166,24 @@ def run(
     if as_json:
         click.echo(json.dumps(job_file.job.as_written() | {"status": status.to_json()}, indent=2))
     sys.exit(0 if status.phase == "Complete" else 1)
+
+
+def _placed(
+    file: "JobFile", folders: dict[str, Path], *, uses_gpus: bool
+) -> tuple["LocalJob", list["FineTuneRuntime"]]:
+    from finetune_client.backends.local import devices
+    from finetune_client.backends.local.backend import adapt
+
+    local = adapt(file, folders)
+    if local.accelerator is None and uses_gpus:
+        accelerator, count = devices.usable_gpus()
+        if count:
+            file = devices.with_gpus(file, accelerator, count)
+            return adapt(file, folders), file.runtimes
+        local.notes.append("torch finds no GPU on this machine, so the job runs on the CPU.")
+    elif local.accelerator is None and devices.seems_to_have_gpu():
+        local.notes.append("the job asks for no GPU, so it runs on the CPU. To use this machine's, add --device auto.")
+    return local, file.runtimes
 
 
 def _about_resuming(spec: "JobSpec") -> str:

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
+# The image has these, also where they are installed here from a checkout.
 OURS = ("finetune_api", "finetune_client", "finetune_operator", "finetune_trainer")
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice)
 _SHOWN_BY_REPR = ("pathlib", "datetime", "decimal", "fractions", "re", "numpy", "torch", "typing", "uuid")
@@ -121,7 +122,7 @@ def _short(value: object) -> str:
 
 
 def _is_users(value: type | FunctionType) -> bool:
-    if str(value.__module__).partition(".")[0] in OURS:  # an editable install lies outside site-packages
+    if str(value.__module__).partition(".")[0] in OURS:
         return False
     if isinstance(value, FunctionType):
         return not is_installed(value.__code__.co_filename)

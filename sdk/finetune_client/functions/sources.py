@@ -18,7 +18,6 @@ from finetune_client.functions.errors import Unportable
 from finetune_client.functions.snapshot import OURS, is_installed
 
 Namespace = dict[str, Any]
-# The image has these, also where they are installed here from a checkout.
 
 
 @dataclass(frozen=True)

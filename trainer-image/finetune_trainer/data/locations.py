@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -254,11 +254,15 @@ def _download(purpose: Purpose, commit: str | None, name: str, config: str | Non
     import datasets  # which takes a second, and most jobs do not need
 
     datasets.disable_progress_bars()
-    offered = datasets.load_dataset_builder(name, config, revision=commit).config.data_files or {}
-    if split and split not in offered:
-        raise InvalidInput(f"The data set {name} has no split {split}. It has {', '.join(map(str, offered))}.")
-    chosen = [split] if split else choose_split(list(map(str, offered)), purpose, f"the data set {name}")
-    # Otherwise every split is fetched, and then checked against the sizes in the data set's card.
-    only = {"data_files": {part: list(offered[part]) for part in chosen}, "verification_mode": "no_checks"}
-    splits = datasets.load_dataset(name, config, revision=commit, **only)
-    return [Path(file["filename"]) for part in chosen for file in splits[part].cache_files]
+
+    def choose(names: Iterable[object]) -> list[str]:
+        offered = list(map(str, names))
+        if split and split not in offered:
+            raise InvalidInput(f"The data set {name} has no split {split}. It has {', '.join(offered)}.")
+        return [split] if split else choose_split(offered, purpose, f"the data set {name}")
+
+    # With no hub, the library's own cache names no files. Otherwise every split would be fetched.
+    files = datasets.load_dataset_builder(name, config, revision=commit).config.data_files
+    only = {"data_files": {part: list(files[part]) for part in choose(files)}} if files else {}
+    splits = datasets.load_dataset(name, config, revision=commit, verification_mode="no_checks", **only)
+    return [Path(file["filename"]) for part in choose(splits) for file in splits[part].cache_files]

@@ -99,6 +99,7 @@ def worker_environment(given: Mapping[str, str], scratch: Path, processes: int) 
         "PET_RDZV_CONF": f"timeout={_RENDEZVOUS_SECONDS}",
         "PET_LOG_DIR": str(scratch / "torchrun"),
         "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "NCCL_DEBUG": "WARN",  # without which its errors name no cause
         "TORCH_DISABLE_NATIVE_JIT": "1",  # or torch sends some CUDA products to Triton, which needs a C compiler
         # Otherwise torch looks up the user's name, and the UID may have none.
         "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),

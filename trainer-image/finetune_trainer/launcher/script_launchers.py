@@ -31,7 +31,7 @@ from finetune_trainer.runtime.channel import (
 from finetune_trainer.runtime.errors import Fenced, InvalidInput, explain
 from finetune_trainer.script.commands import starts_own_processes
 from finetune_trainer.script.files import files_under, stamp_of
-from finetune_trainer.script.output import ScriptOutput, ScriptRun, settings_of
+from finetune_trainer.script.output import ScriptOutput, ScriptRun, named_paths, settings_of
 from finetune_trainer.script.processes import ScriptProcesses
 from finetune_trainer.script.reporting import OUTPUT_FOLDER_VARIABLE
 from finetune_trainer.script.startup.finetune_hooks import ALONE, REFUSED
@@ -54,14 +54,16 @@ class PlainLauncher(Launcher):
         self._script, self._accelerator = script, assignment.accelerator
         job, location = os.environ["FINETUNE_JOB"], os.environ["FINETUNE_OUTPUT"]
         self._is_first_node = os.environ["RANK"] == "0"
+        named = named_paths(script, location)
         run = ScriptRun(
             Writer(job=job, uid=assignment.job_uid or job, attempt=int(os.environ["FINETUNE_ATTEMPT"])),
             assignment.run_id,
             assignment.run,
-            settings_of(script, assignment.env_digest, location),
+            settings_of(script, assignment.env_digest, named),
             assignment.if_output_exists,
             self._is_first_node,
             assignment.unfinished_outputs or (),
+            named,
         )
         self._completed_before = assignment.completed_before
         self._output = ScriptOutput(location, channel.folder, run)

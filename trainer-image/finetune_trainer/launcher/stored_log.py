@@ -3,24 +3,29 @@
 import contextlib
 import logging
 import os
-import stat
+import shutil
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from finetune_api.credentials import redacted
+from finetune_api.messages import Assignment
 from finetune_api.runs import LOGS_FOLDER
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage import open_storage
+from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.run_record import RECORD_FILE
+from finetune_trainer.storage.run_record import RECORD_FILE, read_record
+from finetune_trainer.storage.volume import draft_name
 
 log = logging.getLogger(__name__)
 
 HEAD_BYTES, TAIL_BYTES = 2**20, 3 * 2**20
 # The whole file is written each time, so a long one is written less often.
 _PAUSE_SECONDS, _BYTES_A_SECOND = 5, 2**16
-_DRAIN_SECONDS, _LAST_WRITE_SECONDS = 1, 10
+_POLL_SECONDS, _DRAIN_SECONDS, _LAST_WRITE_SECONDS = 0.05, 1, 10
 
 
 class BoundedLog:
@@ -54,10 +59,10 @@ def _end_of_lines(content: bytes) -> int:
 
 
 @contextlib.contextmanager
-def stored_log(output: str, run: str, pod: str) -> Iterator[None]:
+def stored_log(output: str, assignment: Assignment) -> Iterator[None]:
     """Enter it before any child starts. A log that cannot be stored fails no job, and delays its end only briefly."""
     kept, ended = BoundedLog(), threading.Event()
-    writer = threading.Thread(target=_keep_writing, args=(kept, output, run, pod, ended), daemon=True)
+    writer = threading.Thread(target=_keep_writing, args=(kept, output, assignment, ended), daemon=True)
     writer.start()
     try:
         with _copied(sys.stdout.fileno(), kept), _copied(sys.stderr.fileno(), kept):
@@ -73,16 +78,20 @@ def _copied(descriptor: int, kept: BoundedLog) -> Iterator[None]:
     os.dup2(sink, descriptor)
     os.close(sink)
 
+    is_writing = threading.Event()
+
     def relay() -> None:
         unfinished = b""
         while chunk := os.read(source, 2**16):
+            is_writing.set()
             unfinished += chunk
-            with contextlib.suppress(OSError):  # `finetune run` was killed, and the ranks still have to save
-                while chunk:
-                    chunk = chunk[os.write(original, chunk) :]
             if end := len(unfinished) if len(unfinished) > TAIL_BYTES else _end_of_lines(unfinished):
                 kept.add(unfinished[:end])
                 unfinished = unfinished[end:]
+            with contextlib.suppress(OSError):  # `finetune run` was killed, and the ranks still have to save
+                while chunk:
+                    chunk = chunk[os.write(original, chunk) :]
+            is_writing.clear()
         kept.add(unfinished + b"\n" * bool(unfinished))
 
     thread = threading.Thread(target=relay, daemon=True)
@@ -91,31 +100,40 @@ def _copied(descriptor: int, kept: BoundedLog) -> Iterator[None]:
         yield
     finally:
         os.dup2(original, descriptor)
-        thread.join(_DRAIN_SECONDS)  # a stray child may hold the pipe open
+        # A stray child may hold the pipe open, so only the time that is not spent on a slow reader is limited.
+        idle_seconds = 0.0
+        while thread.is_alive() and idle_seconds < _DRAIN_SECONDS:
+            thread.join(_POLL_SECONDS)
+            idle_seconds += 0 if is_writing.is_set() else _POLL_SECONDS
 
 
-def _keep_writing(kept: BoundedLog, output: str, run: str, pod: str, ended: threading.Event) -> None:
+def _keep_writing(kept: BoundedLog, output: str, assignment: Assignment, ended: threading.Event) -> None:
     written, is_last = 0, False
     while not is_last:
         is_last = ended.wait(_PAUSE_SECONDS + min(written, HEAD_BYTES + TAIL_BYTES) / _BYTES_A_SECOND)
         if (size := kept.size) == written:
             continue
         try:
-            _write(output, run, pod, redacted(kept.text()))
+            _write(open_storage(output), assignment, redacted(kept.text()).encode())
             written = size
         except Exception as error:
             if is_last:
                 log.warning("The log could not be stored in the output: %s", error)
 
 
-def _write(output: str, run: str, pod: str, text: str) -> None:
-    folder = open_storage(output) / LOGS_FOLDER / run
+def _write(output: Storage, assignment: Assignment, content: bytes) -> None:
+    folder, name = output / f"{LOGS_FOLDER}/{assignment.run}", f"{assignment.pod}.log"
     if isinstance(folder, Bucket):
-        folder = replace(folder, retries=False)  # the next write is the retry
-    if path := folder.local_path:
-        # A log can quote the data, so it is as private as the run record, which takes that from the data.
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(OSError):
-            mode = stat.S_IMODE((path.parents[1] / RECORD_FILE).stat().st_mode)
-            path.chmod(mode | (mode & 0o444) >> 2 | path.stat().st_mode & stat.S_ISGID)
-    folder.write(f"{pod}.log", text.encode())
+        return replace(folder, retries=False).write(name, content)  # the next write is the retry
+    (path := Path(str(folder))).mkdir(parents=True, exist_ok=True)
+    (draft := path / draft_name()).touch(0o600)
+    try:
+        draft.write_bytes(content)
+        # A log can quote the data. Only the run's own record, which takes its mode from the data, says who may read it.
+        with contextlib.suppress(OSError, InvalidInput):
+            if (record := read_record(output)) and (record.uid, record.run) == (assignment.job_uid, assignment.run):
+                shutil.copymode(Path(str(output), RECORD_FILE), draft)
+        draft.replace(path / name)
+    finally:
+        draft.unlink(missing_ok=True)
+    return None

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from finetune_api import names
-from finetune_api.credentials import redacted_json
+from finetune_api.credentials import credentials_among, redacted_json
 from finetune_api.messages import (
     STARTUP_DEADLINE_EXCEEDED,
     TRAINER_ERROR,
@@ -117,12 +117,16 @@ def _run(stop: StopSignal) -> int:
             channel.send_fault("launcher", error.reason, str(error))
             write_outcome(channel, has_failed=True)
             return 1
+        for number, value in enumerate(
+            credentials_among([*(script.command or []), *(script.args or [])]) if script else ()
+        ):
+            os.environ[f"{names.SECRET_VARIABLE_PREFIX}ARGUMENT_{number}"] = value  # every process here then hides it
         processes = int(os.environ["PET_NPROC_PER_NODE"])
         limits = Limits(processes, assignment.startup_deadline_seconds, assignment.stall_timeout_seconds)
         tracked = assignment if os.environ["RANK"] == "0" else assignment.replace(tracking=None)
         collector = NodeCollector(channel, int(os.environ["FINETUNE_ATTEMPT"]), bool(os.environ["FINETUNE_OUTPUT"]))
         if os.environ["FINETUNE_OUTPUT"] and assignment.run and assignment.pod:
-            logs.enter_context(stored_log(os.environ["FINETUNE_OUTPUT"], assignment.run, assignment.pod))
+            logs.enter_context(stored_log(os.environ["FINETUNE_OUTPUT"], assignment))
         with serving_status(collector, host, int(port)), tracking(channel, tracked, script) as finish_tracking:
             try:
                 channel.reserve_room()

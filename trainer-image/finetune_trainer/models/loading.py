@@ -90,6 +90,7 @@ def _from_pretrained(
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
+        use_kernels=False,  # on a GPU it would fetch code from the hub, which may need a compiler
     )
     model, report = loaded
     return model, set(report["missing_keys"]), {key for key, *_ in report["mismatched_keys"]}

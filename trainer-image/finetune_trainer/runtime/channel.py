@@ -133,6 +133,7 @@ class WorkerChannel:
         at: float | None = None,
         traceback: str | None = None,
         exit_code: int | None = None,
+        micro_batch_limit: int | None = None,
     ) -> None:
         """Keeps only a sender's first fault, since later ones are its consequences."""
         if self.has(Fault, sender):
@@ -142,7 +143,7 @@ class WorkerChannel:
         clipped = one_line.encode()[:_MAX_FAULT_BYTES].decode(errors="ignore")
         at = at or time.time()
         fault = Fault(reason=reason, message=clipped, time=at, is_secondary=is_secondary, traceback=traceback)
-        self.send(fault.replace(exit_code=exit_code), sender)
+        self.send(fault.replace(exit_code=exit_code, micro_batch_limit=micro_batch_limit), sender)
 
     def warn(self, reason: str, message: str | None) -> None:
         """Replaces the warning of this reason, or with None takes it back."""

@@ -1,6 +1,8 @@
 """This process's place among the ranks, and what they do together."""
 
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,13 +13,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.runtime.devices import open_device
 from finetune_trainer.runtime.heartbeat import State, heartbeat
 
 T = TypeVar("T")
 # A collective cannot tell a slow peer from one that hangs. The launcher can, and a dead peer closes its connection.
 _TIMEOUT = timedelta(days=20)
 _PIECE_BYTES = 2**24
+_LAST_MESSAGE_TAG, _HOPELESS_SECONDS = 1, 0.5
 
 
 @dataclass(frozen=True)
@@ -97,27 +100,41 @@ class World:
 
 
 @contextmanager
-def joined_world(accelerator: str | None) -> Iterator[World]:
-    device, on_cpu = _device(accelerator), None
+def joined_world(accelerator: str | None, on_lost_peer: Callable[[Exception], None]) -> Iterator[World]:
+    """`on_lost_peer` must end the process. It is called where a collective would wait for a dead rank in vain."""
+    device, on_cpu = open_device(accelerator), None
     heartbeat.beat(State.JOINING)
     if device.type == "cuda":
-        torch.cuda.set_device(device)
         dist.init_process_group("nccl", timeout=_TIMEOUT, device_id=device)
         on_cpu = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     else:
         dist.init_process_group("gloo", timeout=_TIMEOUT)
     heartbeat.beat(State.WORKING)
-    yield World(dist.get_rank(), dist.get_world_size(), device, int(os.environ["LOCAL_RANK"]), on_cpu)
+    world = World(dist.get_rank(), dist.get_world_size(), device, int(os.environ["LOCAL_RANK"]), on_cpu)
+    with watching_peers(world, on_lost_peer) if on_cpu and world.size > 1 else nullcontext():
+        yield world
     # Not after an error: peers would then report a lost connection before this rank reports its cause.
     dist.destroy_process_group()
 
 
-def _device(accelerator: str | None) -> torch.device:
-    if accelerator is None:
-        return torch.device("cpu")
-    needed, found = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
-    if found < needed:
-        raise InvalidInput(
-            f"The job needs {needed} of {accelerator} on each node, but torch {torch.__version__} finds {found}."
-        )
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+@contextmanager
+def watching_peers(world: World, on_lost_peer: Callable[[Exception], None]) -> Iterator[None]:
+    """NCCL does not report a dead peer, and gloo does. So each rank awaits a last message from the one before it."""
+    last_message = dist.irecv(torch.zeros(1), (world.rank - 1) % world.size, world.on_cpu, _LAST_MESSAGE_TAG)
+
+    def watch() -> None:
+        try:
+            assert last_message
+            last_message.wait()
+        except RuntimeError as error:
+            # A rank that is saving or exporting may finish that.
+            while not (heartbeat.is_waiting and heartbeat.silent_seconds > _HOPELESS_SECONDS):
+                time.sleep(0.1)
+            on_lost_peer(error)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    yield
+    with world.waiting():
+        dist.send(torch.zeros(1), (world.rank + 1) % world.size, world.on_cpu, _LAST_MESSAGE_TAG)
+        watcher.join()

@@ -28,6 +28,22 @@ class HubUnavailable(ExplainedError):
     pass
 
 
+class DeviceFailed(ExplainedError):
+    pass
+
+
+class NeedsSmallerMicroBatches(ExplainedError):
+    """A GPU ran out of memory where the ranks cannot repeat the step, so they must start again."""
+
+    reason = messages.OUT_OF_MEMORY
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            "its GPU ran out of memory while the gradients were summed. The job resumes with smaller micro-batches"
+        )
+        self.limit = limit
+
+
 class Fenced(ExplainedError):
     """This attempt may no longer write to the output."""
 
@@ -81,13 +97,19 @@ def is_storage_fault(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE)
 
 
+def first_line(message: str) -> str:
+    """NCCL's says only "unhandled system error", so its cause, which comes later, is added."""
+    cause = re.search(r"Last error:\s*(\S.*)", message)
+    return message.strip().partition("\n")[0] + (f" NCCL says: {cause[1]}" if cause else "")
+
+
 def explain(error: BaseException, process: str) -> tuple[str, str]:
     """Returns the reason and the message for the job's status."""
     if isinstance(error, FinalError):
         return error.reason, str(error)
     if isinstance(error, ExplainedError):
         return error.reason, f"{process}: {str(error).rstrip('.')}."
-    text = str(error).strip().partition("\n")[0]
+    text = first_line(str(error))
     if is_out_of_memory(error):
         advice = "Lower training.microBatchSize or training.maxLength."
         return messages.OUT_OF_MEMORY, f"{process} ran out of memory. {advice}"

@@ -37,6 +37,7 @@ class _HeartbeatWriter:
     def __init__(self) -> None:
         self._file: int | None = None
         self._beats = 0
+        self.is_waiting = False
         self._state = State.LOADING
         self._last_beat = time.monotonic()
 
@@ -59,7 +60,11 @@ class _HeartbeatWriter:
     def waiting(self) -> Iterator[None]:
         before = self._state
         self.beat(State.WAITING)
-        yield
+        self.is_waiting = True
+        try:
+            yield
+        finally:
+            self.is_waiting = False
         self.beat(before)
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from finetune_api import messages
-from finetune_trainer.runtime.errors import LOST_PEER, LOST_PEER_ERRORS, NO_MEMORY, describe_exit
+from finetune_trainer.runtime.errors import LOST_PEER, LOST_PEER_ERRORS, NO_MEMORY, describe_exit, first_line
 
 TRACEBACK_HEADER = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"\[rank(\d+)\]: (.*)")  # torch.distributed's, before each line of a fatal traceback
@@ -62,7 +62,8 @@ def _explain(process: str, code: int, lines: list[str]) -> Failure:
         return Failure(messages.OUT_OF_MEMORY, f"{process} ran out of memory{raised.place}.", raised.traceback)
     if kind.endswith(LOST_PEER_ERRORS) or (is_torchs and LOST_PEER.search(raised.exception)):
         return Failure(messages.PEER_LOST, f"{process} lost its connection to another rank.", raised.traceback)
-    message = f"{process} raised {raised.exception[:600].rstrip('. ')}{raised.place}."
+    said = first_line(raised.exception + raised.traceback.rpartition(raised.exception[:_LINE_CHARACTERS])[2])
+    message = f"{process} raised {said[:600].rstrip('. ')}{raised.place}."
     return Failure(messages.TRAINER_ERROR, message, raised.traceback)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import Collection, Iterable, Iterator
@@ -15,6 +16,7 @@ from finetune_trainer.storage.run_record import RECORD_FILE
 from finetune_trainer.storage.volume import DRAFT_NAME
 
 _HASHED_BYTES = 2**26
+_MOST_LISTED = 100_000
 _LINKED = ".linked-from-output"
 
 
@@ -39,6 +41,17 @@ def files_under(folder: Path, skipped: Collection[str] = (), prefix: str = "") -
                 yield name
             elif entry.is_dir() and not os.path.lexists(Path(entry, RECORD_FILE)):
                 yield from files_under(folder, skipped, f"{name}/")
+
+
+def listing_digest(folders: Iterable[Path]) -> str:
+    """Of the names, sizes and times of their files, since reading a data set could take hours."""
+    listing = []
+    for folder in folders:
+        for name in sorted(itertools.islice(files_under(folder), _MOST_LISTED)):
+            with contextlib.suppress(OSError):
+                found = (folder / name).stat()
+                listing.append((name, found.st_size, found.st_mtime_ns))
+    return json_digest(listing)
 
 
 def top_folders(names: Iterable[str]) -> set[str]:

@@ -4,6 +4,7 @@ A script writes where it likes, so its files are told from others' by what was t
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -26,6 +27,7 @@ from finetune_trainer.script.files import (
     files_under,
     fingerprint,
     link_as_model,
+    listing_digest,
     move,
     remove,
     stamp_of,
@@ -61,22 +63,30 @@ class ScriptRun:
     if_output_exists: IfOutputExists | None
     is_first_node: bool
     unfinished_outputs: Sequence[str] = ()
+    named_paths: Sequence[Path] = ()
 
     def wrote(self, record: RunRecord) -> bool:
-        return (record.uid, record.run_id, record.run) == (self.writer.uid, self.run_id, self.name)
+        """`spec.env` may change during a run, but with another one a complete run's result is not this job's."""
+        is_same = (record.uid, record.run_id, record.run) == (self.writer.uid, self.run_id, self.name)
+        return is_same and not (record.is_complete and record.settings.get("env") != self.settings["env"])
 
 
-def settings_of(script: Script, env_digest: str | None, output: str) -> JsonObject:
+def named_paths(script: Script, output: str) -> list[Path]:
+    """The files and folders that its command and arguments name, apart from its output."""
+    values = [word.rpartition("=")[2] for word in (*(script.command or []), *(script.args or []))]
+    paths = [Path(script.working_dir or "", value) for value in values if value]
+    return [
+        path for path in paths if os.access(path, os.R_OK) and not (output and Volume(Path(output)).contains(str(path)))
+    ]
+
+
+def settings_of(script: Script, env_digest: str | None, named: Sequence[Path]) -> JsonObject:
     """Only digests are stored, since an argument may be a credential."""
-    words = [*(script.command or []), *(script.args or [])]
-    paths = [Path(script.working_dir or "", word.rpartition("=")[2]) for word in words]
-    readable = [path for path in paths if os.access(path, os.R_OK) and path.is_file()]
-    named = [path for path in readable if not (output and Volume(Path(output)).contains(str(path)))]
     return {
         SCRIPT_KEY: json_digest([script.source, script.command, script.files, script.packages]),
         "arguments": json_digest(script.args),
         "env": env_digest,
-        "files that its arguments name": json_digest([fingerprint(path) for path in named]),
+        "files that its arguments name": json_digest([fingerprint(path) for path in named if path.is_file()]),
     }
 
 
@@ -115,11 +125,15 @@ class ScriptOutput:
         self._stamps: dict[str, object] = {}
         self._model_before: object = None
 
+    @functools.cached_property
+    def _folders(self) -> str:
+        return listing_digest(path for path in self._run.named_paths if path.is_dir())
+
     def stored_result(self) -> Result | None:
         """None if the output is no longer this run's, or has lost its model."""
         storage = open_storage(self.location) if self.location else None
         record = read_record(storage) if storage else None
-        if not (storage and record and record.result and self._run.wrote(record)):
+        if not (storage and record and record.result and record.is_complete and self._run.wrote(record)):
             return None
         if record.result.model and not storage.list(f"{MODEL_FOLDER}/"):
             return None
@@ -147,7 +161,7 @@ class ScriptOutput:
 
     def _unfinished_run(self) -> tuple[str, RunRecord] | None:
         """The latest earlier run that has left work to resume, with the same settings."""
-        for location in self._run.unfinished_outputs:
+        for location in self._run.unfinished_outputs if self._run.if_output_exists != "Overwrite" else ():
             record = read_record(open_storage(location))
             if record and record.settings == self._run.settings and (record.files or record.foreign is not None):
                 return location, record
@@ -155,7 +169,7 @@ class ScriptOutput:
 
     def _take_over(self) -> RunRecord | None:
         """Copies that run's files, and returns its record. An interrupted copy has no record, and is made again."""
-        if not (found := self._unfinished_run()):
+        if not (found := self._unfinished_run()) or found[1].folders != self._folders:
             return None
         location, record = found
         log.info("Taking over the unfinished work in %s", location)
@@ -203,6 +217,7 @@ class ScriptOutput:
             run_id=run.run_id,
             run=run.name,
             settings=run.settings,
+            folders=earlier.folders if earlier and verdict == "continue" and own else self._folders,
             result=earlier.result if earlier and verdict == "continue" else None,
             earlier_model=earlier.earlier_model if earlier and is_same_script else self._model_digest(),
         )
@@ -286,7 +301,7 @@ class ScriptOutput:
                 with contextlib.suppress(OSError):  # another node may still be removing its own
                     files[name] = fingerprint(self.folder / name)
             kept = result and result.replace(model=result.model and MODEL_FOLDER, metrics=redacted_json(result.metrics))
-            self._write_record(files=files, result=kept or self._record.result)
+            self._write_record(files=files, result=kept or self._record.result, is_complete=bool(kept))
             self._record = None
 
     def _write_record(self, **changes: object) -> None:

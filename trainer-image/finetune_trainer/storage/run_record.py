@@ -39,6 +39,10 @@ class RunRecord(Versioned):
     """The same for an earlier export's files, while they are being replaced."""
     foreign: list[str] | None = None
     """While a script runs, in place of `files`: the files and folders that are not its own."""
+    is_complete: bool = False
+    """This very run of a script has ended well. `result` may also be that of an earlier one, whose work it found."""
+    folders: str | None = None
+    """A digest of the folders that a script's arguments named when its run began."""
     earlier_model: str | None = None
     """A digest of the `model/` that was there before the script's run, and so is not its result."""
 

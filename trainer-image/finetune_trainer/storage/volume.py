@@ -124,7 +124,7 @@ class Volume(Storage):
 
     @contextlib.contextmanager
     def draft(self, description: str) -> Iterator[Path]:
-        with new_folder(self.path / f".export-{uuid.uuid4().hex}", description, _IF_FULL) as draft:
+        with new_folder(self.path / draft_name(), description, _IF_FULL) as draft:
             yield draft
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -162,6 +162,10 @@ class Volume(Storage):
         for path in self.path.iterdir():
             if DRAFT_NAME.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
+
+
+def draft_name() -> str:
+    return f".export-{uuid.uuid4().hex}"
 
 
 def _make_readable(folder: Path) -> None:

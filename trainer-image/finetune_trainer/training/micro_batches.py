@@ -27,6 +27,19 @@ class MicroBatcher:
         if device.type == "cuda":  # by its whole memory, so that a resumed job splits as before
             self._max_tokens = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_FOR_A_TOKEN
 
+    @property
+    def limit(self) -> int:
+        """In rows if it has `max_rows`, and otherwise in tokens."""
+        return self._max_rows or self._max_tokens
+
+    def lower_limit(self, limit: int) -> None:
+        if self._max_rows:
+            self._max_rows = min(self._max_rows, limit)
+        else:
+            self._max_tokens = min(self._max_tokens, limit)
+        unit = "rows" if self._max_rows else "tokens"
+        log.warning("The GPU ran out of memory, so a micro-batch now has at most %d %s", self.limit, unit)
+
     def split(self, batch: Batch) -> Iterator[Batch]:
         """The rows should be sorted longest first, to need little padding."""
         lengths, done = batch.lengths, 0
@@ -41,11 +54,6 @@ class MicroBatcher:
         """Halves the limit after an out-of-memory error. Returns False if these micro-batches cannot be split."""
         if not (divisible := [part for part in too_large if len(part) > 1]):
             return False
-        if self._max_rows:
-            self._max_rows = max(map(len, divisible)) // 2
-        else:
-            self._max_tokens = max(sum(part.lengths) for part in divisible) // 2
-        limit = f"{self._max_rows} rows" if self._max_rows else f"{self._max_tokens} tokens"
-        log.warning("The GPU ran out of memory, so a micro-batch now has at most %s", limit)
+        self.lower_limit(max(len(part) if self._max_rows else sum(part.lengths) for part in divisible) // 2)
         self.model.release_memory()
         return True

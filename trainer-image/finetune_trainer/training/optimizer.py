@@ -95,13 +95,25 @@ class FusedAdamW(torch.optim.AdamW):
         return norm
 
 
+class PlainAdamW(FusedAdamW):
+    """For Apple's GPUs, where the fused kernel is not known to scale a gradient or to skip a step."""
+
+    def clip(self, most: float) -> torch.Tensor:
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, most)
+        if not norm.isfinite():
+            self.zero_grad()  # a parameter with no gradient is skipped
+        return norm
+
+
 def build_optimizer(model: torch.nn.Module, settings: Training, device: torch.device) -> BlockwiseAdamW | FusedAdamW:
     # Biases and normalisation weights are the parameters with one dimension.
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return BlockwiseAdamW(groups) if device.type == "cpu" else FusedAdamW(groups)
+    return (
+        BlockwiseAdamW(groups) if device.type == "cpu" else (PlainAdamW if device.type == "mps" else FusedAdamW)(groups)
+    )
 
 
 def learning_rate(step: int, total_steps: int, settings: Training) -> float:

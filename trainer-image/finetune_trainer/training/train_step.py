@@ -13,11 +13,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from finetune_api.recipe import Precision, Training
+from finetune_api.status import JobWarning
 from finetune_trainer.checkpoints.store import Tensors
 from finetune_trainer.data.arrow_dataset import ArrowDataset
+from finetune_trainer.data.fitness import warning
 from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.runtime.errors import Diverged
+from finetune_trainer.runtime.errors import Diverged, NeedsSmallerMicroBatches
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.task import AnyTask
@@ -29,7 +31,9 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SCALE, _GOOD_STEPS = "loss_scaler/scale", "loss_scaler/good_steps"
-_LEAST_SCALE = 2**-10
+# From torch's 2**16, a new head's gradients overflow, and each halving of the scale skips a step.
+_FIRST_SCALE, _LEAST_SCALE = 2.0**12, 2**-10
+_BUSY_ROWS, _BUSY_TOKENS = 16, 4096
 _FP16_ADVICE = "The model may overflow in fp16: set training.precision to bf16 or fp32, or lower training.learningRate."
 
 
@@ -70,14 +74,14 @@ class TrainStep:
         """`batch_model` shares the weights of `model`, whose names for them are the ones that a checkpoint uses."""
         self.model, self.precision = model, precision
         self._forward: torch.nn.Module = batch_model.train()
-        self._batcher = MicroBatcher(batch_model, world.device, settings.micro_batch_size)
+        self.batcher = MicroBatcher(batch_model, world.device, settings.micro_batch_size)
         self._prefetched: _Share | None = None
         self._is_reducing = False
         self._task, self._rows, self._sampler, self._settings, self._world = task, rows, sampler, settings, world
         self._lengths = rows.numbers("length")
         batch_model.expect_tokens_per_step(settings.global_batch_size * int(self._lengths.sum()) / max(1, len(rows)))
         self._optimizer = build_optimizer(model, settings, world.device)
-        self._scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
+        self._scaler = torch.amp.GradScaler(world.device.type, _FIRST_SCALE, enabled=precision == "fp16")
 
     def wrap_in_ddp(self) -> None:
         """A collective, which all ranks must call before the first step."""
@@ -124,7 +128,7 @@ class TrainStep:
         own = partition_by_tokens(np.arange(len(chosen)), self._lengths[chosen], world.size)[world.rank]
         # DDP averages over the ranks, so the weight undoes that. A rank with no rows must still join the all-reduce.
         weight = world.size / (self._task.loss_count(batch) or 1) if own else 0.0
-        parts = list(self._batcher.split(batch[own or [0]]))
+        parts = list(self.batcher.split(batch[own or [0]]))
         parts[0].inputs()  # starts their copy to the device
         return _Share(step, batch, parts, weight)
 
@@ -135,8 +139,10 @@ class TrainStep:
                 with _tf32(self._world.device):
                     return self._backward(share)
             except torch.OutOfMemoryError:
-                if self._is_reducing or not self._batcher.shrink(share.micro_batches):
+                if not self.batcher.shrink(share.micro_batches):
                     raise
+                if self._is_reducing:
+                    raise NeedsSmallerMicroBatches(self.batcher.limit) from None
             self._optimizer.zero_grad()
             share = self._share_of(share.step)
 
@@ -150,9 +156,9 @@ class TrainStep:
 
         seed = int(np.random.SeedSequence([self._settings.seed, share.step, self._world.rank]).generate_state(1)[0])
         torch.default_generator.manual_seed(seed)  # `torch.manual_seed` records a stack for each absent kind of device
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        if not self._batcher.model.training:
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+        if not self.batcher.model.training:
             self._forward.train()
         losses, total = self._task.step_losses(forward, parts, share.global_batch), torch.zeros((), device=device)
         for number in range(1, len(parts) + 1):
@@ -225,6 +231,16 @@ def _tf32(device: torch.device) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
+def about_batch_size(batch_size: int, mean_tokens: float, world: World) -> JobWarning | None:
+    """With so little work, a GPU spends its step on launching kernels and summing gradients."""
+    rows = batch_size / world.size
+    if world.device.type != "cuda" or world.size == 1 or rows >= _BUSY_ROWS or rows * mean_tokens >= _BUSY_TOKENS:
+        return None
+    wanted = world.size * min(2 * _BUSY_ROWS, math.ceil(_BUSY_TOKENS / mean_tokens))
+    message = f"Each of the {world.size} GPUs gets only {rows:.3g} rows in a step, so fewer would be about as fast."
+    return warning("SmallBatch", f"{message} Use fewer, or raise training.globalBatchSize to about {wanted}.")
+
+
 def agree_on_precision(wanted: Precision, world: World) -> Precision:
     """Nodes can differ, and their gradients must be scaled alike."""
     return choose_precision(wanted, set.intersection(*world.gather(native_precisions(world.device))))
@@ -242,5 +258,5 @@ def native_precisions(device: torch.device) -> set[Precision]:
     if device.type == "cuda":
         generation, _ = torch.cuda.get_device_capability(device)
         return {"fp32", "fp16", "bf16"} if generation >= 8 else {"fp32", "fp16"} if generation == 7 else {"fp32"}
-    able = torch.cpu.get_capabilities()
+    able = torch.cpu.get_capabilities() if device.type == "cpu" else {}
     return {"fp32", "bf16"} if able.get("avx512_bf16") or able.get("amx_bf16") else {"fp32"}

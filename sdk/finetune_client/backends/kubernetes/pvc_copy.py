@@ -26,9 +26,8 @@ def fail(error): raise error
 def line(value): sys.stdout.buffer.write(json.dumps(value).encode() + b"\\n")
 if not os.path.lexists(sys.argv[1]): sys.exit("no such folder")
 os.chdir(sys.argv[1])
-for folder, inner, names in os.walk(".", onerror=fail, followlinks=True):
-    inner[:] = [name for name in inner if not name.startswith(".export-")]
-    for name in names:
+for folder, _, names in os.walk(".", onerror=fail, followlinks=True):
+    for name in (name for name in names if not name.startswith(".export-")):
         with pathlib.Path(folder, name).open("rb") as file:
             line([str(pathlib.Path(folder, name)), left := os.fstat(file.fileno()).st_size])
             while left:

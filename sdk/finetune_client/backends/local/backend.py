@@ -36,6 +36,7 @@ class LocalJob:
     job: FineTuneJob
     run: str
     """Named before the paths were mapped, and so as on a cluster."""
+    accelerator: str | None
     notes: list[str]
 
 
@@ -101,7 +102,7 @@ def adapt(
         notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
     if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
         notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
-    return LocalJob(job, run, notes)
+    return LocalJob(job, run, pod_spec.accelerator, notes)
 
 
 def on_this_machine(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:

@@ -118,6 +118,8 @@ def _obstacle(model: PreTrainedModel) -> str | None:
     config = model.config
     if os.environ.get(_SWITCH) == "off":
         return f"{_SWITCH} is off"
+    if model.device.type not in ("cpu", "cuda"):
+        return f"packing has not been tried on the device {model.device.type}"
     if not type(model).__module__.startswith("transformers.models."):
         return "the model brings its own code"
     if config.model_type not in FAMILIES:
