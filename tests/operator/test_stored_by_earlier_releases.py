@@ -133,7 +133,7 @@ def test_a_new_pod_is_assigned_what_an_old_one_was(name):
 
 def test_a_finished_status_of_the_first_release_round_trips_and_starts_nothing():
     stored = json.loads(Path(__file__).with_name("status-of-0.1.0.json").read_text())
-    sim = Simulation(activeDeadlineSeconds=60)
+    sim = Simulation(activeDeadlineSeconds=60, output="/runs/squad")
     sim.job = sim.job.model_copy(update={"status": JobStatus.model_validate(stored)})
     sim.now = sim.status.start_time + timedelta(days=1)
     sim.settle()

@@ -166,7 +166,24 @@ def _flash_backward(gradient, query, key, value, _, __, ends, *___, scale, **win
     return tuple(result.to(dtype) for result in results)
 
 
+def _layer_norm(values, shape, *others):
+    """On a GPU the mean and the inverse deviation stay in fp32. In fp16 the latter overflows for a row of zeros."""
+    output, *statistics = torch.native_layer_norm(values.float(), shape, *map(_in_fp32, others))
+    return output.to(values.dtype), *statistics
+
+
+def _layer_norm_backward(*arguments):
+    gradients = torch.ops.aten.native_layer_norm_backward(*map(_in_fp32, arguments))
+    return tuple(gradient if gradient is None else gradient.to(arguments[0].dtype) for gradient in gradients)
+
+
+def _in_fp32(value):
+    return value.float() if isinstance(value, torch.Tensor) else value
+
+
 _KERNELS = {
+    torch.ops.aten.native_layer_norm.default: _layer_norm,
+    torch.ops.aten.native_layer_norm_backward.default: _layer_norm_backward,
     torch.ops.aten._flash_attention_forward.default: _flash_forward,
     torch.ops.aten._flash_attention_backward.default: _flash_backward,
 }

@@ -113,13 +113,13 @@ def fetch(tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
-        def fetch(cases, offline="0", home=None):
+        def fetch(cases, offline="0", home=None, script=SCRIPT):
             hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": offline, "HF_TOKEN": ""}
             own = {"HF_HOME": str(home or tmp_path_factory.mktemp("home")), "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
             command = [
                 sys.executable,
                 "-c",
-                SCRIPT,
+                script,
                 json.dumps(cases),
                 tmp_path_factory.mktemp("empty") if home else cache,
             ]
@@ -155,4 +155,9 @@ def test_another_pod_needs_no_hub_for_what_the_cache_has(fetch):
 
 def test_what_the_library_has_cached_loads_offline(fetch, tmp_path):
     cases = [("hf://owner/reviews/small:test", "eval")]
-    assert [list(fetch(cases, offline, tmp_path).values()) for offline in "01"] == [["2"], ["2"]]
+    fetch(
+        cases,
+        home=tmp_path,
+        script=SCRIPT.replace("for location", "datasets.load_dataset('owner/reviews', 'small')\nfor location"),
+    )
+    assert list(fetch(cases, "1", tmp_path).values()) == ["2"]

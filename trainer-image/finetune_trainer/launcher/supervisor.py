@@ -117,10 +117,10 @@ def _run(stop: StopSignal) -> int:
             channel.send_fault("launcher", error.reason, str(error))
             write_outcome(channel, has_failed=True)
             return 1
-        for number, value in enumerate(
+        for number, secret in enumerate(
             credentials_among([*(script.command or []), *(script.args or [])]) if script else ()
         ):
-            os.environ[f"{names.SECRET_VARIABLE_PREFIX}ARGUMENT_{number}"] = value  # every process here then hides it
+            os.environ[f"{names.SECRET_VARIABLE_PREFIX}ARGUMENT_{number}"] = secret  # every process here then hides it
         processes = int(os.environ["PET_NPROC_PER_NODE"])
         limits = Limits(processes, assignment.startup_deadline_seconds, assignment.stall_timeout_seconds)
         tracked = assignment if os.environ["RANK"] == "0" else assignment.replace(tracking=None)

@@ -43,11 +43,11 @@ def files_under(folder: Path, skipped: Collection[str] = (), prefix: str = "") -
                 yield from files_under(folder, skipped, f"{name}/")
 
 
-def listing_digest(folders: Iterable[Path]) -> str:
-    """Of the names, sizes and times of their files, since reading a data set could take hours."""
+def listing_digest(folders: Iterable[Path], output: Path) -> str:
+    """Of the names, sizes and times of their files outside the output, since reading a data set could take hours."""
     listing = []
     for folder in folders:
-        for name in sorted(itertools.islice(files_under(folder), _MOST_LISTED)):
+        for name in sorted(itertools.islice(files_under(folder, [os.path.relpath(output, folder)]), _MOST_LISTED)):
             with contextlib.suppress(OSError):
                 found = (folder / name).stat()
                 listing.append((name, found.st_size, found.st_mtime_ns))

@@ -127,7 +127,7 @@ class ScriptOutput:
 
     @functools.cached_property
     def _folders(self) -> str:
-        return listing_digest(path for path in self._run.named_paths if path.is_dir())
+        return listing_digest(filter(Path.is_dir, self._run.named_paths), self.folder)
 
     def stored_result(self) -> Result | None:
         """None if the output is no longer this run's, or has lost its model."""

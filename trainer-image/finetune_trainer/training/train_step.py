@@ -31,8 +31,7 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SCALE, _GOOD_STEPS = "loss_scaler/scale", "loss_scaler/good_steps"
-# From torch's 2**16, a new head's gradients overflow, and each halving of the scale skips a step.
-_FIRST_SCALE, _LEAST_SCALE = 2.0**12, 2**-10
+_LEAST_SCALE = 2**-10
 _BUSY_ROWS, _BUSY_TOKENS = 16, 4096
 _FP16_ADVICE = "The model may overflow in fp16: set training.precision to bf16 or fp32, or lower training.learningRate."
 
@@ -81,7 +80,7 @@ class TrainStep:
         self._lengths = rows.numbers("length")
         batch_model.expect_tokens_per_step(settings.global_batch_size * int(self._lengths.sum()) / max(1, len(rows)))
         self._optimizer = build_optimizer(model, settings, world.device)
-        self._scaler = torch.amp.GradScaler(world.device.type, _FIRST_SCALE, enabled=precision == "fp16")
+        self._scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
 
     def wrap_in_ddp(self) -> None:
         """A collective, which all ranks must call before the first step."""
