@@ -63,7 +63,8 @@ def test_every_query_of_the_dashboard_and_the_alerts_has_data(bench, objects, pr
     await_values(f"up{of_script}", [1])
     assert prometheus.query(f"up{of_script}")[0][0]["pod"].endswith("-a2-n0")
     bench.run("touch", "/data/test/enough")
-    await_values('ALERTS{alertname="FineTuneJobsFailed", reason="BackoffLimitExceeded", alertstate="firing"}', [1])
+    await_values('ALERTS{alertname="FineTuneJobsFailed", finetune_job="own", alertstate="firing"}', [1])
+    await_values(f'sum(finetune_operator_device_seconds_total{{job_namespace="{bench.name}"}}) > bool 0', [1])
     await_values(f"finetune_trainer_checkpoint_step{of_recipe} >= bool 50", [1])
 
     dashboard = dashboard_of(objects)

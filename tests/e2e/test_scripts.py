@@ -71,7 +71,7 @@ def test_the_example_runtimes_run_their_jobs(bench):
             bench.apply(job)
         fitted, baseline = bench.await_end("fit-line"), bench.await_end("baseline")
     assert [(status["phase"], status["restarts"]) for status in (fitted, baseline)] == [("Complete", 0)] * 2
-    line = json.loads(bench.run("cat", "/data/test/fit-line/line.json"))
+    line = json.loads(bench.run("cat", f"/data/test/fit-line/{fitted['run']}/line.json"))
     assert line == pytest.approx({"slope": 3, "intercept": 1}, abs=0.001)
     assert baseline["result"]["metrics"]["accuracy"] > 0.9
 
@@ -110,7 +110,7 @@ raise KeyError(found)
     env = [{"name": "PICKED", "valueFrom": {"secretKeyRef": {"name": "picked", "key": "a"}}}]
     bench.apply(document(changes=script(source=source), secrets=["all"], env=env, podTemplate=template, backoffLimit=0))
     assert str(["****"] * 4) in bench.await_end()["attempts"][0]["message"]
-    (pod,) = bench.pods()
+    (pod,) = bench.pods(1)
     assert (
         "madeup" not in json.dumps(bench.get("ftj,events,pods")) + bench.kubectl("logs", pod["metadata"]["name"]).stdout
     )

@@ -57,6 +57,16 @@ def test_with_either_library_whatever_this_processor_prefers(is_onednn, head, mo
     assert_equal(packed_results(model, PackedModel(model), head, rows), plain_results(model, head, rows))
 
 
+@pytest.mark.parametrize(
+    ("name", "has_avx512", "is_onednn"),
+    [("AMD EPYC", False, False), ("AMD EPYC", True, True), ("Intel Xeon", True, False)],
+)
+def test_fp32_takes_onednn_only_where_mkl_leaves_the_wide_vectors_unused(name, has_avx512, is_onednn, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": has_avx512})
+    monkeypatch.setattr(cpu_layers, "has_onednn", lambda _: True)
+    assert cpu_layers.prefers_onednn.__wrapped__(torch.float32) == is_onednn
+
+
 @pytest.mark.parametrize("head", ["answers", "classification"])
 def test_the_padded_fallback_gives_the_same(head):
     model = small_model("roberta", head)

@@ -1,6 +1,6 @@
 """Faster Linear and Dropout layers for a CPU.
 
-In fp32 torch multiplies with MKL, which is faster than oneDNN on Intel's processors and slower on AMD's. Its dropout
+In fp32 torch multiplies with MKL, which is faster than oneDNN except on AMD's processors with AVX-512. Its dropout
 draws random numbers one at a time, on one core.
 """
 
@@ -39,9 +39,10 @@ def has_onednn(dtype: torch.dtype) -> bool:
 
 @functools.cache
 def prefers_onednn(dtype: torch.dtype) -> bool:
-    """By the maker and not by a trial, so that a resumed job rounds as before. Only x86 was measured."""
-    is_intel = "Intel" in torch.cpu.get_capabilities()["cpu_name"]
-    return has_onednn(dtype) and not (is_intel and dtype == torch.float32)
+    """By what the processor has and not by a trial, so that a resumed job rounds as before. Only x86 was measured."""
+    able = torch.cpu.get_capabilities()
+    mkl_leaves_avx512_unused = bool(able.get("avx512_f")) and "Intel" not in able["cpu_name"]
+    return has_onednn(dtype) and (dtype != torch.float32 or mkl_leaves_avx512_unused)
 
 
 def times_transposed(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
