@@ -35,7 +35,8 @@ def plan(seen: Observation, policy: Policy | None, now: datetime, network: JobNe
     if job.metadata.deletion_timestamp:
         return Plan(status)
     now = now.replace(microsecond=0)  # as Kubernetes writes times
-    status = with_run(status, job, seen.run or job.spec.run_name(job.spec.run_id), now)
+    is_current = status.observed_generation == job.metadata.generation
+    status = with_run(status, job, seen.run or (is_current and status.run) or job.spec.run_name(job.spec.run_id), now)
     decided = _Planner(seen, policy, now, network).decide(transitions.with_generation(status, job.metadata.generation))
     status = transitions.with_health(decided.status, now)
     groups = pending.unused_pod_groups(status, seen)
