@@ -120,7 +120,7 @@ def adapted(path, **folders):
 
 def test_paths_map_to_the_innermost_volume(write):
     volumes = [DATA_VOLUME, {"name": "inner", "claimName": "c", "mountPath": "/data/inner/"}]
-    changes = {"spec.recipe.data.eval": "/database/eval.json"}
+    changes = {"spec.recipe.data": {"train": "/data/train.jsonl", "eval": "/database/eval.json"}}
     job = document(changes=changes, volumes=volumes, output="/data/inner/out", env=[{"name": "A", "value": "/data"}])
     spec = adapted(write(job), data="/one", inner="/two").job.spec
     assert (spec.recipe.data.train, spec.recipe.data.eval) == ("/one/train.jsonl", "/database/eval.json")

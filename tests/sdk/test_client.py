@@ -194,7 +194,7 @@ def test_the_arguments_become_the_spec(client, tmp_path):
         output=tmp_path,
         env={"A": AWKWARD},
         secrets=("keys",),
-        runtime=client.list_runtimes()[-1],
+        runtime=client.list_runtimes()[-2],
         image="own:1",
         tracking={"tensorboard": True},
         spec={"suspend": True, "backoffLimit": 1},

@@ -1,5 +1,7 @@
 """The job files in examples/, on ten rows of data and with the large models shrunk."""
 
+from pathlib import Path
+
 import pytest
 import yaml
 
@@ -37,4 +39,6 @@ def test_an_example_runs(tmp_path, example):
         local = adapt(read_job_file(file), {volume["name"]: tmp_path for volume in spec["volumes"]}).job.spec
     result = run_here(tmp_path, local.recipe.as_written(), local.output)
     evaluated = 10 if "eval" in data else 10 - result.train_examples
-    assert len(predictions(tmp_path / spec["output"].split("/", 2)[2])) == result.eval_examples == evaluated > 0
+    assert (
+        len(predictions(tmp_path / Path(local.output).relative_to(tmp_path))) == result.eval_examples == evaluated > 0
+    )

@@ -78,5 +78,5 @@ def test_two_nodes_fit_a_line_with_no_launcher(tmp_path):
     folder = ROOT / "examples/runtimes"
     run = finetune("run", folder / "none.yaml", f"--volume=code={folder}", f"--volume=runs={tmp_path}")
     assert run.returncode == 0, run.stderr
-    line = json.loads((tmp_path / "fit-line/line.json").read_text())
+    (line,) = (json.loads(path.read_text()) for path in tmp_path.glob("fit-line/*/line.json"))
     assert line == pytest.approx({"slope": 3, "intercept": 1}, abs=0.001)

@@ -5,18 +5,15 @@ import functools
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-
-from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.base import JsonObject
 from finetune_api.names import MODEL_FOLDER
 from finetune_api.recipe import Recipe
 from finetune_api.status import JobWarning, Progress, Result
 from finetune_trainer.checkpoints.manager import CheckpointManager, differences, fingerprint_of
 from finetune_trainer.checkpoints.store import CheckpointStore
-from finetune_trainer.data import locations
 from finetune_trainer.data.columns import shown
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
@@ -24,19 +21,17 @@ from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.models.loading import LoadedModel, load_model
 from finetune_trainer.models.packing.model import batch_model
-from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
+from finetune_trainer.models.source import ModelLocation, open_source
 from finetune_trainer.runtime.channel import HandlesStop, RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import ExplainedError, FinalError, InvalidInput
 from finetune_trainer.storage import open_storage, run_record
 from finetune_trainer.storage.base import Storage
-from finetune_trainer.storage.cache import Cache
-from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.lock import OutputLock, Writer
-from finetune_trainer.storage.model_download import download_model
-from finetune_trainer.storage.volume import inherit_privacy, restoring_umask
+from finetune_trainer.storage.volume import restoring_umask
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
+from finetune_trainer.training.inputs import load_inputs
 from finetune_trainer.training.kept_data import KeptData
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.micro_batches import MicroBatcher
@@ -139,7 +134,7 @@ def _run(
         store.scan()
         kept.restore(prepared)
         origin = kept.origin or _origin_of(config, folder, store, world, channel.folder)
-    data, loaded = _load(recipe, origin, folder, world, prepared, is_kept=bool(kept and kept.origin))
+    data, loaded = load_inputs(recipe, origin, folder, world, prepared, is_kept=bool(kept and kept.origin))
     sampler = BatchSampler.for_settings(len(data.train_rows), settings)
     warn = functools.partial(_warn, channel=channel if world.is_rank_zero else None)
     counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
@@ -236,7 +231,7 @@ def _origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world
         return origin
     # Checkpoints of other settings are about to be removed, and the new run must inherit nothing from them.
     with tempfile.TemporaryDirectory(dir=scratch) as trial, contextlib.suppress(InvalidInput):
-        data, loaded = _load(config.recipe, origin, folder, World(0, 1, world.device), Path(trial, "prepared"))
+        data, loaded = load_inputs(config.recipe, origin, folder, World(0, 1, world.device), Path(trial, "prepared"))
         if not differences(stored, _fingerprint(config.recipe, data, loaded)):
             return origin
     return Origin()
@@ -264,59 +259,3 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
     model, alone = batch_model(loaded.model.to(world.device), data.task), World(0, 1, world.device)
     batcher = MicroBatcher(model, world.device, recipe.training.micro_batch_size)
     return Evaluator(batcher, data, alone).evaluate(lambda: False).metrics
-
-
-def _load(
-    recipe: Recipe, origin: Origin, output: Storage | None, world: World, folder: Path, *, is_kept: bool = False
-) -> tuple[PreparedData, LoadedModel]:
-    """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model.
-
-    Rank 0's `origin` gains the commits that it resolves. With `is_kept`, the folder has the run's own data already.
-    """
-    shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
-    downloads = Downloads(shared, origin.commits, origin.legacy)
-    location = ModelLocation(recipe.model, recipe.revision, recipe.trust_remote_code)
-    folder.mkdir(exist_ok=True)
-    if is_bucket_url(recipe.model):
-        location = replace(location, copy=_broadcast_model(recipe.model, world, folder.with_name("pretrained")))
-
-    def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
-        data = PreparedData.open(folder, recipe.task, source.tokenizer)
-        torch.manual_seed(recipe.training.seed)  # for the new head
-        loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
-        if recipe.training.only_evaluates and loaded.untrained_weights:
-            raise InvalidInput(
-                f"{recipe.model} has no trained head for {recipe.task} (it lacks {min(loaded.untrained_weights)}), "
-                "so its scores would be chance. Train it first."
-            )
-        return data, loaded
-
-    if not world.is_rank_zero:
-        world.broadcast_files(folder)
-        pinned: ModelLocation = world.broadcast_object(lambda: location)
-        copy = location.copy or (pinned.copy if pinned.copy and pinned.copy.exists() else None)
-        return load(open_source(replace(pinned, copy=copy)))
-
-    source = open_source(location.resolved(downloads), legacy=origin.legacy) if is_kept else None
-    if not (source and preparation.reuse(recipe, source, folder, legacy=origin.legacy)):
-        with locations.downloads(folder.parent) as scratch:
-            files = preparation.find_files(recipe, downloads, output, scratch)
-            source = source or open_source(location.resolved(downloads), legacy=origin.legacy)
-            inherit_privacy(path for use in files if "://" not in getattr(recipe.data, use) for path in files[use])
-            preparation.prepare(recipe, files, source, shared, folder, legacy=origin.legacy)
-    world.broadcast_files(folder)
-    ready = (
-        load(source) if shared.root else None
-    )  # the other ranks wait for its copy, so that the hub is asked only once
-    world.broadcast_object(lambda: source.location.keep_copy(downloads))
-    return ready or load(source)
-
-
-def _broadcast_model(url: str, world: World, folder: Path) -> Path:
-    """One download serves all nodes, so they cannot get different versions."""
-    folder.mkdir(exist_ok=True)
-    if world.is_rank_zero:
-        log.info("Downloading %s", url)
-        download_model(url, folder, with_subfolders=False)
-    world.broadcast_files(folder)
-    return folder

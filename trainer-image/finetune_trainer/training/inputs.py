@@ -1,0 +1,81 @@
+"""Gives every rank the prepared data and the pretrained model. Only rank 0 reads the data."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from finetune_api.base import is_bucket_url
+from finetune_api.recipe import Recipe
+from finetune_trainer.data import locations
+from finetune_trainer.models.loading import LoadedModel, load_model
+from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
+from finetune_trainer.runtime.distributed import World
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.storage.base import Storage
+from finetune_trainer.storage.cache import Cache
+from finetune_trainer.storage.hub import Downloads
+from finetune_trainer.storage.model_download import download_model
+from finetune_trainer.storage.volume import inherit_privacy
+from finetune_trainer.training import preparation
+from finetune_trainer.training.origin import Origin
+from finetune_trainer.training.preparation import PreparedData
+
+log = logging.getLogger(__name__)
+
+
+def load_inputs(
+    recipe: Recipe, origin: Origin, output: Storage | None, world: World, folder: Path, *, is_kept: bool = False
+) -> tuple[PreparedData, LoadedModel]:
+    """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model.
+
+    Rank 0's `origin` gains the commits that it resolves. With `is_kept`, the folder has the run's own data already.
+    """
+    shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
+    downloads = Downloads(shared, origin.commits, origin.legacy)
+    location = ModelLocation(recipe.model, recipe.revision, recipe.trust_remote_code)
+    folder.mkdir(exist_ok=True)
+    if is_bucket_url(recipe.model):
+        location = replace(location, copy=_broadcast_model(recipe.model, world, folder.with_name("pretrained")))
+
+    def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
+        data = PreparedData.open(folder, recipe.task, source.tokenizer)
+        torch.manual_seed(recipe.training.seed)  # for the new head
+        loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
+        if recipe.training.only_evaluates and loaded.untrained_weights:
+            raise InvalidInput(
+                f"{recipe.model} has no trained head for {recipe.task} (it lacks {min(loaded.untrained_weights)}), "
+                "so its scores would be chance. Train it first."
+            )
+        return data, loaded
+
+    if not world.is_rank_zero:
+        world.broadcast_files(folder)
+        pinned: ModelLocation = world.broadcast_object(lambda: location)
+        copy = location.copy or (pinned.copy if pinned.copy and pinned.copy.exists() else None)
+        return load(open_source(replace(pinned, copy=copy)))
+
+    source = open_source(location.resolved(downloads), legacy=origin.legacy) if is_kept else None
+    if not (source and preparation.reuse(recipe, source, folder, legacy=origin.legacy)):
+        with locations.downloads(folder.parent) as scratch:
+            files = preparation.find_files(recipe, downloads, output, scratch)
+            source = source or open_source(location.resolved(downloads), legacy=origin.legacy)
+            inherit_privacy(path for use in files if "://" not in getattr(recipe.data, use) for path in files[use])
+            preparation.prepare(recipe, files, source, shared, folder, legacy=origin.legacy)
+    world.broadcast_files(folder)
+    ready = (
+        load(source) if shared.root else None
+    )  # the other ranks wait for its copy, so that the hub is asked only once
+    world.broadcast_object(lambda: source.location.keep_copy(downloads))
+    return ready or load(source)
+
+
+def _broadcast_model(url: str, world: World, folder: Path) -> Path:
+    """One download serves all nodes, so they cannot get different versions."""
+    folder.mkdir(exist_ok=True)
+    if world.is_rank_zero:
+        log.info("Downloading %s", url)
+        download_model(url, folder, with_subfolders=False)
+    world.broadcast_files(folder)
+    return folder
