@@ -39,8 +39,9 @@ def has_learnt(task, metrics):
 
 
 def test_a_job_learns_on_all_gpus_over_nccl(tmp_path, small, task):
-    resources = {"limits": {"nvidia.com/gpu": torch.cuda.device_count()}}
-    path = job_file(tmp_path, recipe(tmp_path, small, task), resources=resources, output=str(tmp_path / "out"))
+    count = torch.cuda.device_count()
+    written = recipe(tmp_path, small, task, globalBatchSize=16 * count)
+    path = job_file(tmp_path, written, resources={"limits": {"nvidia.com/gpu": count}}, output=str(tmp_path / "out"))
     run = finetune("run", path, "--json")
     assert run.returncode == 0, run.stderr
     assert "Rows are packed" in run.stderr

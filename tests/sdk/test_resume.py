@@ -14,7 +14,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
-from injected_faults import slow_steps
+from injected_faults import in_third_step, slow_steps
 from jobs import distinct_reviews, reviews, write_lines
 from local_runs import job_file, started, workers
 from training import changed, checkpoints, finetune, history, recipe_for, run_here, weights_digest
@@ -146,3 +146,16 @@ def test_a_run_with_no_output_keeps_its_model_and_only_overwrite_replaces_it(tmp
     assert ("has already finished" in again.stderr, "trained  1 steps on 8 examples" in again.stdout) == (True, True)
     assert run(changed(recipe, seed=1), "--overwrite").returncode == 0
     assert weights_digest(tmp_path / "runs/job") != first
+
+
+@pytest.mark.integration
+def test_running_out_of_memory_once_ddp_expects_gradients_restarts_the_ranks_at_no_retry(tmp_path, exact):
+    """Repeating the step in place would all-reduce once more on this rank than on the other."""
+    recipe, _, alone = exact
+    task = "sys.modules['finetune_trainer.tasks.text_classification.task'].Classification"
+    cramped = "mock.patch.object(task, 'loss_sum', side_effect=sys.modules['torch'].OutOfMemoryError).start()"
+    fault = f"from unittest import mock; task = {task}; os.environ['FINETUNE_ATTEMPT'] == '1' and {cramped}"
+    path = job_file(tmp_path, recipe, in_third_step(1, fault), nodes=2, backoffLimit=0, output=str(tmp_path / "out"))
+    first, _ = finish(path)["attempts"]
+    assert "resumes with smaller micro-batches" in first["message"]
+    assert largest_difference(tmp_path / "out", alone) < 1e-5

@@ -58,7 +58,8 @@ def test_a_keras_script_on_a_claim(tmp_path):
     run = finetune("run", folder / "job.yaml", "--json", *volumes, env=os.environ | {"KERAS_HOME": str(tmp_path)})
     assert run.returncode == 0, run.stderr
     status = json.loads(run.stdout)["status"]
-    assert (status["progress"]["summary"], status["result"]["model"]) == ("10/10", f"{tmp_path}/keras/model")
+    assert status["progress"]["summary"] == "10/10"
+    assert status["result"]["model"] == f"{tmp_path}/keras/{status['run']}/model"
     assert status["result"]["metrics"]["accuracy"] > 0.9
 
 

@@ -161,7 +161,8 @@ for name in (f"{sys.argv[1]}-{os.environ['RANK']}", "shared"):
             monkeypatch.setenv(name, value)
         bucket = open_storage(output := f"{server.url}/run")
         assert run_script({"source": source, "args": ["a"]}, output=output, nodes=2)[0].phase == "Complete"
-        assert (list(bucket.list()), bucket.read("shared")) == ([".finetune-run.json", "a-0", "a-1", "shared"], b"0")
+        files = [name for name in bucket.list() if not name.startswith("logs/")]
+        assert (files, bucket.read("shared")) == ([".finetune-run.json", "a-0", "a-1", "shared"], b"0")
         assert run_script({"source": source, "args": ["b"]}, output=output)[0].cause.reason == "InvalidInput"
         assert run_script({"source": source, "args": ["b"]}, output=output, ifOutputExists="Overwrite")[0].result
         assert {"a-0", "b-0"} & bucket.list().keys() == {"b-0"}

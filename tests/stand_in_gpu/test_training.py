@@ -4,10 +4,13 @@ import pytest
 import torch
 
 import stand_in_gpu
-from equivalence import distance
+from equivalence import CASES, assert_as_near_as_padded, batch_of, distance, rows_for, small_model
 from finetune_api.tasks import TASKS
+from finetune_trainer.models.packing.model import PackedModel, maybe_pack
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import NeedsSmallerMicroBatches
+from finetune_trainer.training.evaluation import infer
+from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.train_step import TrainStep
 from jobs import EXAMPLES
 from stand_in_gpu import GPU
@@ -31,7 +34,7 @@ def test_it_trains_evaluates_and_resumes_as_a_cpu_does_with_one_sync_in_a_step(
         stand_in_gpu.syncs.clear()
         stand_in_gpu.launches.clear()
         result = run(self, step, **options)
-        steps.append((list(stand_in_gpu.syncs), stand_in_gpu.launches.count("a graph")))
+        steps.append((list(stand_in_gpu.syncs), "a graph" in stand_in_gpu.launches))
         return result
 
     monkeypatch.setattr(TrainStep, "run", watched)
@@ -42,10 +45,65 @@ def test_it_trains_evaluates_and_resumes_as_a_cpu_does_with_one_sync_in_a_step(
         run_here(tmp_path, written, device=GPU)
 
     assert "Rows are padded" not in caplog.text
-    assert last_step == (["an event in read"], 0 if precision == "fp32" else 2)
+    assert last_step == (["an event in read"], precision != "fp32")
     assert weights_digest(tmp_path / "out") == weights_digest(tmp_path / "whole")
     assert distance(tmp_path / "whole", tmp_path / "cpu", small) < (1e-3 if precision == "fp32" else 0.1)
     assert result.metrics["loss"] == pytest.approx(on_cpu.metrics["loss"], rel=1e-2)
+
+
+def test_a_gpu_with_no_flash_kernel_trains_in_fp16_by_itself(tmp_path, small, caplog):
+    run_here(tmp_path, recipe(tmp_path, small, precision="fp32"), "cpu")
+    with stand_in_gpu.installed(generation=7):
+        stand_in_gpu.launches.clear()
+        run_here(tmp_path, recipe(tmp_path, small, precision="auto"), device=GPU)
+    assert "Rows are padded" not in caplog.text
+    assert {"_amp_update_scale_", "a graph"} & {*stand_in_gpu.launches} == {"_amp_update_scale_"}
+    assert distance(tmp_path / "out", tmp_path / "cpu", small) < 0.1
+
+
+@pytest.mark.parametrize(("family", "head"), CASES)
+def test_every_family_gets_its_gradients_from_graphs(family, head, caplog):
+    model = small_model(family, head, num_hidden_layers=6 if family == "bert" else 3)
+    with stand_in_gpu.installed():
+        packed = maybe_pack(model.to(GPU), dtype=torch.bfloat16)
+        assert isinstance(packed, PackedModel), caplog.text
+        stand_in_gpu.launches.clear()
+        for lengths in [(60, 30, 9), (41, 40, 8, 3)]:
+            assert_as_near_as_padded(model, packed.train(), head, rows_for(model, head, lengths), torch.bfloat16)
+    assert "a graph" in stand_in_gpu.launches
+
+
+def test_ddp_gets_the_gradients_of_each_few_layers_before_the_next_graph_runs():
+    model, graphs_before = small_model("bert", "answers", num_hidden_layers=8), []
+    with stand_in_gpu.installed():
+        packed = PackedModel(model.to(GPU), torch.bfloat16)
+        for layer in model.bert.encoder.layer:
+            layer.output.dense.weight.register_post_accumulate_grad_hook(
+                lambda _: graphs_before.append(stand_in_gpu.launches.count("a graph"))
+            )
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = packed(batch_of(rows_for(model, "answers", (9, 5)), GPU)).start_logits.sum()
+        stand_in_gpu.launches.clear()
+        loss.backward()
+    assert graphs_before == [1, 1, 2, 2, 3, 3, 4, 4]
+
+
+def test_an_evaluation_frees_the_graphs_before_it_gives_up_on_a_row():
+    model, errors = small_model("bert", "answers"), [torch.OutOfMemoryError()]
+
+    def fail(*_):
+        if errors:
+            raise errors.pop()
+
+    with stand_in_gpu.installed():
+        packed, batch = PackedModel(model.to(GPU), torch.bfloat16), batch_of(rows_for(model, "answers", [9]), GPU)
+        with torch.autocast("cuda", torch.bfloat16):
+            packed(batch)
+        packed.register_forward_pre_hook(fail)
+        assert len(list(infer(MicroBatcher(packed, GPU), batch))) == 1
+        errors.append(torch.OutOfMemoryError())
+        with pytest.raises(torch.OutOfMemoryError):
+            list(infer(MicroBatcher(packed, GPU), batch))
 
 
 def test_the_export_predicts_on_the_gpu_what_was_evaluated(tmp_path, small):
@@ -57,8 +115,15 @@ def test_the_export_predicts_on_the_gpu_what_was_evaluated(tmp_path, small):
     assert all(answers[row["id"]]["prediction"] == row["prediction"] for row in predictions(tmp_path / "out"))
 
 
-@pytest.mark.parametrize("is_summing", [False, True])
-def test_micro_batches_shrink_in_the_step_or_else_in_the_next_attempt(tmp_path, small, monkeypatch, is_summing):
+@pytest.mark.parametrize(
+    ("error", "is_summing"),
+    [
+        (torch.OutOfMemoryError(), False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"), False),
+        (torch.distributed.DistBackendError("NCCL error\nLast error:\nCuda failure 2 'out of memory'"), True),
+    ],
+)
+def test_micro_batches_shrink_in_the_step_or_else_in_the_next_attempt(tmp_path, small, monkeypatch, error, is_summing):
     written, backward = recipe(tmp_path, small, precision="fp32"), TrainStep._backward
     run_here(tmp_path, written, "roomy")
 
@@ -66,7 +131,7 @@ def test_micro_batches_shrink_in_the_step_or_else_in_the_next_attempt(tmp_path, 
         loss = backward(self, share)  # so that there are gradients to forget
         if any(len(part) > 4 for part in share.micro_batches):
             self._is_reducing = is_summing
-            raise torch.OutOfMemoryError
+            raise error
         return loss
 
     monkeypatch.setattr(TrainStep, "_backward", cramped)

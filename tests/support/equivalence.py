@@ -26,7 +26,7 @@ _BY_FAMILY = {
 
 def small_model(family, head, dropout=0.0, **changes):
     """Its weights are large and its biases not 0, so that every term counts."""
-    sizes = _SIZES | _BY_FAMILY.get(family, {"intermediate_size": 48, "embedding_size": 32}) | changes
+    sizes = _SIZES | _BY_FAMILY.get(family, {"intermediate_size": 48, "embedding_size": 16}) | changes
     config = AutoConfig.for_model(family, **sizes)
     config.update({name: dropout for name in config.to_dict() if "dropout" in name})
     torch.manual_seed(0)
@@ -91,7 +91,7 @@ def packed_results(model, packed, head, rows, dtype=torch.float32):
 
     def loss_of(index):
         width = rows[index].length if head == "answers" else None
-        own = {name: logits[[index], :width] for name, logits in output.items()}
+        own = {name: logits[index : index + 1, :width] for name, logits in output.items()}
         return task.loss_sum(None, SimpleNamespace(**own), batch[[index]])
 
     with torch.no_grad():

@@ -33,6 +33,8 @@ import torch  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes  # noqa: E402
 from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
 
+from finetune_trainer.models.packing.attention import has_flash_kernel  # noqa: E402
+
 GPU = torch.device("cuda", 0)
 _MOVES = ("_to_copy", "to", "copy_")
 _TAKE_INDICES_FROM_THE_CPU = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -228,7 +230,8 @@ def _tensor(values, *, device=None, make=torch.tensor, **options):
 
 
 @contextlib.contextmanager
-def installed():
+def installed(generation=9):
+    has_flash_kernel.cache_clear()
     stream = SimpleNamespace(device=GPU, wait_stream=lambda _: None)
     cuda = {
         **dict.fromkeys(
@@ -238,7 +241,7 @@ def installed():
         "is_bf16_supported": lambda *_, **__: True,
         "is_current_stream_capturing": lambda: _recording is not None,
         "current_device": lambda: 0,
-        "get_device_capability": lambda *_, **__: (9, 0),
+        "get_device_capability": lambda *_, **__: (generation, 0),
         "get_device_properties": lambda *_: SimpleNamespace(total_memory=16 * 2**30),
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "set_rng_state": lambda state, *_: torch.set_rng_state(state),

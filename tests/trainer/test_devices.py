@@ -3,10 +3,12 @@
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+from equivalence import same_rows
 from finetune_api.names import APPLE_GPU, GRACE_SECONDS_VARIABLE
 from finetune_client.backends.local.backend import adapt
 from finetune_client.backends.local.devices import with_gpus
@@ -14,7 +16,7 @@ from finetune_client.job_input import JobFile, bundled_runtimes
 from finetune_operator.planning import resolve_pod_spec
 from finetune_trainer.models.loading import load_model
 from finetune_trainer.models.source import ModelLocation, open_source
-from finetune_trainer.runtime.devices import diagnose, open_device
+from finetune_trainer.runtime.devices import best_device, diagnose, open_device
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import DeviceFailed, InvalidInput, explain
 from finetune_trainer.script.failures import parse_failure
@@ -51,6 +53,23 @@ def test_a_wrong_image_is_final_and_a_broken_gpu_is_retried(error, cuda, generat
     with pytest.raises(Exception, match=advice) as raised:
         raise diagnose(error, cuda, "535.183.01", generation)
     assert explain(raised.value, "rank 0")[0] == reason
+
+
+def test_a_driver_that_is_half_upgraded_on_one_node_is_retried():
+    error = "Error 803: system has unsupported display driver / cuda driver combination"
+    assert isinstance(diagnose(error, "13.0", "580.65.06", None), DeviceFailed)
+
+
+def test_the_cpu_stands_in_for_a_workstations_gpu_that_torch_has_no_kernels_for(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError(NO_KERNEL)))
+    assert best_device().type == "cpu"
+    assert NO_KERNEL in caplog.text
+
+
+def test_a_batch_reaches_a_device_that_is_not_nvidias():
+    batch = same_rows(2, "meta")
+    assert {tensor.device.type for tensor in (batch.mask, *batch.inputs().values())} == {"meta"}
 
 
 def test_a_gpu_that_is_missing_from_a_pod_is_retried(monkeypatch):

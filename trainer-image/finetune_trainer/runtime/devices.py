@@ -1,6 +1,7 @@
 """Opens a rank's device, and says what to do about a GPU that does not work."""
 
 import contextlib
+import logging
 import os
 import re
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import torch
 
 from finetune_api.names import APPLE_GPU, GRACE_SECONDS_VARIABLE
-from finetune_trainer.runtime.errors import DeviceFailed, ExplainedError, InvalidInput
+from finetune_trainer.runtime.errors import DeviceFailed, ExplainedError, InvalidInput, first_line
+
+log = logging.getLogger(__name__)
 
 _OLD_DRIVER = re.compile("driver on your system is too old|driver version is insufficient|Error 80[34]")
 _CUDA_12 = "spec.runtime: torch-cuda12, whose image is finetune-trainer-cuda12"
@@ -19,11 +22,21 @@ _NEWEST_FOR_CUDA_12 = 9
 
 def best_device() -> torch.device:
     """For work on this machine that no job has placed."""
-    return torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    device = torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu")
+    try:
+        _try_kernel(device)
+    except RuntimeError as error:
+        log.warning("Using the CPU, because torch cannot use this machine's GPU: %s", first_line(str(error)))
+        return torch.device("cpu")
+    return device
+
+
+def _try_kernel(device: torch.device) -> None:
+    """torch counts a GPU that it cannot use."""
+    (torch.ones(1, device=device) + 1).item()
 
 
 def open_device(accelerator: str | None) -> torch.device:
-    """torch counts a GPU that it cannot use, so one kernel is tried."""
     if accelerator is None or accelerator == APPLE_GPU:
         return torch.device("mps" if accelerator else "cpu")
     needed, found = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
@@ -37,7 +50,7 @@ def open_device(accelerator: str | None) -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     try:
         torch.cuda.set_device(device)
-        (torch.ones(1, device=device) + 1).item()
+        _try_kernel(device)
     except RuntimeError as error:
         generation = None
         with contextlib.suppress(RuntimeError):
@@ -50,7 +63,9 @@ def diagnose(error: str, cuda: str | None, driver: str | None, generation: int |
     """A driver or a card that does not fit the image is final. Any other fault may be this one GPU's."""
     major = int((cuda or "0").partition(".")[0])
     this = f"this image has CUDA {cuda}"
-    if _OLD_DRIVER.search(error):
+    # A driver that is new enough gives the same errors on a node where it is only half upgraded.
+    is_new_enough = driver and major in _LEAST_DRIVER and int(driver.partition(".")[0]) >= _LEAST_DRIVER[major]
+    if _OLD_DRIVER.search(error) and not is_new_enough:
         least = f", which needs {_LEAST_DRIVER[major]} or later" if major in _LEAST_DRIVER else ""
         advice = f"Upgrade the driver, or set {_CUDA_12}." if major > min(_LEAST_DRIVER) else "Upgrade the driver."
         return InvalidInput(
@@ -61,8 +76,7 @@ def diagnose(error: str, cuda: str | None, driver: str | None, generation: int |
         return InvalidInput(
             f"The GPU has compute capability {generation}, and {this}, with no kernels for it. Set {other}."
         )
-    cause = error.strip().partition("\n")[0]
-    return DeviceFailed(f"its GPU cannot run a kernel, with the driver {driver}: {cause}")
+    return DeviceFailed(f"its GPU cannot run a kernel, with the driver {driver}: {first_line(error)}")
 
 
 def _driver_version() -> str | None:

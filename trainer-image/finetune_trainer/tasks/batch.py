@@ -30,7 +30,7 @@ def row_schema(target_type: pa.DataType) -> pa.Schema:
 
 def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From pinned memory, so that the host does not wait for the kernels that are queued on the GPU."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,8 @@ def infer(batcher: MicroBatcher, batch: Batch) -> Iterator[tuple[Batch, Any]]:
         micro_batch = next(batcher.split(batch))
         try:
             output = model(micro_batch)
-        except torch.OutOfMemoryError:
-            if not batcher.shrink([micro_batch]):
+        except RuntimeError as error:
+            if not (batcher.is_too_large(error) and (model.release_memory() or batcher.shrink([micro_batch]))):
                 raise
             continue
         yield micro_batch, output

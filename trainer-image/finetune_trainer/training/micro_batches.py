@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from finetune_trainer.models.packing.padded import BatchModel
+from finetune_trainer.runtime.errors import is_out_of_memory
 from finetune_trainer.tasks.batch import Batch
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ class MicroBatcher:
     """With `max_rows`, each micro-batch has that many. Without, it has as many tokens as the device has memory for."""
 
     def __init__(self, model: BatchModel, device: torch.device, max_rows: int | None = None) -> None:
-        self.model, self._max_rows = model, max_rows
+        self.model, self._device, self._max_rows = model, device, max_rows
         self._max_tokens = _TOKENS_ON_A_CPU
         if device.type == "cuda":  # by its whole memory, so that a resumed job splits as before
             self._max_tokens = torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_FOR_A_TOKEN
@@ -50,10 +51,15 @@ class MicroBatcher:
             yield batch[done : done + size]
             done += size
 
+    def is_too_large(self, error: RuntimeError) -> bool:
+        """cuBLAS, NCCL and the loading of a kernel allocate outside torch's cache, and raise errors of their own."""
+        return isinstance(error, torch.OutOfMemoryError) or (self._device.type != "cpu" and is_out_of_memory(error))
+
     def shrink(self, too_large: Sequence[Batch]) -> bool:
         """Halves the limit after an out-of-memory error. Returns False if these micro-batches cannot be split."""
         if not (divisible := [part for part in too_large if len(part) > 1]):
             return False
         self.lower_limit(max(len(part) if self._max_rows else sum(part.lengths) for part in divisible) // 2)
         self.model.release_memory()
+        torch.cuda.empty_cache()
         return True

@@ -90,9 +90,15 @@ class TrainStep:
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # its successor does not do the same
             # Some encoders have parameters that no task uses. That flag also keeps DDP from rebuilding its buckets
             # after the first step, which would change the order of the sums, and so the bits, at each resume.
-            self._forward = DistributedDataParallel(
+            self._forward = wrapped = DistributedDataParallel(
                 self._forward, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
             )
+
+        def note_reduction(*_: object) -> None:
+            """From here on DDP will all-reduce in the next backward pass, even if this one never comes."""
+            self._is_reducing = torch.is_grad_enabled() and wrapped.require_backward_grad_sync
+
+        wrapped.module.register_forward_hook(note_reduction)
 
     def run(self, step: int, *, wants_stop: bool) -> StepResult:
         """Steps count from 0. On a GPU the host queues all of a step before it waits, once, for the loss."""
@@ -132,13 +138,13 @@ class TrainStep:
         return _Share(step, batch, parts, weight)
 
     def _backward_within_memory(self, share: _Share) -> torch.Tensor:
-        """Starts again with smaller micro-batches, unless the other ranks already have some of these gradients."""
+        """Starts again with smaller micro-batches, unless DDP has begun to sum these gradients with the other ranks."""
         while True:
             try:
                 with _tf32(self._world.device):
                     return self._backward(share)
-            except torch.OutOfMemoryError:
-                if not self.batcher.shrink(share.micro_batches):
+            except RuntimeError as error:
+                if not (self.batcher.is_too_large(error) and self.batcher.shrink(share.micro_batches)):
                     raise
                 if self._is_reducing:
                     raise NeedsSmallerMicroBatches(self.batcher.limit) from None
@@ -168,7 +174,6 @@ class TrainStep:
                 heartbeat.beat()
                 if number == len(parts):
                     stack.enter_context(self._world.waiting())  # DDP's all-reduce is within this backward pass
-                    self._is_reducing = self._world.size > 1
                 self._scaler.scale(loss).backward()
             total += loss.detach()
         self._is_reducing = False

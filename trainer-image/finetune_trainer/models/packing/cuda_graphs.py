@@ -3,6 +3,7 @@
 Launching an encoder's kernels from Python takes longer than a fast GPU needs to run them. A graph launches them all at
 once, but only for fixed shapes. So the packed sequence is filled up to one of a few sizes, and each size gets a graph.
 The embeddings, the head and the loss stay outside, so tasks, DDP and the optimizer see an ordinary module.
+The backward pass has a graph for each few layers, so that DDP sums their gradients while the next graph runs.
 """
 
 import copy
@@ -20,6 +21,7 @@ from finetune_trainer.tasks.batch import to_device
 # The flash kernel works on blocks of this many tokens.
 _BLOCK = 128
 _LEAST_SEQUENCES = 16
+_MOST_SEGMENTS = 4
 
 Arguments = dict[int | str, Any]
 """Of the encoder's `forward`, by position or by name."""
@@ -86,15 +88,16 @@ class GraphPool:
 
 @dataclass(frozen=True)
 class _Pass:
-    """The forward and the backward graph for one shape, and the tensors that they read and write."""
+    """The forward graph and each segment's backward graph for one shape, and the tensors that they read and write."""
 
     forward: Callable[[], None]
-    backward: Callable[[], None]
+    backwards: list[Callable[[], None]]
     cu_seqlens: torch.Tensor
     inputs: dict[int | str, torch.Tensor]
     output: torch.Tensor
     output_gradient: torch.Tensor
-    input_gradient: torch.Tensor
+    input_gradients: list[torch.Tensor]
+    """Of the vectors that go in. There are none if the encoder holds the embeddings too."""
 
 
 class GraphedEncoder:
@@ -106,7 +109,16 @@ class GraphedEncoder:
         self._device = self._weights[0].device
         halves = {id(weight): torch.nn.Parameter(weight.detach().to(dtype)) for weight in self._weights}
         self._half = copy.deepcopy(encoder, halves)
-        self._gradients = torch.empty(sum(map(torch.numel, self._weights)), dtype=dtype, device=self._device)
+        self._segments, last_layers = _segments_of(self._half)
+        self._gradients = [
+            torch.empty(sum(map(torch.numel, self._weights[segment])), dtype=dtype, device=self._device)
+            for segment in self._segments
+        ]
+        # While a graph is captured: what goes into each segment, and what comes out.
+        self._entries: list[list[torch.Tensor]] = []
+        self._exits: list[torch.Tensor] = []
+        for layer in last_layers:
+            layer.register_forward_hook(self._end_segment)
         self._pool: GraphPool | None = None
         self._passes: dict[tuple[Shape, bool], _Pass] = {}
         self._buffers: dict[int | str, torch.Tensor] = {}
@@ -126,28 +138,40 @@ class GraphedEncoder:
             buffer[:, :tokens].copy_(arguments[key].detach())
         chosen.forward()
         self._forward_passes += 1
-        backward = functools.partial(self._backward, chosen, self._forward_passes)
-        hidden = [arguments[key] for key, buffer in chosen.inputs.items() if buffer.is_floating_point()]
-        output = _attach(chosen.output[:, :tokens], backward, *self._weights, *hidden)
-        return self._output_type(last_hidden_state=output)
+        linked = [arguments[key] for key, buffer in chosen.inputs.items() if buffer.is_floating_point()]
+        for index, segment in enumerate(self._segments):  # an empty tensor links each one to the one before
+            backward = functools.partial(self._backward, chosen, self._forward_passes, index, tokens)
+            output = chosen.output[:, : tokens if segment is self._segments[-1] else 0]
+            linked = [_attach(output, backward, *self._weights[segment], *linked)]
+        return self._output_type(last_hidden_state=linked[0])
 
-    def _backward(self, chosen: _Pass, number: int, gradient: torch.Tensor) -> list[torch.Tensor]:
+    def _backward(
+        self, chosen: _Pass, number: int, index: int, tokens: int, gradient: torch.Tensor
+    ) -> list[torch.Tensor]:
         """Returns new tensors, since autograd keeps them as the weights' gradients."""
         if number != self._forward_passes:
             raise RuntimeError("A later forward pass has overwritten the activations that this backward pass needs.")
-        tokens = gradient.shape[1]
-        chosen.output_gradient[:, :tokens].copy_(gradient)
-        chosen.output_gradient[:, tokens:].zero_()
-        chosen.backward()
-        return [*self._by_weight(self._gradients.float()), chosen.input_gradient[:, :tokens].float()]
+        if index == len(self._segments) - 1:
+            chosen.output_gradient[:, :tokens].copy_(gradient)
+            chosen.output_gradient[:, tokens:].zero_()
+        chosen.backwards[index]()
+        linked = [gradient[:, :0]] if index else [buffer[:, :tokens].float() for buffer in chosen.input_gradients]
+        return [*self._by_weight(self._gradients[index].float(), index), *linked]
 
-    def _by_weight(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        return list(torch._utils._unflatten_dense_tensors(flat, self._weights))
+    def _by_weight(self, flat: torch.Tensor, index: int) -> list[torch.Tensor]:
+        return list(torch._utils._unflatten_dense_tensors(flat, self._weights[self._segments[index]]))
 
-    def release_memory(self) -> None:
-        if self._pool:
-            self._pool.close()
+    def _end_segment(self, _layer: torch.nn.Module, _inputs: object, hidden: torch.Tensor) -> torch.Tensor:
+        self._exits.append(hidden)
+        self._entries.append([hidden.detach().requires_grad_()])
+        return self._entries[-1][0]
+
+    def release_memory(self) -> bool:
+        if pool := self._pool:
+            pool.close()
         self._pool, self._passes, self._buffers, self._capacity = None, {}, {}, 0
+        self._entries, self._exits = [], []
+        return pool is not None
 
     def _pass_for(self, shape: Shape, cu_seqlens: torch.Tensor, arguments: Arguments) -> _Pass:
         key = shape, self._encoder.training
@@ -160,29 +184,34 @@ class GraphedEncoder:
                 self._passes[key] = self._capture(self._pool, shape, cu_seqlens, arguments)
         return self._passes[key]
 
-    def _buffer(self, key: int | str, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    def _buffer(self, key: int | str, shape: Shape, widths: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """(1, tokens, width) for vectors and (1, tokens) for indices. All shapes share its memory."""
         if key not in self._buffers:
-            size = (1, self._capacity, self._width) if dtype.is_floating_point else (1, self._capacity)
-            self._buffers[key] = torch.zeros(size, dtype=dtype, device=self._device)
+            self._buffers[key] = torch.zeros(1, self._capacity, *widths, dtype=dtype, device=self._device)
         return self._buffers[key][:, : shape.tokens]
 
     def _capture(self, pool: GraphPool, shape: Shape, cu_seqlens: torch.Tensor, arguments: Arguments) -> _Pass:
         inputs = {
-            key: self._buffer(key, shape, self._dtype if value.is_floating_point() else value.dtype)
+            key: self._buffer(key, shape, value.shape[2:], self._dtype if value.is_floating_point() else value.dtype)
             for key, value in arguments.items()
             if isinstance(value, torch.Tensor)
         }
-        output, output_gradient, input_gradient = (
-            self._buffer(name, shape, self._dtype) for name in ("output", "output gradient", "input gradient")
+        input_gradients = [
+            self._buffer(f"gradient of {key}", shape, buffer.shape[2:], self._dtype)
+            for key, buffer in inputs.items()
+            if buffer.is_floating_point()
+        ]
+        output, output_gradient = (
+            self._buffer(name, shape, [self._width], self._dtype) for name in ("output", "gradient of the output")
         )
         halves = list(self._half.train(self._encoder.training).parameters())
-        recorded: list[torch.Tensor] = []  # the output, and the vectors that went in
+        passed_back: list[torch.Tensor] = []
 
         def forward() -> None:
             with torch.no_grad():
                 torch._foreach_copy_(halves, self._weights)
             leaves = {key: buffer.detach().requires_grad_(buffer.is_floating_point()) for key, buffer in inputs.items()}
+            self._entries, self._exits = [[leaf for leaf in leaves.values() if leaf.requires_grad]], []
             given = arguments | leaves
             result = self._half(
                 *(value for key, value in given.items() if isinstance(key, int)),
@@ -190,32 +219,44 @@ class GraphedEncoder:
                 layout=FlashLayout(cu_seqlens, shape.longest),
             )
             output.copy_(result.last_hidden_state.detach())
-            recorded[:] = result.last_hidden_state, *(leaf for leaf in leaves.values() if leaf.requires_grad)
+            self._exits.append(result.last_hidden_state)
+            passed_back[:] = [output_gradient]
             self._output_type = type(result)
 
-        def backward() -> None:
-            result, *hidden = recorded
-            recorded.clear()
-            gradients = torch.autograd.grad(result, [*halves, *hidden], output_gradient)
-            torch._foreach_copy_(self._by_weight(self._gradients), gradients[: len(halves)])
-            if hidden:
-                input_gradient.copy_(gradients[-1])
+        def backward(index: int) -> None:
+            weights = halves[self._segments[index]]
+            gradients = torch.autograd.grad(self._exits.pop(), [*weights, *self._entries.pop()], passed_back.pop())
+            torch._foreach_copy_(self._by_weight(self._gradients[index], index), gradients[: len(weights)])
+            if index:
+                passed_back.append(gradients[-1])
+            elif input_gradients:
+                torch._foreach_copy_(input_gradients, gradients[len(weights) :])
 
-        replay_forward, replay_backward = pool.capture(forward, backward)
-        return _Pass(replay_forward, replay_backward, cu_seqlens, inputs, output, output_gradient, input_gradient)
+        backwards = [functools.partial(backward, index) for index in reversed(range(len(self._segments)))]
+        replay_forward, *replays = pool.capture(forward, *backwards)
+        return _Pass(replay_forward, replays[::-1], cu_seqlens, inputs, output, output_gradient, input_gradients)
+
+
+def _segments_of(encoder: torch.nn.Module) -> tuple[list[slice], list[torch.nn.Module]]:
+    """Each segment's share of the parameters, and the layers that end all but the last. ALBERT's layers are one."""
+    layers = list(getattr(encoder, "layer", None) or getattr(encoder, "layers", []))
+    size = -(-len(layers) // _MOST_SEGMENTS) or 1
+    places = {id(weight): place for place, weight in enumerate(encoder.parameters())}
+    starts = [places[id(next(layer.parameters()))] for layer in layers[size::size]]
+    return [slice(*ends) for ends in itertools.pairwise([0, *starts, len(places)])], layers[size - 1 : -1 : size]
 
 
 class _Attach(torch.autograd.Function):
-    """Makes a forward graph's output depend on the weights and the input, by way of the backward graph."""
+    """Makes a forward graph's output depend on the weights and the input, by way of a backward graph."""
 
     @staticmethod
     def forward(context: Any, output: torch.Tensor, backward: Any, *sources: torch.Tensor) -> torch.Tensor:
-        context.replay, context.count = backward, len(sources)
+        context.replay = backward
         return output.clone()
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        return None, None, *context.replay(gradients[0])[: context.count]
+        return None, None, *context.replay(gradients[0])
 
 
 _attach: Callable[..., torch.Tensor] = _Attach.apply

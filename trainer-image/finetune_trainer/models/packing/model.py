@@ -69,9 +69,8 @@ class PackedModel(BatchModel):
         if model.device.type == "cpu":
             _use_cpu_layers(self.model)
 
-    def release_memory(self) -> None:
-        if self._graphed:
-            self._graphed.release_memory()
+    def release_memory(self) -> bool:
+        return bool(self._graphed and self._graphed.release_memory())
 
     def expect_tokens_per_step(self, count: float) -> None:
         """Makes the embeddings' gradient sparse if a step uses few of them. NCCL cannot all-reduce a sparse one."""

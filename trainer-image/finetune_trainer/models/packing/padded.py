@@ -21,8 +21,9 @@ class BatchModel(torch.nn.Module):
     def expect_tokens_per_step(self, count: float) -> None:
         """A hint for choosing how to store gradients."""
 
-    def release_memory(self) -> None:
-        """Frees what is kept on the device for later passes."""
+    def release_memory(self) -> bool:
+        """Frees what is kept on the device for later passes. Returns False if there was nothing."""
+        return False
 
 
 class PaddedModel(BatchModel):
