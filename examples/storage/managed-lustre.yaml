@@ -4,6 +4,7 @@ kind: PersistentVolume
 metadata:
   name: lustre
 spec:
+  storageClassName: static-lustre # needs no StorageClass, and keeps other pending claims from taking the volume
   accessModes: [ReadWriteMany]
   capacity: {storage: 18000Gi}
   csi:
@@ -16,7 +17,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: lustre
 spec:
-  storageClassName: ""
+  storageClassName: static-lustre
   volumeName: lustre
   accessModes: [ReadWriteMany]
   resources:

@@ -4,6 +4,7 @@ kind: PersistentVolume
 metadata:
   name: nfs
 spec:
+  storageClassName: static-nfs # needs no StorageClass, and keeps other pending claims from taking the volume
   accessModes: [ReadWriteMany]
   capacity: {storage: 1Ti}
   mountOptions: [nfsvers=4.1, hard] # a soft mount can lose writes while the server is unreachable
@@ -14,7 +15,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: nfs
 spec:
-  storageClassName: ""
+  storageClassName: static-nfs
   volumeName: nfs
   accessModes: [ReadWriteMany]
   resources:

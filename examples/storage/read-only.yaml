@@ -4,6 +4,7 @@ kind: PersistentVolume
 metadata:
   name: library
 spec:
+  storageClassName: static-library # needs no StorageClass, and keeps other pending claims from taking the volume
   accessModes: [ReadOnlyMany]
   capacity: {storage: 1Ti}
   mountOptions: [ro]
@@ -14,7 +15,7 @@ kind: PersistentVolumeClaim
 metadata:
   name: library
 spec:
-  storageClassName: ""
+  storageClassName: static-library
   volumeName: library
   accessModes: [ReadOnlyMany]
   resources:

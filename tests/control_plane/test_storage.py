@@ -49,10 +49,7 @@ def test_every_example_gets_its_pods_and_a_pending_claim_holds_none_back(space):
         """By the volumes, since a claim's own phase can follow 15 seconds later."""
         return {volume["spec"].get("claimRef", {}).get("name") for volume in space.get("pv")["items"]}
 
-    try:
-        eventually(lambda: matched() >= {"lustre", "nfs", "library"})
-    except AssertionError:
-        pytest.fail(f"The claims are not bound: {space.kubectl('describe', 'pv,pvc')}")
+    eventually(lambda: matched() >= {"lustre", "nfs", "library"})
     phases = {claim["metadata"]["name"]: claim["status"]["phase"] for claim in space.get("pvc")["items"]}
     assert (phases["parallelstore"], phases["results"]) == ("Pending", "Pending")
     claimed = {

@@ -35,7 +35,7 @@ def test_a_second_job_takes_the_model_and_the_rows_from_the_cache(run, tmp_path)
 
 def test_only_what_changes_the_rows_makes_new_ones(run):
     run()
-    assert REUSED in run(learningRate=0.1)
+    assert REUSED in run(learningRate=1e-4)
     assert REUSED not in run(maxLength=16)
     assert REUSED not in run(rows=reviews(8)[::-1])
 
