@@ -16,6 +16,9 @@ from jobs import EXAMPLES
 from stand_in_gpu import GPU
 from training import predictions, recipe_for, run_here, run_until_checkpoint, weights_digest
 
+# One forward graph, and a backward graph for each of two layers. A classifier's last layer runs outside the graphs.
+GRAPHS_IN_A_STEP = {"text-classification": 2, "question-answering": 3}
+
 
 def recipe(folder, model, task="text-classification", **changes):
     settings = {"learningRate": 1e-3, "maxSteps": 5, "globalBatchSize": 6, "saveEverySteps": 2, "dropout": 0} | changes
@@ -34,7 +37,7 @@ def test_it_trains_evaluates_and_resumes_as_a_cpu_does_with_one_sync_in_a_step(
         stand_in_gpu.syncs.clear()
         stand_in_gpu.launches.clear()
         result = run(self, step, **options)
-        steps.append((list(stand_in_gpu.syncs), "a graph" in stand_in_gpu.launches))
+        steps.append((list(stand_in_gpu.syncs), stand_in_gpu.launches.count("a graph")))
         return result
 
     monkeypatch.setattr(TrainStep, "run", watched)
@@ -45,7 +48,7 @@ def test_it_trains_evaluates_and_resumes_as_a_cpu_does_with_one_sync_in_a_step(
         run_here(tmp_path, written, device=GPU)
 
     assert "Rows are padded" not in caplog.text
-    assert last_step == (["an event in read"], precision != "fp32")
+    assert last_step == (["an event in read"], 0 if precision == "fp32" else GRAPHS_IN_A_STEP[task])
     assert weights_digest(tmp_path / "out") == weights_digest(tmp_path / "whole")
     assert distance(tmp_path / "whole", tmp_path / "cpu", small) < (1e-3 if precision == "fp32" else 0.1)
     assert result.metrics["loss"] == pytest.approx(on_cpu.metrics["loss"], rel=1e-2)
@@ -73,7 +76,7 @@ def test_every_family_gets_its_gradients_from_graphs(family, head, caplog):
     assert "a graph" in stand_in_gpu.launches
 
 
-def test_ddp_gets_the_gradients_of_each_few_layers_before_the_next_graph_runs():
+def test_ddp_gets_the_gradients_of_a_segment_before_the_next_graph_runs():
     model, graphs_before = small_model("bert", "answers", num_hidden_layers=8), []
     with stand_in_gpu.installed():
         packed = PackedModel(model.to(GPU), torch.bfloat16)

@@ -117,7 +117,10 @@ def infer(batcher: MicroBatcher, batch: Batch) -> Iterator[tuple[Batch, Any]]:
         try:
             output = model(micro_batch)
         except RuntimeError as error:
-            if not (batcher.is_too_large(error) and (model.release_memory() or batcher.shrink([micro_batch]))):
+            if not batcher.is_out_of_gpu_memory(error):
+                raise
+            # Freeing the CUDA graphs of training may be enough, and leaves the micro-batches as large as they are.
+            if not (model.release_memory() or batcher.shrink([micro_batch])):
                 raise
             continue
         yield micro_batch, output

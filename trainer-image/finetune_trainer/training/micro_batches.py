@@ -51,7 +51,7 @@ class MicroBatcher:
             yield batch[done : done + size]
             done += size
 
-    def is_too_large(self, error: RuntimeError) -> bool:
+    def is_out_of_gpu_memory(self, error: RuntimeError) -> bool:
         """cuBLAS, NCCL and the loading of a kernel allocate outside torch's cache, and raise errors of their own."""
         return isinstance(error, torch.OutOfMemoryError) or (self._device.type != "cpu" and is_out_of_memory(error))
 

@@ -95,7 +95,7 @@ class TrainStep:
             )
 
         def note_reduction(*_: object) -> None:
-            """From here on DDP will all-reduce in the next backward pass, even if this one never comes."""
+            """After a forward pass outside `no_sync`, DDP all-reduces in the next backward pass, even a retry's."""
             self._is_reducing = torch.is_grad_enabled() and wrapped.require_backward_grad_sync
 
         wrapped.module.register_forward_hook(note_reduction)
@@ -144,7 +144,7 @@ class TrainStep:
                 with _tf32(self._world.device):
                     return self._backward(share)
             except RuntimeError as error:
-                if not (self.batcher.is_too_large(error) and self.batcher.shrink(share.micro_batches)):
+                if not (self.batcher.is_out_of_gpu_memory(error) and self.batcher.shrink(share.micro_batches)):
                     raise
                 if self._is_reducing:
                     raise NeedsSmallerMicroBatches(self.batcher.limit) from None

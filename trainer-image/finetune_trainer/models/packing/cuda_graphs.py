@@ -3,7 +3,7 @@
 Launching an encoder's kernels from Python takes longer than a fast GPU needs to run them. A graph launches them all at
 once, but only for fixed shapes. So the packed sequence is filled up to one of a few sizes, and each size gets a graph.
 The embeddings, the head and the loss stay outside, so tasks, DDP and the optimizer see an ordinary module.
-The backward pass has a graph for each few layers, so that DDP sums their gradients while the next graph runs.
+The backward pass has a graph for each segment of layers, so that DDP's all-reduce overlaps the next graph.
 """
 
 import copy
@@ -139,9 +139,10 @@ class GraphedEncoder:
         chosen.forward()
         self._forward_passes += 1
         linked = [arguments[key] for key, buffer in chosen.inputs.items() if buffer.is_floating_point()]
-        for index, segment in enumerate(self._segments):  # an empty tensor links each one to the one before
+        # Each segment is an autograd node. All but the last return an empty tensor, which only orders the nodes.
+        for index, segment in enumerate(self._segments):
             backward = functools.partial(self._backward, chosen, self._forward_passes, index, tokens)
-            output = chosen.output[:, : tokens if segment is self._segments[-1] else 0]
+            output = chosen.output[:, : tokens if index == len(self._segments) - 1 else 0]
             linked = [_attach(output, backward, *self._weights[segment], *linked)]
         return self._output_type(last_hidden_state=linked[0])
 
@@ -238,7 +239,10 @@ class GraphedEncoder:
 
 
 def _segments_of(encoder: torch.nn.Module) -> tuple[list[slice], list[torch.nn.Module]]:
-    """Each segment's share of the parameters, and the layers that end all but the last. ALBERT's layers are one."""
+    """Returns each segment's slice of the parameters, and the last layer of every segment but the last.
+
+    ALBERT's layers share their weights, so it has one segment.
+    """
     layers = list(getattr(encoder, "layer", None) or getattr(encoder, "layers", []))
     size = -(-len(layers) // _MOST_SEGMENTS) or 1
     places = {id(weight): place for place, weight in enumerate(encoder.parameters())}
