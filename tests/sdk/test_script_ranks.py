@@ -84,6 +84,12 @@ def test_a_launcher_behind_a_shell_runs_once_and_one_in_a_file_is_stopped():
     assert status.cause.message.startswith("The script starts torchrun, but it already runs once for each rank.")
 
 
+def test_ranks_that_share_a_pipe_do_not_mix_their_lines():
+    slowly = "import time\nfor word in 'one', 'whole': print(word, end=' '); time.sleep(0.2)\nprint('line')"
+    written = {"command": ["sh", "-c", "python -u fit.py & python -u fit.py; wait"], "files": {"fit.py": slowly}}
+    assert printed(run_script(written)[1], "one") == ["one whole line"] * 2
+
+
 @pytest.mark.parametrize("leaver", [0, 1])
 def test_a_rank_that_exits_with_0_too_early_is_named(leaver):
     source = f"{JOIN}import os\nos._exit(0) if dist.get_rank() == {leaver} else dist.barrier()"

@@ -6,6 +6,7 @@ The script may bring another Python, so this uses the standard library alone, an
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -219,9 +220,17 @@ class _AfterImport:
         return spec
 
 
+def _write_whole_lines() -> None:
+    """Unbuffered, `print` writes each argument by itself, and processes that share a pipe mix theirs in one line."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
 def install() -> None:
     if NODE_VARIABLE not in os.environ:
         return
+    _write_whole_lines()
     node = Node(*json.loads(os.environ[NODE_VARIABLE]))
     if launcher := launcher_of(getattr(sys, "orig_argv", sys.argv)):
         _prepare_launcher(launcher, node)
