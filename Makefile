@@ -149,7 +149,7 @@ $(VENV): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt uv torch
 	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
 	$(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python $${index:+--default-index "$$index"} \
-		-c constraints.txt -e '.[operator,trainer,s3,gcs,azure,mlflow,dev]'
+		-c constraints.txt -e '.[operator,trainer,onnx,s3,gcs,azure,mlflow,dev]'
 	@touch $@
 
 $(IMAGES): $(IMAGE_SOURCES) hack/build-images.sh | $(BIN)/pip

@@ -56,7 +56,7 @@ save pause finetune-pause:1
 
 torch=$(grep '^torch==' constraints.txt)+cpu
 download --no-deps "$torch" 2>/dev/null || download --no-deps --index-url https://download.pytorch.org/whl/cpu "$torch"
-download hatchling '.[operator,trainer,s3,gcs,azure,mlflow]'
+download hatchling '.[operator,trainer,onnx,s3,gcs,azure,mlflow]'
 build finetune-operator operator
 build finetune-trainer-cpu trainer-image --build-arg TORCH_INDEX_URL=
 

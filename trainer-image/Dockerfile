@@ -3,7 +3,7 @@
 #   -t finetune-trainer-cuda:0.4.0 --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=
 #   -t finetune-trainer-cuda12:0.4.0 --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=https://download.pytorch.org/whl/cu126
 #   -t finetune-trainer-deepspeed:0.4.0 --build-arg RDMA=1 --build-arg TORCH_INDEX_URL= \
-#     --build-arg EXTRAS=trainer,deepspeed,s3,gcs,azure,mlflow
+#     --build-arg EXTRAS=trainer,onnx,deepspeed,s3,gcs,azure,mlflow
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS dependencies
@@ -13,7 +13,7 @@ ARG TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu
 ARG PIP_INDEX_URL
 ARG PIP_FIND_LINKS
 ARG PIP_NO_INDEX
-ARG EXTRAS=trainer,s3,gcs,azure,mlflow
+ARG EXTRAS=trainer,onnx,s3,gcs,azure,mlflow
 COPY constraints.txt pyproject.toml /source/
 # Their own tests, the clients that training never uses and the models outside BERT's family are not compiled, and
 # torch's tests are removed: every node has to pull them.

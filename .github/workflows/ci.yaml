@@ -76,7 +76,7 @@ jobs:
           - name: finetune-trainer-deepspeed
             options: >-
               --file trainer-image/Dockerfile --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=
-              --build-arg EXTRAS=trainer,deepspeed,s3,gcs,azure,mlflow
+              --build-arg EXTRAS=trainer,onnx,deepspeed,s3,gcs,azure,mlflow
     steps:
       - uses: actions/checkout@v5
         with:

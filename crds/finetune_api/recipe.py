@@ -10,23 +10,33 @@ from pydantic import Field, create_model
 from pydantic.alias_generators import to_snake
 
 from finetune_api.base import BUCKET_SCHEMES, JsonObject, Location, Model, Rule, ShortText, no_url
-from finetune_api.tasks import METRICS, TASKS
+from finetune_api.tasks import LISTS_OF_COLUMNS, METRICS, TASKS
 
 Schedule = Literal["linear", "cosine", "constant"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 HUB_SCHEME = "hf://"
 ColumnChoice = Annotated[int, Field(ge=0)] | ShortText
 LabelValue = int | Annotated[str, Field(max_length=253)]
+Locations = Annotated[list[Location], Field(min_length=1, max_length=100)]
+Purpose = Literal["train", "eval", "predict"]
 Count = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
 def _columns_model() -> type[Model]:
-    texts: dict[str, str] = {}
+    titles: dict[str, dict[str, list[str]]] = {}
     for task in TASKS.values():
         for name, meaning in task.columns.items():
-            texts[name] = f"{texts.get(name, '')} {task.title}: {meaning}.".lstrip()
+            titles.setdefault(name, {}).setdefault(meaning, []).append(task.title)
+    texts = {
+        name: " ".join(f"{', '.join([first, *map(str.lower, rest)])}: {what}." for what, (first, *rest) in own.items())
+        for name, own in titles.items()
+    }
     texts["id"] = "What names an example in predictions.jsonl. Without one, its position in the file does."
-    fields: JsonObject = {to_snake(name): (ColumnChoice | None, Field(None, description=texts[name])) for name in texts}
+    several = Annotated[list[ColumnChoice], Field(min_length=2, max_length=1000)]
+    fields: JsonObject = {
+        to_snake(name): ((several if name in LISTS_OF_COLUMNS else ColumnChoice) | None, Field(None, description=text))
+        for name, text in texts.items()
+    }
     return create_model("Columns", __base__=Model, __module__=__name__, **fields)
 
 
@@ -38,11 +48,35 @@ else:
     TaskName, Metric, Columns = Literal[*TASKS], Literal[*METRICS], _columns_model()
 
 
+def _either(one: str, other: str) -> Rule:
+    return Rule(
+        f"set {one} or {other}, not both",
+        f"!(has(self.{one}) && has(self.{other}))",
+        lambda model: not (getattr(model, to_snake(one)) is not None and getattr(model, to_snake(other)) is not None),
+    )
+
+
+def _no_urls(field: str) -> Rule:
+    schemes = (*BUCKET_SCHEMES, HUB_SCHEME)
+    is_allowed = " || ".join(["!at.contains('://')", *(f"at.startsWith('{scheme}')" for scheme in schemes)])
+    return Rule(
+        f"{field} cannot have a URL other than {', '.join(schemes)}: put the files on a volume",
+        f"!has(self.{field}) || self.{field}.all(at, {is_allowed})",
+        lambda data: all("://" not in at or at.startswith(schemes) for at in getattr(data, to_snake(field)) or []),
+    )
+
+
 class Data(Model):
     train: Location | None = None
     """A file, folder, glob, bucket URL or `hf://owner/name[/config][:split]`. Evaluating alone needs none."""
     eval: Location | None = None
     """The evaluation data, given like `train`. With neither this nor `evalFraction`, no evaluation is done."""
+    train_files: Locations | None = None
+    """Several locations, in place of `train`. They are read in this order."""
+    eval_files: Locations | None = None
+    """Several locations, in place of `eval`."""
+    predict: Location | None = None
+    """Data with no labels, given like `train`. All nodes score it at the end, into `scored.jsonl` in the output."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     """About this share of `train` is held out for evaluation. A row's side depends on its text and the seed alone."""
     max_train_examples: Count | None = None
@@ -56,11 +90,13 @@ class Data(Model):
     encoding: ShortText | None = None
     """Of text files, by Python's name for it, such as `cp1250`. Unset: UTF-8. A byte-order mark overrides it."""
     unlabelled: Annotated[list[LabelValue], Field(max_length=64)] | None = None
-    """Classification: the labels that mark a row as having none. With `[]`, -1 and N/A are classes."""
+    """The labels that mark a row as having none, with `""` for a blank. With `[]`, -1 and N/A are classes."""
     blank_answers: Literal["unanswerable", "unlabelled"] | None = None
     """Question answering: whether a blank answer means that the context has none, or that the row is to be skipped."""
     label_names: Annotated[list[ShortText], Field(min_length=2, max_length=1000)] | None = None
-    """Classification: names for the labels 0, 1 and so on, or the order of labels that are words."""
+    """Names for the labels or tags 0, 1 and so on, or the order of those that are words."""
+    label_separator: Annotated[str, Field(min_length=1, max_length=8)] | None = None
+    """Multi-label: what stands between the labels in a text such as `billing,refund`."""
     positive_label: int | ShortText | None = None
     """Classification: the class of a binary F1. Unset: 1, true, yes, pos, the second name, or else the rarer."""
     cache_dir: Location | None = None
@@ -69,18 +105,39 @@ class Data(Model):
     rules = (
         no_url("train", but=(*BUCKET_SCHEMES, HUB_SCHEME)),
         no_url("eval", but=(*BUCKET_SCHEMES, HUB_SCHEME)),
+        no_url("predict", but=(*BUCKET_SCHEMES, HUB_SCHEME)),
         no_url("cacheDir"),
-        Rule(
-            "set eval or evalFraction, not both",
-            "!(has(self.eval) && has(self.evalFraction))",
-            lambda data: data.eval is None or data.eval_fraction is None,
-        ),
+        _no_urls("trainFiles"),
+        _no_urls("evalFiles"),
+        _either("train", "trainFiles"),
+        _either("eval", "evalFiles"),
+        _either("eval", "evalFraction"),
+        _either("evalFiles", "evalFraction"),
         Rule(
             "maxEvalExamples needs eval or evalFraction",
-            "!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFraction)",
-            lambda data: data.max_eval_examples is None or bool(data.eval or data.eval_fraction),
+            "!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFiles) || has(self.evalFraction)",
+            lambda data: data.max_eval_examples is None or data.is_evaluated,
         ),
     )
+
+    @property
+    def locations(self) -> dict[Purpose, list[str]]:
+        """Of the purposes that have any, with `train` first."""
+        given: dict[Purpose, list[str] | str | None] = {
+            "train": self.train_files or self.train,
+            "eval": self.eval_files or self.eval,
+            "predict": self.predict,
+        }
+        return {purpose: [at] if isinstance(at, str) else at for purpose, at in given.items() if at}
+
+    def name_of(self, purpose: Purpose) -> str:
+        """For messages."""
+        first, *others = self.locations[purpose]
+        return first + f" and {len(others)} more" * bool(others)
+
+    @property
+    def is_evaluated(self) -> bool:
+        return bool(self.eval or self.eval_files or self.eval_fraction)
 
 
 class Training(Model):
@@ -89,7 +146,7 @@ class Training(Model):
     max_steps: Annotated[int, Field(ge=0, le=2**31 - 1)] | None = None
     """Optimizer steps, in place of `epochs`. 0 only evaluates."""
     global_batch_size: Count = 32
-    """Rows in one optimizer step, over all processes."""
+    """Rows in one optimizer step, over all processes. For embeddings, pairs."""
     micro_batch_size: Count | None = None
     """The most rows in one pass of one process. It changes the memory needed, not the gradient."""
     learning_rate: Annotated[float, Field(gt=0)] = 5e-5
@@ -103,11 +160,15 @@ class Training(Model):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1
     """Gradients are clipped to this norm. 0 turns clipping off."""
     max_length: Annotated[int, Field(ge=16, le=1_000_000)] | None = None
-    """Tokens in a row. Unset: 384 for question answering, else 512, or the model's limit if lower."""
+    """Tokens in a row. Unset: 384 for question answering, else 512, or the model's own limit if lower."""
     doc_stride: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
-    """Question answering: tokens that two windows share. Unset: 128, or a third of a shorter row."""
+    """Tokens that two windows of a long text share. Unset: 128, or a third of a shorter row."""
     max_answer_length: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
     """Question answering: tokens in a predicted answer. Unset: enough for 99% of the training answers, at least 30."""
+    balance_classes: bool | None = None
+    """Weights the loss of each class by how rare it is in the training data."""
+    class_weights: Annotated[dict[str, Annotated[float, Field(gt=0, le=1e6)]], Field(max_length=1000)] | None = None
+    """Weights for the loss, by label. A label that is left out has the weight 1."""
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Replaces every dropout probability of the model."""
     precision: Precision = "auto"
@@ -123,7 +184,7 @@ class Training(Model):
     keep_checkpoints: Annotated[int, Field(ge=1, le=1000)] = 3
     """How many of the latest checkpoints stay. The best one is kept besides."""
     best_metric: Metric | None = None
-    """Exports the model that scored best on this, which for `loss` is lowest. Unset, it is the last model."""
+    """Exports the model that scored best on this: for `loss`, `mse` and `mae`, lowest. Unset, it is the last model."""
     early_stopping_patience: Count | None = None
     """Ends training after this many evaluations in a row that do not improve `bestMetric`."""
 
@@ -133,6 +194,7 @@ class Training(Model):
             "!(has(self.epochs) && has(self.maxSteps))",
             lambda training: training.max_steps is None or "epochs" not in training.model_fields_set,
         ),
+        _either("balanceClasses", "classWeights"),
         Rule(
             "docStride must be less than maxLength",
             "!has(self.docStride) || !has(self.maxLength) || self.docStride < self.maxLength",
@@ -185,6 +247,11 @@ def _task_rules() -> list[Rule]:
     return [*map(_metrics_of, TASKS), *map(_only_for, owners, owners.values())]
 
 
+class Export(Model):
+    onnx: bool = False
+    """Also writes `model/onnx/model.onnx`, and checks it in onnxruntime."""
+
+
 class Recipe(Model):
     task: TaskName
     """What the model learns."""
@@ -198,24 +265,33 @@ class Recipe(Model):
     """The examples to train and evaluate on."""
     training: Training = Field(default_factory=Training)
     """The settings of the optimizer and the batches."""
+    export: Export = Field(default_factory=Export)
+    """What the output's `model/` holds besides the model."""
 
     rules = (
         no_url("model", but=BUCKET_SCHEMES),
         Rule(
             "data.train is needed, unless data.eval is set and training.epochs is 0",
-            "has(self.data.train) || (has(self.data.eval) && has(self.training) && ("
+            "has(self.data.train) || has(self.data.trainFiles)"
+            " || ((has(self.data.eval) || has(self.data.evalFiles)) && has(self.training) && ("
             "has(self.training.epochs) && self.training.epochs == 0.0"
             " || has(self.training.maxSteps) && self.training.maxSteps == 0))",
-            lambda recipe: bool(recipe.data.train or (recipe.data.eval and recipe.training.only_evaluates)),
+            lambda recipe: (
+                "train" in recipe.data.locations or ("eval" in recipe.data.locations and recipe.training.only_evaluates)
+            ),
         ),
         Rule(
             "training.bestMetric and training.evalEverySteps need data.eval or data.evalFraction",
-            "has(self.data.eval) || has(self.data.evalFraction) || !has(self.training)"
+            "has(self.data.eval) || has(self.data.evalFiles) || has(self.data.evalFraction) || !has(self.training)"
             " || !(has(self.training.bestMetric) || has(self.training.evalEverySteps))",
             lambda recipe: (
-                bool(recipe.data.eval or recipe.data.eval_fraction)
-                or not (recipe.training.best_metric or recipe.training.eval_every_steps)
+                recipe.data.is_evaluated or not (recipe.training.best_metric or recipe.training.eval_every_steps)
             ),
+        ),
+        Rule(
+            "set data.columns.label or data.columns.labels, not both",
+            "!(has(self.data.columns) && has(self.data.columns.label) && has(self.data.columns.labels))",
+            lambda recipe: not {"label", "labels"} <= recipe.data.columns.as_written().keys(),
         ),
         *_task_rules(),
     )

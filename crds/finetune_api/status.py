@@ -93,6 +93,8 @@ class Progress(Record):
     """The step of the latest checkpoint."""
     resumed_from_step: Tally | None = None
     """The step of the checkpoint that this attempt resumed from."""
+    metrics: Annotated[dict[str, float], Field(max_length=MAX_METRICS)] | None = None
+    """The scores of a recipe's latest evaluation."""
     summary: Annotated[str, Field(max_length=64)] | None = None
     """`step/totalSteps`, for `kubectl get`."""
 
@@ -130,7 +132,8 @@ Warnings = Annotated[list[JobWarning], Field(max_length=MAX_WARNINGS)]
 
 def metric_title(name: str, positive_label: str | None) -> str:
     """A binary F1 means nothing without its class."""
-    return f"{name} ({positive_label})" if name == "f1" and positive_label is not None else name
+    is_of_one_class = name in ("f1", "precision", "recall", "average_precision") and positive_label is not None
+    return f"{name} ({positive_label})" if is_of_one_class else name
 
 
 class RecordedRuntime(Record):

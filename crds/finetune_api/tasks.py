@@ -20,6 +20,14 @@ class TaskSchema:
     """The fields of a recipe that are refused unless the task lists them here."""
 
 
+def _highest(*names: str) -> dict[str, Direction]:
+    return dict.fromkeys(names, "max")
+
+
+_TEXTS = {"text": "the text", "textPair": "the second text of a pair"}
+_WEIGHTS = ("training.balanceClasses", "training.classWeights")
+LISTS_OF_COLUMNS = ("labels",)
+
 TASKS = {
     "question-answering": TaskSchema(
         "Question answering",
@@ -28,14 +36,45 @@ TASKS = {
             "context": "the passage that holds the answer",
             "answers": "the answers, each with `text` and `answer_start`",
         },
-        metrics={"exact_match": "max", "f1": "max", "character_f1": "max"},
+        metrics=_highest("exact_match", "f1", "character_f1"),
         fields=("data.blankAnswers", "training.docStride", "training.maxAnswerLength"),
     ),
     "text-classification": TaskSchema(
         "Classification",
-        columns={"text": "the text", "textPair": "the second text of a pair", "label": "the class"},
-        metrics={"accuracy": "max", "f1": "max", "matthews_correlation": "max"},
-        fields=("data.labelNames", "data.positiveLabel", "data.unlabelled"),
+        columns=_TEXTS | {"label": "the class"},
+        metrics=_highest(
+            "accuracy", "f1", "matthews_correlation", "precision", "recall", "macro_f1", "roc_auc", "average_precision"
+        ),
+        fields=("data.labelNames", "data.positiveLabel", "data.unlabelled", *_WEIGHTS),
+    ),
+    "multi-label-classification": TaskSchema(
+        "Multi-label",
+        columns=_TEXTS | {"label": "the labels, in one column", "labels": "a column of 0 and 1 for each label"},
+        metrics=_highest("f1", "macro_f1", "precision", "recall"),
+        fields=("data.labelNames", "data.labelSeparator", "data.unlabelled", *_WEIGHTS),
+    ),
+    "text-regression": TaskSchema(
+        "Regression",
+        columns=_TEXTS | {"label": "the number"},
+        metrics={"mse": "min", "mae": "min", "pearson": "max", "spearman": "max"},
+        fields=("data.unlabelled",),
+    ),
+    "token-classification": TaskSchema(
+        "Token classification",
+        columns={
+            "tokens": "a list of words",
+            "tags": "a tag for each of them",
+            "text": "the text",
+            "entities": "spans of its characters, each with a label",
+        },
+        metrics=_highest("f1", "precision", "recall", "accuracy"),
+        fields=("data.labelNames", "data.unlabelled", "training.docStride"),
+    ),
+    "embedding": TaskSchema(
+        "Embedding",
+        columns=_TEXTS | {"negative": "a text that does not belong with the first", "label": "how similar the two are"},
+        metrics=_highest("recall_at_1", "mrr_at_10", "ndcg_at_10", "spearman", "pearson"),
+        fields=("data.unlabelled",),
     ),
 }
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from finetune_api import FineTuneJob, FineTuneRuntime
-from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.base import is_bucket_url
 from finetune_api.job import MAX_NODES, Tracking, Volume
 from finetune_api.messages import VALUE_LINE_PREFIX, IfOutputExists
 from finetune_api.recipe import Recipe
@@ -20,6 +20,7 @@ from finetune_client import job_input, models, stored_logs
 from finetune_client.backends.base import Backend, follow_job, has_reached, poll_job
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
+from finetune_client.models import Texts
 from finetune_client.types import Job, LogLine, Runtime
 
 Fields = Mapping[str, Any]
@@ -306,18 +307,27 @@ class Client:
     def predict(
         model: AnyPath,
         *,
-        question: str | None = None,
-        context: str | None = None,
-        text: str | None = None,
-        text_pair: str | None = None,
+        question: Texts | None = None,
+        context: Texts | None = None,
+        text: Texts | None = None,
+        text_pair: Texts | None = None,
+        top_k: int | None = None,
+        device: str = "auto",
         trust_remote_code: bool = False,
-    ) -> JsonObject:
-        """Asks the model in a folder or at a bucket URL, here. Returns what `finetune predict --json` prints."""
-        inputs = models.inputs_by_role(question, context, text, text_pair)
-        if not inputs:
+    ) -> Any:
+        """Asks the model in a folder or at a bucket URL, here. Returns what `finetune predict --json` prints.
+
+        Given a list of texts, it returns a list of those.
+        """
+        given = {"question": question, "context": context, "text": text, "text_pair": text_pair}
+        rows = models.input_rows(**given)
+        if all(value is None for value in given.values()):
             raise Unusable("Give text, or question and context.")
-        with models.opened(os.fspath(model), trust_remote_code=trust_remote_code) as predictor:
-            return predictor.for_inputs(inputs)
+        if top_k is not None and top_k < 1:
+            raise Unusable("top_k must be at least 1.")
+        with models.opened(os.fspath(model), trust_remote_code=trust_remote_code, device=device) as predictor:
+            answers = predictor.for_inputs(rows, top_k)
+        return answers[0] if all(isinstance(value, str | None) for value in given.values()) else answers
 
 
 def _packed(func: Callable[..., object], arguments: Fields, packages: Sequence[str]) -> object:

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from pydantic.alias_generators import to_camel
 
 from finetune_api.base import is_bucket_url
 from finetune_client.errors import ClientError, Unusable, require_trainer
@@ -13,6 +15,8 @@ from finetune_client.types import Job
 
 if TYPE_CHECKING:
     from finetune_trainer.client_api import Predictor
+
+Texts = str | Iterable[str]
 
 
 def model_location(job: Job, run: str | None) -> str:
@@ -64,16 +68,23 @@ def from_bucket(url: str, destination: Path) -> None:
         raise ClientError(str(error)) from None
 
 
-def inputs_by_role(question: str | None, context: str | None, text: str | None, pair: str | None) -> dict[str, str]:
-    given = {"question": question, "context": context, "text": text, "textPair": pair}
-    for name, value in zip(("question", "context", "text", "text_pair"), given.values(), strict=True):
-        if not isinstance(value, str | None):
-            raise Unusable(f"{name} must be one string, but is of the type {type(value).__name__}.")
-    return {role: value for role, value in given.items() if value is not None}
+def input_rows(**given: Texts | None) -> list[dict[str, object]]:
+    """Each argument is one text, or one for each row. A single one beside lists holds for all rows."""
+    values = {name: value for name, value in given.items() if value is not None}
+    for name, value in values.items():
+        if isinstance(value, bytes | Mapping | Set) or not isinstance(value, Iterable):
+            raise Unusable(f"{name} must be a string or a list of them, but is of the type {type(value).__name__}.")
+    lists = {name: list(value) for name, value in values.items() if not isinstance(value, str)}
+    if len(lengths := set(map(len, lists.values()))) > 1:
+        raise Unusable(f"{' and '.join(lists)} must be as long as each other.")
+    return [
+        {to_camel(name): lists[name][row] if name in lists else value for name, value in values.items()}
+        for row in range(max(lengths, default=bool(values)))
+    ]
 
 
 @contextlib.contextmanager
-def opened(model: str, *, trust_remote_code: bool) -> Iterator["Predictor"]:
+def opened(model: str, *, trust_remote_code: bool, device: str) -> Iterator["Predictor"]:
     """`model` is a folder or a bucket URL."""
     if not is_bucket_url(model) and not Path(model).expanduser().is_dir():
         raise Unusable(f"The model {model} does not exist, or is not a folder.")
@@ -86,7 +97,7 @@ def opened(model: str, *, trust_remote_code: bool) -> Iterator["Predictor"]:
         from finetune_trainer.client_api import ExplainedError, InvalidInput, Predictor
 
         try:
-            yield Predictor(folder, trust_remote_code=trust_remote_code)
+            yield Predictor(folder, trust_remote_code=trust_remote_code, device=device)
         except InvalidInput as error:
             raise Unusable(str(error)) from None
         except ExplainedError as error:

@@ -10,16 +10,15 @@ import torch
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from equivalence import distance
-from finetune_trainer.predict import Predictor
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Diverged
 from finetune_trainer.training.optimizer import FusedAdamW
 from finetune_trainer.training.train_step import TrainStep
-from jobs import EXAMPLES, distinct_reviews
+from jobs import EXAMPLES, GOALS, distinct_reviews
 from local_runs import job_file
 from shrunk_models import SMALL, small_bert
 from training import checkpoints, finetune, predictions, recipe_for, run_here, run_until_checkpoint
 
-GOALS = {"text-classification": ("accuracy", 0.9), "question-answering": ("exact_match", 75)}
 GPU = "cuda:0"
 
 
@@ -111,7 +110,7 @@ def test_the_export_predicts_on_the_gpu_what_was_evaluated(tmp_path, small):
     allocated, texts = torch.cuda.memory_allocated(), distinct_reviews(160)
     predictor = Predictor(tmp_path / "out/model")
     assert torch.cuda.memory_allocated() > allocated
-    answers = list(predictor.for_file(str(tmp_path / "train.jsonl"), {}, None))
+    answers = list(predictor.for_file(InputFile(str(tmp_path / "train.jsonl"))))
     assert [answer["prediction"] for answer in answers] == [row["label"] for row in texts]
     by_id = {answer["id"]: answer["prediction"] for answer in answers}
     assert all(by_id[row["id"]] == row["prediction"] for row in predictions(tmp_path / "out"))

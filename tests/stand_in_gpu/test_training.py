@@ -7,7 +7,7 @@ import stand_in_gpu
 from equivalence import CASES, assert_as_near_as_padded, batch_of, distance, rows_for, small_model
 from finetune_api.tasks import TASKS
 from finetune_trainer.models.packing.model import PackedModel, maybe_pack
-from finetune_trainer.predict import Predictor
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import NeedsSmallerMicroBatches
 from finetune_trainer.training.evaluation import infer
 from finetune_trainer.training.micro_batches import MicroBatcher
@@ -17,7 +17,7 @@ from stand_in_gpu import GPU
 from training import predictions, recipe_for, run_here, run_until_checkpoint, weights_digest
 
 # One forward graph, and a backward graph for each of two layers. A classifier's last layer runs outside the graphs.
-GRAPHS_IN_A_STEP = {"text-classification": 2, "question-answering": 3}
+GRAPHS_IN_A_STEP = {task: 2 if "text-" in task or "multi-" in task else 3 for task in TASKS}
 
 
 def recipe(folder, model, task="text-classification", **changes):
@@ -113,7 +113,7 @@ def test_the_export_predicts_on_the_gpu_what_was_evaluated(tmp_path, small):
     run_here(tmp_path, recipe(tmp_path, small))
     with stand_in_gpu.installed():
         stand_in_gpu.launches.clear()
-        answers = list(Predictor(tmp_path / "out/model").for_file(str(tmp_path / "train.jsonl"), {}, None))
+        answers = list(Predictor(tmp_path / "out/model").for_file(InputFile(str(tmp_path / "train.jsonl"))))
     assert "addmm" in stand_in_gpu.launches
     assert all(answers[row["id"]]["prediction"] == row["prediction"] for row in predictions(tmp_path / "out"))
 

@@ -87,16 +87,16 @@ def packed_results(model, packed, head, rows, dtype=torch.float32):
     batch = batch_of(rows, model.device)
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         output = packed(batch)
-    task = QuestionAnswering if head == "answers" else Classification
+    task = QuestionAnswering(None, 0, 0, 0) if head == "answers" else Classification(None, 0, False, [], None)
 
     def loss_of(index):
         width = rows[index].length if head == "answers" else None
         own = {name: logits[index : index + 1, :width] for name, logits in output.items()}
-        return task.loss_sum(None, SimpleNamespace(**own), batch[[index]])
+        return task.loss_sum(SimpleNamespace(**own), batch[[index]])
 
     with torch.no_grad():
         each = torch.stack(list(map(loss_of, range(len(rows)))))
-    total, gradients = _with_gradients(model, task.loss_sum(None, output, batch))
+    total, gradients = _with_gradients(model, task.loss_sum(output, batch))
     torch.testing.assert_close(total, each.sum())
     return each, gradients
 
@@ -132,10 +132,13 @@ def assert_graphs_follow_rows_and_weights(model, packed, head, dtype):
 
 def distance(output, other, start):
     """Between two trained encoders, as a share of how far training moved one of them."""
-    ours, theirs = (load_file(folder / "model/model.safetensors") for folder in (output, other))
+    ours, theirs = (
+        {name.removeprefix("bert."): weight for name, weight in load_file(folder / "model/model.safetensors").items()}
+        for folder in (output, other)
+    )
     before = load_file(f"{start}/model.safetensors")
     # A key's bias has no gradient but rounding, which Adam scales up.
-    names = [name for name in before if f"bert.{name}" in ours and "key.bias" not in name]
-    apart = torch.cat([(ours[f"bert.{name}"] - theirs[f"bert.{name}"]).flatten() for name in names])
-    moved = torch.cat([(ours[f"bert.{name}"] - before[name]).flatten() for name in names])
+    names = [name for name in before if name in ours and "key.bias" not in name]
+    apart = torch.cat([(ours[name] - theirs[name]).flatten() for name in names])
+    moved = torch.cat([(ours[name] - before[name]).flatten() for name in names])
     return float(apart.norm() / moved.norm())

@@ -1,6 +1,7 @@
 """Job documents and small data sets."""
 
 import copy
+import itertools
 import json
 import random
 from pathlib import Path
@@ -10,6 +11,7 @@ from finetune_api.validation import parse
 
 ROOT = Path(__file__).parents[2]
 DATA_VOLUME = {"name": "data", "claimName": "data", "mountPath": "/data"}
+CITIES = ["Paris", "Lima", "Oslo", "Cairo", "New York"]
 ODD_TEXT = 'it\'s "$(HOME)" $$ $ `id` \\n\r\n\t語 🙂 '
 
 
@@ -77,7 +79,7 @@ def questions(count, seed=0):
     pick = random.Random(seed)
     rows = []
     for number in range(count):
-        city = pick.choice(["Paris", "Lima", "Oslo", "Cairo", "New York"])
+        city = pick.choice(CITIES)
         before = "It rained all day. " * pick.randrange(8) + "She lives in "
         context = f"{before}{city}. " + "Nobody came home. " * pick.randrange(8)
         answers = {"text": [city], "answer_start": [len(before)]}
@@ -85,9 +87,67 @@ def questions(count, seed=0):
     return rows
 
 
+def tagged_words(count):
+    def row(number, review):
+        city = CITIES[number % 5].split()
+        before, after = f"{review['text']} in".split(), ["all", "day"][: number % 3]
+        tags = ["O"] * len(before) + ["B-city", "I-city"][: len(city)] + ["O"] * len(after)
+        tags[len(before) - 2] = "B-mood"
+        return {"tokens": [*before, *city, *after], "tags": tags}
+
+    return [row(*numbered) for numbered in enumerate(distinct_reviews(count))]
+
+
+def reviews_with_topics(count):
+    return [
+        {
+            "text": row["text"] + " in Paris" * (i % 3 == 0),
+            "labels": ["praise"] * row["label"] + ["travel"] * (i % 3 == 0),
+        }
+        for i, row in enumerate(distinct_reviews(count))
+    ]
+
+
+def priced_reviews(count):
+    """The labels are far from 0 and 1, as prices are."""
+    return [
+        row | {"label": 5000 + 2000 * row["label"] + 100 * (i % 5)} for i, row in enumerate(distinct_reviews(count))
+    ]
+
+
+def queries_with_documents(count):
+    """A document has the words after those of its query, so an untrained model cannot find it."""
+    words = ["awful", "dull", "terrible", "boring", "great", "lovely", "wonderful", "superb", "film", "plot", "cast"]
+    others = ["it", "rained", "all", "day", "she", "lives", "in", "nobody", "came", "home", "where"]
+    chosen = random.Random(0).sample(list(itertools.combinations(range(len(words)), 3)), count)
+    return [
+        {
+            "anchor": " ".join(words[place] for place in places),
+            "positive": " ".join(others[place] for place in places) + " ." * (number % 4),
+        }
+        for number, places in enumerate(chosen)
+    ]
+
+
 def runtime(name="custom", **spec):
     written = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneRuntime", "metadata": {"name": name}}
     return parse(FineTuneRuntime, written | {"spec": {"image": f"{name}:1", "default": True} | spec})
 
 
-EXAMPLES = {"text-classification": distinct_reviews, "question-answering": questions}
+EXAMPLES = {
+    "text-classification": distinct_reviews,
+    "question-answering": questions,
+    "token-classification": tagged_words,
+    "multi-label-classification": reviews_with_topics,
+    "text-regression": priced_reviews,
+    "embedding": queries_with_documents,
+}
+# A metric that a small model with random weights exceeds once it has learnt 160 of the examples.
+GOALS = {
+    "text-classification": ("accuracy", 0.9),
+    "question-answering": ("exact_match", 75),
+    "token-classification": ("f1", 0.9),
+    "multi-label-classification": ("f1", 0.9),
+    "text-regression": ("pearson", 0.9),
+    "embedding": ("mrr_at_10", 0.6),
+}

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from finetune_trainer.data.fitness import Unfit
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.text_classification.labels import Label, head_rows, label_key
+from finetune_trainer.tasks.labels import Label, head_rows, label_key
 from finetune_trainer.tasks.text_classification.task import classification_metrics
 from jobs import distinct_reviews, questions, reviews, write_lines
 from training import recipe_for, run_here, warnings_of
@@ -29,7 +29,8 @@ from training import recipe_for, run_here, warnings_of
 )
 def test_metrics(truth, predicted, positive, expected):
     named = dict(zip(("accuracy", "f1", "matthews_correlation"), expected, strict=True))
-    assert classification_metrics(truth, predicted, positive) == pytest.approx(named)
+    found = classification_metrics(truth, predicted, positive, predicted)
+    assert {name: found[name] for name in named} == pytest.approx(named)
 
 
 def test_true_is_one_label_however_it_is_written():
@@ -135,7 +136,7 @@ def test_an_untrained_head_is_not_evaluated(numbered, small, tmp_path):
 def test_the_exported_tokenizer_cuts_where_training_did_and_a_later_job_may_go_further(numbered, tmp_path):
     text = "the film was dull " * 6 + "the cast was superb " * 200
     (plain,) = transformers.pipeline("text-classification", numbered)(text, truncation=True)
-    ours = Predictor(Path(numbered)).for_inputs({"text": text})
+    ours = Predictor(Path(numbered)).for_inputs([{"text": text}])[0]
     assert (plain["label"], plain["score"]) == (ours["label"], pytest.approx(ours["score"], abs=1e-4))
     assert ours["label"] == "0"
     longer = run_here(tmp_path, recipe_for(tmp_path, numbered, reviews(4), maxSteps=1, maxLength=64)).model

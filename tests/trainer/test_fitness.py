@@ -9,8 +9,8 @@ import pytest
 from finetune_api.kubectl_yaml import parse_documents
 from finetune_trainer.data import fitness
 from finetune_trainer.tasks import task_type
+from finetune_trainer.tasks.labels import classes_of, positive_class
 from finetune_trainer.tasks.text_classification.fitness import joined_labels
-from finetune_trainer.tasks.text_classification.labels import classes_of, positive_class
 from jobs import write_lines
 from training import examples_of
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from finetune_trainer.tasks.task import clipped
+from finetune_trainer.tasks.tokenising import clipped
 from jobs import write_lines
 
 SCRIPT = """

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import AutoTokenizer
 
-from finetune_trainer.predict import Predictor
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import InvalidInput
 from jobs import questions, reviews, write_lines
 from shrunk_models import FAMILIES, OTHERS, shrink
@@ -39,7 +39,7 @@ def test_question_answering(model, tmp_path):
     recipe = recipe_for(tmp_path, model, questions(80), "question-answering", {"evalFraction": 0.2}, **settings)
     result = run_here(tmp_path, recipe)
     assert result.metrics["exact_match"] > 75  # a guess would score about 1
-    answers = Predictor(Path(result.model)).for_file(recipe["data"]["train"], {}, None)
+    answers = Predictor(Path(result.model)).for_file(InputFile(recipe["data"]["train"]))
     predicted = [{"id": answer["id"], "prediction": answer["prediction"]} for answer in answers]
     assert [line for line in predictions(tmp_path / "out") if line not in predicted] == []
 
@@ -76,7 +76,7 @@ def test_a_models_own_code_runs_only_when_the_job_says_so(tmp_path, tiny, monkey
     assert trace.exists()
     with pytest.raises(InvalidInput, match="--trust-remote-code"):
         Predictor(exported)
-    assert Predictor(exported, trust_remote_code=True).for_inputs({"text": "a"})["label"] in ("0", "1")
+    assert Predictor(exported, trust_remote_code=True).for_inputs([{"text": "a"}])[0]["label"] in ("0", "1")
 
 
 BLOCKS = {"num_attention_heads": 2, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
@@ -92,7 +92,7 @@ UNUSUAL = {
 def agrees_with_transformers(model, texts):
     """Ours predicts the texts in one batch, and the pipeline one by one."""
     file = write_lines(Path(model).with_name("texts.jsonl"), [{"text": text} for text in texts])
-    ours = [(answer["label"], answer["score"]) for answer in Predictor(Path(model)).for_file(str(file), {}, None)]
+    ours = [(answer["label"], answer["score"]) for answer in Predictor(Path(model)).for_file(InputFile(str(file)))]
     plain = transformers.pipeline("text-classification", model)(texts)
     return ours == [(answer["label"], pytest.approx(answer["score"], abs=2e-4)) for answer in plain]
 

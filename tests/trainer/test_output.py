@@ -54,7 +54,7 @@ def test_a_stored_export_predicts(finished):
     rows = [json.loads(line) for line in Path("train.jsonl").read_text().splitlines()]
     predictor = Predictor(finished / "model")
     for line in map(json.loads, (finished / "predictions.jsonl").read_text().splitlines()):
-        assert predictor.for_inputs({"text": rows[line["id"]]["text"]})["prediction"] == line["prediction"]
+        assert predictor.for_inputs([{"text": rows[line["id"]]["text"]}])[0]["prediction"] == line["prediction"]
 
 
 @pytest.mark.parametrize("overwrite", [{}, {"overwrite": True}], ids=str)
@@ -74,7 +74,7 @@ def test_files_that_appear_during_training_stay(tmp_path):
     run_until_checkpoint(tmp_path, RECIPE, 3, channel=channel)
     run_here(tmp_path, RECIPE)
     assert mine.items() <= files_in(tmp_path / "out").items()
-    assert Predictor(tmp_path / "out/model").for_inputs({"text": "good"})
+    assert Predictor(tmp_path / "out/model").for_inputs([{"text": "good"}])[0]
 
 
 @pytest.mark.parametrize("name", ["model/README.md", "model/adapter_config.json", "predictions.jsonl"])

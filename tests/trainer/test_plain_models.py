@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 
-from finetune_trainer.predict import Predictor
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import InvalidInput
 from jobs import write_lines
 
@@ -24,16 +24,16 @@ def test_a_classifier_answers_as_transformers_does(tmp_path, tiny, inputs):
     model, tokenizer = saved(tmp_path, tiny, "BertForSequenceClassification", id2label=names)
     score, index = model(**tokenizer(*inputs.values(), return_tensors="pt")).logits[0].softmax(-1).max(-1)
     predictor = Predictor(tmp_path)
-    answer = predictor.for_inputs(inputs)
+    answer = predictor.for_inputs([inputs])[0]
     assert (answer["label"], answer["score"]) == (names[index.item()], pytest.approx(score.item(), abs=1e-4))
     file = write_lines(tmp_path / "rows.jsonl", [inputs])
-    assert list(predictor.for_file(str(file), {}, None)) == [{"id": 0} | answer]
+    assert list(predictor.for_file(InputFile(str(file)))) == [{"id": 0} | answer]
 
 
 def test_a_question_is_answered_from_a_context_of_several_windows(tmp_path, tiny):
     saved(tmp_path, tiny, "BertForQuestionAnswering")
     context = "She lives in Lima. " * 150
-    answer = Predictor(tmp_path).for_inputs({"question": "Where?", "context": context})["prediction"]
+    answer = Predictor(tmp_path).for_inputs([{"question": "Where?", "context": context}])[0]["prediction"]
     assert answer
     assert answer in context
 

@@ -11,10 +11,10 @@ from finetune_trainer.tasks.question_answering.spans import (
     Span,
     best_span,
     choose,
-    fit_stride,
     squad_metrics,
 )
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
+from finetune_trainer.tasks.tokenising import fit_stride
 
 WORDS = ["naïve", "cat", "unbelievably", "42", "Zürich", "🙂", "a"]
 

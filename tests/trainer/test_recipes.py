@@ -18,7 +18,7 @@ from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClas
 from finetune_client import Client
 from finetune_client.cli import main
 from finetune_client.errors import Unusable
-from finetune_trainer.predict import Predictor
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput
 from jobs import questions, reviews, write_lines
 from training import history, predictions, recipe_for, run_here, weights_digest
@@ -28,7 +28,7 @@ QA = "question-answering"
 
 
 def predict(model, inputs):
-    return Predictor(model).for_inputs(inputs)
+    return Predictor(model).for_inputs([inputs])[0]
 
 
 @pytest.fixture(scope="module")
@@ -127,12 +127,12 @@ def test_the_model_card_the_history_and_the_plot(classifier):
 def test_a_file_is_predicted_as_it_was_evaluated(answerer, classifier, tmp_path):
     _, output = answerer
     unanswered = [{key: row[key] for key in ("id", "question", "context")} for row in questions(20, seed=1)]
-    answers = Predictor(output / "model").for_file(str(write_lines(tmp_path / "new.jsonl", unanswered)), {}, None)
+    answers = Predictor(output / "model").for_file(InputFile(str(write_lines(tmp_path / "new.jsonl", unanswered))))
     assert [{"id": answer["id"], "prediction": answer["prediction"]} for answer in answers] == predictions(output)
 
     (tmp_path / "texts.csv").write_text('text\nthe film was superb\n"awful, dull"\nthe cast, sadly, was awful\n')
     with pytest.raises(InvalidInput, match=r"line 4: expected 1 cell"):
-        list(Predictor(classifier[1] / "model").for_file(str(tmp_path / "texts.csv"), {}, None))
+        list(Predictor(classifier[1] / "model").for_file(InputFile(str(tmp_path / "texts.csv"))))
     (tmp_path / "texts.tsv").write_text("a\tthe film was superb\nb\tthe plot, sadly, was awful\n")
     printed = CliRunner().invoke(
         main, ["predict", str(classifier[1] / "model"), "--file", str(tmp_path / "texts.tsv"), "--column", "text=1"]
@@ -320,7 +320,7 @@ def test_predict_takes_an_encoding_and_only_strings(classifier, tmp_path):
     (tmp_path / "texts.csv").write_bytes("text\nżal the film was awful\n".encode("cp1250"))
     arguments = ["predict", classifier[0].model, "--file", str(tmp_path / "texts.csv")]
     with pytest.raises(InvalidInput, match=r"line 2: the byte 0xBF is not UTF-8 text.* set --encoding"):
-        list(Predictor(Path(classifier[0].model)).for_file(arguments[-1], {}, None))
+        list(Predictor(Path(classifier[0].model)).for_file(InputFile(arguments[-1])))
     assert CliRunner().invoke(main, [*arguments, "--encoding", "cp1250"]).stdout == "negative\n"
     with pytest.raises(Unusable, match="text must be one string, but is of the type int"):
         Client.predict(classifier[0].model, text=5)

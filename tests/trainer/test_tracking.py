@@ -469,7 +469,7 @@ def test_a_logged_model_has_its_provenance_and_is_registered_and_loaded(experime
     os.environ["MLFLOW_TRACKING_URI"] = experiment.gate.server_url
     version = mlflow.register_model(f"runs:/{run.info.run_id}/model", "tickets")
     loaded = mlflow.pyfunc.load_model(f"models:/tickets/{version.version}")
-    expected = Predictor(tmp_path / "out/model").for_inputs({"text": "the film was great"})
+    expected = Predictor(tmp_path / "out/model").for_inputs([{"text": "the film was great"}])[0]
     assert (
         loaded.predict(["the film was great"])
         == loaded.predict(pd.DataFrame({"text": ["the film was great"]}))

@@ -5,16 +5,17 @@ from typing import TYPE_CHECKING
 
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 
-__all__ = ["Bucket", "ExplainedError", "Given", "InvalidInput", "Predictor", "download_model", "suggest"]
+__all__ = ["Bucket", "ExplainedError", "Given", "InputFile", "InvalidInput", "Predictor", "download_model", "suggest"]
 
 if TYPE_CHECKING:
-    from finetune_trainer.predict import Predictor
+    from finetune_trainer.predict import InputFile, Predictor
     from finetune_trainer.storage.bucket import Bucket
     from finetune_trainer.storage.model_download import download_model
     from finetune_trainer.suggest.job import suggest
     from finetune_trainer.suggest.layout import Given
 else:
     _MODULES = {
+        "InputFile": "predict",
         "Predictor": "predict",
         "Bucket": "storage.bucket",
         "download_model": "storage.model_download",

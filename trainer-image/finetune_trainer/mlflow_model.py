@@ -16,7 +16,7 @@ class PyfuncModel:
         """Takes texts, or a DataFrame or a list of mappings with the keys of `data.columns`."""
         rows = model_input.to_dict("records") if hasattr(model_input, "to_dict") else model_input
         rows = [rows] if isinstance(rows, str | Mapping) else rows
-        return [self._predictor.for_inputs({"text": row} if isinstance(row, str) else row) for row in rows]
+        return self._predictor.for_inputs([{"text": row} if isinstance(row, str) else dict(row) for row in rows])
 
 
 def _load_pyfunc(path: str) -> PyfuncModel:

@@ -1,11 +1,12 @@
 """A recipe from start to end, as every rank runs it. Only rank 0 reads the data and touches the output."""
 
+import collections
 import contextlib
 import functools
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from finetune_api.base import JsonObject
@@ -16,9 +17,11 @@ from finetune_trainer.checkpoints.manager import CheckpointManager, differences,
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.columns import shown
 from finetune_trainer.data.fitness import warning
-from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, Report, write_export
+from finetune_trainer.export.checks import check_before_training
+from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, REPORT, REPORT_PAGE, SCORED, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.export.provenance import provenance_of
+from finetune_trainer.export.report import FinishedRun
 from finetune_trainer.models.loading import LoadedModel, load_model
 from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.models.source import ModelLocation, open_source
@@ -29,8 +32,10 @@ from finetune_trainer.storage import open_storage, run_record
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.lock import OutputLock, Writer
 from finetune_trainer.storage.volume import restoring_umask
+from finetune_trainer.tasks.analysis import Baseline
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
+from finetune_trainer.training.inference import Inference, scored_lines
 from finetune_trainer.training.inputs import load_inputs
 from finetune_trainer.training.kept_data import KeptData
 from finetune_trainer.training.metrics_logger import MetricsLogger
@@ -70,6 +75,8 @@ class RunConfig:
 
 def run_recipe(config: RunConfig, world: World, channel: WorkerChannel) -> None:
     folder = open_storage(config.output) if config.output else None
+    if config.recipe.data.predict and not folder:
+        raise InvalidInput(f"data.predict needs spec.output, where {SCORED} is written.")
     with restoring_umask():
         if folder and world.is_rank_zero:
             with _locked(folder, config, channel) as (fenced, kept):
@@ -135,7 +142,8 @@ def _run(
         kept.restore(prepared)
         origin = kept.origin or _origin_of(config, folder, store, world, channel.folder)
     data, loaded = load_inputs(recipe, origin, folder, world, prepared, is_kept=bool(kept and kept.origin))
-    sampler = BatchSampler.for_settings(len(data.train_rows), settings)
+    check_before_training(recipe, loaded.model)
+    sampler = data.sampler(settings)
     warn = functools.partial(_warn, channel=channel if world.is_rank_zero else None)
     counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
     if (positive := data.task.positive_label) is not None and len(data.eval_rows):
@@ -147,6 +155,7 @@ def _run(
         fingerprint = _fingerprint(recipe, data, loaded) | origin.fingerprint()
         output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
+        writes += [REPORT, REPORT_PAGE] + [SCORED] * bool(recipe.data.predict)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
         if not stored:
             kept.save(prepared, origin)
@@ -163,7 +172,9 @@ def _run(
     if config.micro_batch_limit:
         train_step.batcher.lower_limit(config.micro_batch_limit)
     lengths = data.train_rows.numbers("length")
-    if len(lengths) and (too_small := about_batch_size(settings.global_batch_size, float(lengths.mean()), world)):
+    if len(lengths) and (
+        too_small := about_batch_size(settings.global_batch_size, int(lengths.sum()) / data.train_count, world)
+    ):
         warnings = warn([too_small], warnings)
     train_step.wrap_in_ddp()
     metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
@@ -178,8 +189,9 @@ def _run(
             f"Step {best} scored better, but its checkpoint is gone or damaged, so this is the model of step {step}."
         )
         warnings = warn([warning("BestModelLost", f"{message} Train again in another output.")], warnings)
-    if scores and (baseline := data.task.compare_with_baseline(data.eval_examples, scores.metrics)):
-        warnings = warn([baseline], warnings)
+    baseline = data.task.baseline(data.eval_examples) if scores and world.is_rank_zero else None
+    if scores and baseline:
+        warnings = warn(list(_about_baseline(data, baseline, scores.metrics)), warnings)
 
     result = counts.replace(
         model=str(folder / MODEL_FOLDER) if folder else None,
@@ -187,14 +199,32 @@ def _run(
         step=step,
         train_seconds=round(trainer.history.train_seconds, 2),
     )
+    inference = Inference(data.task, evaluator.batcher, world.device)
+    scored = scored_lines(inference, data, world, lambda: channel.has(StopRequested)) if recipe.data.predict else None
     if output:
         with output.publishing(result, warnings) as draft:
+            if scored:
+                with (draft / SCORED).open("w", encoding="utf-8") as file:
+                    file.writelines(scored)
             job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
             made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
-            report = Report(recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, warnings, made_by)
-            write_export(draft, loaded.model, report)
+            run = FinishedRun(
+                recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, baseline, warnings, made_by
+            )
+            write_export(draft, loaded.model, inference, run)
+    elif scored:
+        collections.deque(scored, maxlen=0)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
+
+
+def _about_baseline(data: PreparedData, baseline: Baseline, metrics: dict[str, float]) -> Iterator[JobWarning]:
+    if name := data.task.unbeaten_metric(baseline, metrics, len(data.eval_examples)):
+        yield warning(
+            "NoBetterThanBaseline",
+            f"The {name} is {metrics[name]:.3f}, and {baseline.description} would give {baseline.metrics[name]:.3f}. "
+            "Train for more steps, try another training.learningRate, or check the labels.",
+        )
 
 
 def _take_over(outputs: Sequence[str], store: CheckpointStore, fingerprint: JsonObject) -> None:
@@ -215,7 +245,7 @@ def _warn(new: Sequence[JobWarning], earlier: Sequence[JobWarning], channel: Wor
 
 
 def _fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> JsonObject:
-    steps = BatchSampler.for_settings(len(data.train_rows), recipe.training).total_steps
+    steps = data.sampler(recipe.training).total_steps
     return fingerprint_of(recipe.training, loaded.fingerprint() | data.fingerprint(recipe.training), steps)
 
 
@@ -241,13 +271,16 @@ def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -
     """Its settings are those that a checkpoint must match, and those that only shape the export."""
     training = config.recipe.training
     selection = {"evalEverySteps": training.eval_every_steps, "earlyStoppingPatience": training.early_stopping_patience}
-    groups = {"export": data.summary.task_settings, "training": selection if training.best_metric else {}}
+    exported = data.summary.task_settings | {"onnx": config.recipe.export.onnx}
+    groups = {"export": exported, "training": selection if training.best_metric else {}}
     evaluated = preparation.digest_of(data.eval_examples, data.task.reader.example.schema.names)
     return run_record.RunRecord(
         format_version=run_record.FORMAT_VERSION,
         job=config.writer.job,
         **config.identity,
-        settings=fingerprint | {"evalExamples": evaluated} | prefixed(groups),
+        settings=fingerprint
+        | {"evalExamples": evaluated, "predictRows": data.summary.predict_digest}
+        | prefixed(groups),
     )
 
 
@@ -255,7 +288,9 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
     """Runs on rank 0 alone."""
     if not len(data.eval_rows):
         return None
-    loaded = load_model(open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code)), data.task)
+    source = open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code))
+    data = replace(data, task=data.task.as_exported())
+    loaded = load_model(source, data.task)
     model, alone = batch_model(loaded.model.to(world.device), data.task), World(0, 1, world.device)
     batcher = MicroBatcher(model, world.device, recipe.training.micro_batch_size)
     return Evaluator(batcher, data, alone).evaluate(lambda: False).metrics

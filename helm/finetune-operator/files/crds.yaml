@@ -69,6 +69,10 @@ spec:
                     enum:
                     - question-answering
                     - text-classification
+                    - multi-label-classification
+                    - text-regression
+                    - token-classification
+                    - embedding
                     type: string
                   model:
                     description: 'The model to start from: its name on the Hugging Face hub, a folder, or a bucket URL.'
@@ -95,6 +99,29 @@ spec:
                         minLength: 1
                         type: string
                         description: The evaluation data, given like `train`. With neither this nor `evalFraction`, no evaluation is done.
+                      trainFiles:
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        maxItems: 100
+                        minItems: 1
+                        type: array
+                        description: Several locations, in place of `train`. They are read in this order.
+                      evalFiles:
+                        items:
+                          maxLength: 1024
+                          minLength: 1
+                          type: string
+                        maxItems: 100
+                        minItems: 1
+                        type: array
+                        description: Several locations, in place of `eval`.
+                      predict:
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                        description: Data with no labels, given like `train`. All nodes score it at the end, into `scored.jsonl` in the output.
                       evalFraction:
                         exclusiveMaximum: true
                         exclusiveMinimum: true
@@ -137,19 +164,53 @@ spec:
                             minimum: 0
                             maxLength: 253
                             minLength: 1
-                            description: 'Classification: the text.'
+                            description: 'Classification, multi-label, regression, token classification, embedding: the text.'
                           textPair:
                             x-kubernetes-int-or-string: true
                             minimum: 0
                             maxLength: 253
                             minLength: 1
-                            description: 'Classification: the second text of a pair.'
+                            description: 'Classification, multi-label, regression, embedding: the second text of a pair.'
                           label:
                             x-kubernetes-int-or-string: true
                             minimum: 0
                             maxLength: 253
                             minLength: 1
-                            description: 'Classification: the class.'
+                            description: 'Classification: the class. Multi-label: the labels, in one column. Regression: the number. Embedding: how similar the two are.'
+                          labels:
+                            items:
+                              x-kubernetes-int-or-string: true
+                              minimum: 0
+                              maxLength: 253
+                              minLength: 1
+                            maxItems: 1000
+                            minItems: 2
+                            type: array
+                            description: 'Multi-label: a column of 0 and 1 for each label.'
+                          tokens:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Token classification: a list of words.'
+                          tags:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Token classification: a tag for each of them.'
+                          entities:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Token classification: spans of its characters, each with a label.'
+                          negative:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Embedding: a text that does not belong with the first.'
                           id:
                             x-kubernetes-int-or-string: true
                             minimum: 0
@@ -172,7 +233,7 @@ spec:
                           maxLength: 253
                         maxItems: 64
                         type: array
-                        description: 'Classification: the labels that mark a row as having none. With `[]`, -1 and N/A are classes.'
+                        description: The labels that mark a row as having none, with `""` for a blank. With `[]`, -1 and N/A are classes.
                       blankAnswers:
                         enum:
                         - unanswerable
@@ -187,7 +248,12 @@ spec:
                         maxItems: 1000
                         minItems: 2
                         type: array
-                        description: 'Classification: names for the labels 0, 1 and so on, or the order of labels that are words.'
+                        description: Names for the labels or tags 0, 1 and so on, or the order of those that are words.
+                      labelSeparator:
+                        maxLength: 8
+                        minLength: 1
+                        type: string
+                        description: 'Multi-label: what stands between the labels in a text such as `billing,refund`.'
                       positiveLabel:
                         x-kubernetes-int-or-string: true
                         maxLength: 253
@@ -204,12 +270,24 @@ spec:
                       rule: "!has(self.train) || !self.train.contains('://') || self.train.startsWith('s3://') || self.train.startsWith('gs://') || self.train.startsWith('az://') || self.train.startsWith('hf://')"
                     - message: 'eval cannot be a URL other than s3://, gs://, az://, hf://: put the files on a volume'
                       rule: "!has(self.eval) || !self.eval.contains('://') || self.eval.startsWith('s3://') || self.eval.startsWith('gs://') || self.eval.startsWith('az://') || self.eval.startsWith('hf://')"
+                    - message: 'predict cannot be a URL other than s3://, gs://, az://, hf://: put the files on a volume'
+                      rule: "!has(self.predict) || !self.predict.contains('://') || self.predict.startsWith('s3://') || self.predict.startsWith('gs://') || self.predict.startsWith('az://') || self.predict.startsWith('hf://')"
                     - message: 'cacheDir cannot be a URL: put the files on a volume'
                       rule: "!has(self.cacheDir) || !self.cacheDir.contains('://')"
+                    - message: 'trainFiles cannot have a URL other than s3://, gs://, az://, hf://: put the files on a volume'
+                      rule: "!has(self.trainFiles) || self.trainFiles.all(at, !at.contains('://') || at.startsWith('s3://') || at.startsWith('gs://') || at.startsWith('az://') || at.startsWith('hf://'))"
+                    - message: 'evalFiles cannot have a URL other than s3://, gs://, az://, hf://: put the files on a volume'
+                      rule: "!has(self.evalFiles) || self.evalFiles.all(at, !at.contains('://') || at.startsWith('s3://') || at.startsWith('gs://') || at.startsWith('az://') || at.startsWith('hf://'))"
+                    - message: set train or trainFiles, not both
+                      rule: "!(has(self.train) && has(self.trainFiles))"
+                    - message: set eval or evalFiles, not both
+                      rule: "!(has(self.eval) && has(self.evalFiles))"
                     - message: set eval or evalFraction, not both
                       rule: "!(has(self.eval) && has(self.evalFraction))"
+                    - message: set evalFiles or evalFraction, not both
+                      rule: "!(has(self.evalFiles) && has(self.evalFraction))"
                     - message: maxEvalExamples needs eval or evalFraction
-                      rule: "!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFraction)"
+                      rule: "!has(self.maxEvalExamples) || has(self.eval) || has(self.evalFiles) || has(self.evalFraction)"
                     description: The examples to train and evaluate on.
                   training:
                     properties:
@@ -224,7 +302,7 @@ spec:
                         type: integer
                         description: Optimizer steps, in place of `epochs`. 0 only evaluates.
                       globalBatchSize:
-                        description: 'Rows in one optimizer step, over all processes. Default: 32.'
+                        description: 'Rows in one optimizer step, over all processes. For embeddings, pairs. Default: 32.'
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -262,17 +340,29 @@ spec:
                         maximum: 1000000
                         minimum: 16
                         type: integer
-                        description: 'Tokens in a row. Unset: 384 for question answering, else 512, or the model''s limit if lower.'
+                        description: 'Tokens in a row. Unset: 384 for question answering, else 512, or the model''s own limit if lower.'
                       docStride:
                         maximum: 1000000
                         minimum: 0
                         type: integer
-                        description: 'Question answering: tokens that two windows share. Unset: 128, or a third of a shorter row.'
+                        description: 'Tokens that two windows of a long text share. Unset: 128, or a third of a shorter row.'
                       maxAnswerLength:
                         maximum: 1000000
                         minimum: 1
                         type: integer
                         description: 'Question answering: tokens in a predicted answer. Unset: enough for 99% of the training answers, at least 30.'
+                      balanceClasses:
+                        type: boolean
+                        description: Weights the loss of each class by how rare it is in the training data.
+                      classWeights:
+                        maxProperties: 1000
+                        type: object
+                        description: Weights for the loss, by label. A label that is left out has the weight 1.
+                        additionalProperties:
+                          exclusiveMinimum: true
+                          maximum: 1000000.0
+                          type: number
+                          minimum: 0
                       dropout:
                         exclusiveMaximum: true
                         minimum: 0
@@ -320,8 +410,20 @@ spec:
                         - character_f1
                         - accuracy
                         - matthews_correlation
+                        - precision
+                        - recall
+                        - macro_f1
+                        - roc_auc
+                        - average_precision
+                        - mse
+                        - mae
+                        - pearson
+                        - spearman
+                        - recall_at_1
+                        - mrr_at_10
+                        - ndcg_at_10
                         type: string
-                        description: Exports the model that scored best on this, which for `loss` is lowest. Unset, it is the last model.
+                        description: 'Exports the model that scored best on this: for `loss`, `mse` and `mae`, lowest. Unset, it is the last model.'
                       earlyStoppingPatience:
                         maximum: 2147483647
                         minimum: 1
@@ -331,11 +433,20 @@ spec:
                     x-kubernetes-validations:
                     - message: set epochs or maxSteps, not both
                       rule: "!(has(self.epochs) && has(self.maxSteps))"
+                    - message: set balanceClasses or classWeights, not both
+                      rule: "!(has(self.balanceClasses) && has(self.classWeights))"
                     - message: docStride must be less than maxLength
                       rule: "!has(self.docStride) || !has(self.maxLength) || self.docStride < self.maxLength"
                     - message: earlyStoppingPatience needs bestMetric
                       rule: "!has(self.earlyStoppingPatience) || has(self.bestMetric)"
                     description: The settings of the optimizer and the batches.
+                  export:
+                    properties:
+                      onnx:
+                        description: 'Also writes `model/onnx/model.onnx`, and checks it in onnxruntime. Default: False.'
+                        type: boolean
+                    type: object
+                    description: What the output's `model/` holds besides the model.
                 required:
                 - task
                 - model
@@ -345,17 +456,27 @@ spec:
                 - message: 'model cannot be a URL other than s3://, gs://, az://: put the files on a volume'
                   rule: "!has(self.model) || !self.model.contains('://') || self.model.startsWith('s3://') || self.model.startsWith('gs://') || self.model.startsWith('az://')"
                 - message: data.train is needed, unless data.eval is set and training.epochs is 0
-                  rule: has(self.data.train) || (has(self.data.eval) && has(self.training) && (has(self.training.epochs) && self.training.epochs == 0.0 || has(self.training.maxSteps) && self.training.maxSteps == 0))
+                  rule: has(self.data.train) || has(self.data.trainFiles) || ((has(self.data.eval) || has(self.data.evalFiles)) && has(self.training) && (has(self.training.epochs) && self.training.epochs == 0.0 || has(self.training.maxSteps) && self.training.maxSteps == 0))
                 - message: training.bestMetric and training.evalEverySteps need data.eval or data.evalFraction
-                  rule: has(self.data.eval) || has(self.data.evalFraction) || !has(self.training) || !(has(self.training.bestMetric) || has(self.training.evalEverySteps))
+                  rule: has(self.data.eval) || has(self.data.evalFiles) || has(self.data.evalFraction) || !has(self.training) || !(has(self.training.bestMetric) || has(self.training.evalEverySteps))
+                - message: set data.columns.label or data.columns.labels, not both
+                  rule: "!(has(self.data.columns) && has(self.data.columns.label) && has(self.data.columns.labels))"
                 - message: training.bestMetric for question-answering must be one of loss, exact_match, f1, character_f1
                   rule: self.task != 'question-answering' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'exact_match', 'f1', 'character_f1']
-                - message: training.bestMetric for text-classification must be one of loss, accuracy, f1, matthews_correlation
-                  rule: self.task != 'text-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'accuracy', 'f1', 'matthews_correlation']
+                - message: training.bestMetric for text-classification must be one of loss, accuracy, f1, matthews_correlation, precision, recall, macro_f1, roc_auc, average_precision
+                  rule: self.task != 'text-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'accuracy', 'f1', 'matthews_correlation', 'precision', 'recall', 'macro_f1', 'roc_auc', 'average_precision']
+                - message: training.bestMetric for multi-label-classification must be one of loss, f1, macro_f1, precision, recall
+                  rule: self.task != 'multi-label-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'f1', 'macro_f1', 'precision', 'recall']
+                - message: training.bestMetric for text-regression must be one of loss, mse, mae, pearson, spearman
+                  rule: self.task != 'text-regression' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'mse', 'mae', 'pearson', 'spearman']
+                - message: training.bestMetric for token-classification must be one of loss, f1, precision, recall, accuracy
+                  rule: self.task != 'token-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'f1', 'precision', 'recall', 'accuracy']
+                - message: training.bestMetric for embedding must be one of loss, recall_at_1, mrr_at_10, ndcg_at_10, spearman, pearson
+                  rule: self.task != 'embedding' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'recall_at_1', 'mrr_at_10', 'ndcg_at_10', 'spearman', 'pearson']
                 - message: data.blankAnswers is only for the task question-answering
                   rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.blankAnswers))
-                - message: training.docStride is only for the task question-answering
-                  rule: self.task in ['question-answering'] || !(has(self.training) && has(self.training.docStride))
+                - message: training.docStride is only for the task question-answering or token-classification
+                  rule: self.task in ['question-answering', 'token-classification'] || !(has(self.training) && has(self.training.docStride))
                 - message: training.maxAnswerLength is only for the task question-answering
                   rule: self.task in ['question-answering'] || !(has(self.training) && has(self.training.maxAnswerLength))
                 - message: data.columns.question is only for the task question-answering
@@ -364,18 +485,34 @@ spec:
                   rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.context))
                 - message: data.columns.answers is only for the task question-answering
                   rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.answers))
-                - message: data.labelNames is only for the task text-classification
-                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.labelNames))
+                - message: data.labelNames is only for the task text-classification or multi-label-classification or token-classification
+                  rule: self.task in ['text-classification', 'multi-label-classification', 'token-classification'] || !(has(self.data) && has(self.data.labelNames))
                 - message: data.positiveLabel is only for the task text-classification
                   rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.positiveLabel))
-                - message: data.unlabelled is only for the task text-classification
-                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.unlabelled))
-                - message: data.columns.text is only for the task text-classification
-                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
-                - message: data.columns.textPair is only for the task text-classification
-                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.textPair))
-                - message: data.columns.label is only for the task text-classification
-                  rule: self.task in ['text-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.label))
+                - message: data.unlabelled is only for the task text-classification or multi-label-classification or text-regression or token-classification or embedding
+                  rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'token-classification', 'embedding'] || !(has(self.data) && has(self.data.unlabelled))
+                - message: training.balanceClasses is only for the task text-classification or multi-label-classification
+                  rule: self.task in ['text-classification', 'multi-label-classification'] || !(has(self.training) && has(self.training.balanceClasses))
+                - message: training.classWeights is only for the task text-classification or multi-label-classification
+                  rule: self.task in ['text-classification', 'multi-label-classification'] || !(has(self.training) && has(self.training.classWeights))
+                - message: data.columns.text is only for the task text-classification or multi-label-classification or text-regression or token-classification or embedding
+                  rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'token-classification', 'embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
+                - message: data.columns.textPair is only for the task text-classification or multi-label-classification or text-regression or embedding
+                  rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.textPair))
+                - message: data.columns.label is only for the task text-classification or multi-label-classification or text-regression or embedding
+                  rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.label))
+                - message: data.labelSeparator is only for the task multi-label-classification
+                  rule: self.task in ['multi-label-classification'] || !(has(self.data) && has(self.data.labelSeparator))
+                - message: data.columns.labels is only for the task multi-label-classification
+                  rule: self.task in ['multi-label-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.labels))
+                - message: data.columns.tokens is only for the task token-classification
+                  rule: self.task in ['token-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.tokens))
+                - message: data.columns.tags is only for the task token-classification
+                  rule: self.task in ['token-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.tags))
+                - message: data.columns.entities is only for the task token-classification
+                  rule: self.task in ['token-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.entities))
+                - message: data.columns.negative is only for the task embedding
+                  rule: self.task in ['embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.negative))
                 description: The task, the model, the data and the training settings.
               script:
                 properties:
@@ -1593,6 +1730,12 @@ spec:
                     minimum: 0
                     type: integer
                     description: The step of the checkpoint that this attempt resumed from.
+                  metrics:
+                    maxProperties: 32
+                    type: object
+                    description: The scores of a recipe's latest evaluation.
+                    additionalProperties:
+                      type: number
                   summary:
                     maxLength: 64
                     type: string

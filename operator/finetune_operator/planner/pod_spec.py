@@ -105,8 +105,12 @@ def check_new_run(spec: JobSpec, status: JobStatus, pod_spec: ResolvedPodSpec) -
     trainer = trainer_of(pod_spec.template)
     if spec.recipe and _BUNDLED_IMAGE.fullmatch(trainer["image"]):  # any other image may hold the files
         data, model = spec.recipe.data, spec.recipe.model
-        paths = {"data.train": data.train, "data.eval": data.eval, "model": model if model.startswith("/") else None}
-        for field, path in paths.items():
+        fields = {
+            "train": "trainFiles" if data.train_files else "train",
+            "eval": "evalFiles" if data.eval_files else "eval",
+        }
+        paths = [(f"data.{fields.get(use, use)}", path) for use, own in data.locations.items() for path in own]
+        for field, path in [*paths, ("model", model if model.startswith("/") else "")]:
             if path and "://" not in path and not _touches_a_mount(path, trainer):
                 raise Blocked(
                     INVALID_SPEC,

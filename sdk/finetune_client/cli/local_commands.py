@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+from finetune_api.tasks import TASKS
 from finetune_client.cli.options import data_options, print_json, runtime_option
 from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
 
@@ -32,7 +33,7 @@ _REPEAT_SECONDS = 1
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the job here, and not to stdout."
 )
 @click.option("--force", is_flag=True, help="Replace that file if it exists.")
-@click.option("--task", type=click.Choice(["question-answering", "text-classification"]), help="What the model learns.")
+@click.option("--task", type=click.Choice(list(TASKS)), help="What the model learns.")
 @data_options
 @click.option("--model", help="The model to start from.")
 @click.option("--name", help="The job's name.")
@@ -236,10 +237,21 @@ def _objects_for(file: "JobFile") -> list["JsonObject"]:
 @click.argument("model", type=click.Path(file_okay=False))
 @click.option("--question", help="A question, for a question-answering model.")
 @click.option("--context", help="The passage that holds its answer.")
-@click.option("--text", help="A text, for a classification model.")
+@click.option("--text", help="A text, for any other model.")
 @click.option("--text-pair", help="The second text, for a model that was trained on pairs.")
 @click.option("--file", help="Many inputs, in any format that a job can train on. Each row gives one line.")
 @data_options
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write every row of --file with its answer to this .csv, .jsonl or .parquet file.",
+)
+@click.option("--force", is_flag=True, help="Replace that file if it exists.")
+@click.option(
+    "--top-k", type=click.IntRange(1), metavar="K", help="Also give the K likeliest labels, with their scores."
+)
+@click.option("--device", default="auto", help="Such as cpu, cuda or cuda:1. By default, a GPU if there is one.")
 @click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
 @click.option("--json", "as_json", is_flag=True, help="Print each prediction and its details as JSON.")
 def predict(
@@ -252,6 +264,10 @@ def predict(
     columns: dict[str, int | str],
     header: bool | None,
     encoding: str | None,
+    output: Path | None,
+    force: bool,
+    top_k: int | None,
+    device: str,
     trust_remote_code: bool,
     as_json: bool,
 ) -> None:
@@ -262,13 +278,29 @@ def predict(
     from finetune_api.messages import printable
     from finetune_client import models
 
-    inputs = models.inputs_by_role(question, context, text, text_pair)
+    inputs = models.input_rows(question=question, context=context, text=text, text_pair=text_pair)
     if bool(inputs) == bool(file):
         raise click.UsageError("Give --text, or --question and --context, or else --file.")
-    if not file and (columns or encoding or header is not None):
-        raise click.UsageError("--column, --header and --encoding describe a --file.")
-    with models.opened(model, trust_remote_code=trust_remote_code) as predictor:
-        for answer in predictor.for_file(file, columns, header, encoding) if file else [predictor.for_inputs(inputs)]:
-            value = answer.get("label", answer["prediction"])
-            plain = "null" if value is None else " ".join(str(value).splitlines())
-            click.echo(printable(json.dumps(answer, ensure_ascii=False) if as_json else plain))
+    if not file and (columns or encoding or output or header is not None):
+        raise click.UsageError("--column, --header, --encoding and --output are for a --file.")
+    if output and output.exists() and not force:
+        raise Unusable(f"{output} exists. Choose another name, or add --force to replace it.")
+    with models.opened(model, trust_remote_code=trust_remote_code, device=device) as predictor:
+        from finetune_trainer.client_api import InputFile
+
+        source = InputFile(file or "", columns, header, encoding)
+        if output:
+            try:
+                click.echo(f"Wrote {predictor.score_file(source, output, top_k):,} rows to {output}.", err=True)
+            except OSError as error:
+                raise Unusable(f"{output} cannot be written: {error.strerror or error}.") from None
+            return
+        for answer in predictor.for_file(source, top_k) if file else predictor.for_inputs(inputs, top_k):
+            click.echo(printable(json.dumps(answer, ensure_ascii=False) if as_json else _in_one_line(answer)))
+
+
+def _in_one_line(answer: "JsonObject") -> str:
+    value = answer.get("label", answer["prediction"])
+    if "top" in answer:
+        value = ", ".join(f"{one['label']} ({one['score']:.3f})" for one in answer["top"])
+    return " ".join(value.splitlines()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -13,7 +13,7 @@ import pytest
 
 from bucket_files import Killed, fetched, files_in, on, on_every_kind, put
 from finetune_trainer.data import locations
-from finetune_trainer.predict import Predictor
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Fenced, InvalidInput
 from finetune_trainer.storage import lock
 from finetune_trainer.storage.bucket import Bucket
@@ -117,7 +117,7 @@ def test_the_best_model_is_kept_and_exported_across_a_restart(bucket, tmp_path):
     assert (run_into(output, tmp_path, recipe).step, list(manifests(output))) == (2, [2, 6])
     run_here(tmp_path, recipe)
     assert weights_digest(fetched(output, tmp_path / "copy")) == weights_digest(tmp_path / "out")
-    answers = Predictor(tmp_path / "copy/model").for_file(f"{bucket}/contr*", {}, None)
+    answers = Predictor(tmp_path / "copy/model").for_file(InputFile(f"{bucket}/contr*"))
     assert [answer["id"] for answer in answers] == [0, 1]
 
 
@@ -158,7 +158,7 @@ def test_an_export_that_was_interrupted_is_completed_by_the_next_attempt(bucket,
         run_into(output, tmp_path, recipe)
     assert {"model/.unfinished", "model/model.safetensors"} <= output.list().keys()
     download_model(run_into(output, tmp_path, recipe).model, tmp_path / "copy")
-    assert "label" in Predictor(tmp_path / "copy").for_inputs({"text": "good"})
+    assert "label" in Predictor(tmp_path / "copy").for_inputs([{"text": "good"}])[0]
 
 
 @on_every_kind
@@ -260,4 +260,4 @@ def test_a_job_whose_only_storage_is_s3_survives_a_kill_and_an_outage(server, bu
     assert server.environment["AWS_SECRET_ACCESS_KEY"] not in printed + log
     copy = fetched(output, tmp_path / "copy")
     assert (list(checkpoints(copy)), history(copy)[-1]["step"]) == ([100, 120], 120)
-    assert "label" in Predictor(copy / "model").for_inputs({"text": "good"})
+    assert "label" in Predictor(copy / "model").for_inputs([{"text": "good"}])[0]

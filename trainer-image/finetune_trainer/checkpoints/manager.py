@@ -35,7 +35,9 @@ _DIGESTS = {
     "trainData": "the training examples differ",
     "evalData": "the evaluation examples differ",
     "evalExamples": "the evaluation examples differ",
+    "predictRows": "the rows of data.predict differ",
 }
+_UNSET_IN_EARLIER_RELEASES: JsonObject = {"training.classWeights": None}
 _SHAPING_TOKENS = ("vocabulary", "trainData", "rows", "training.maxLength", "training.docStride")
 
 
@@ -146,6 +148,7 @@ def fingerprint_of(training: Training, inputs: JsonObject, total_steps: int) -> 
 
 def differences(stored: JsonObject, wanted: JsonObject) -> list[str]:
     """A key that only one side has is of another task, or of a later release. An origin counts by its effects."""
+    stored = _UNSET_IN_EARLIER_RELEASES | stored
     found = [
         _DIGESTS.get(key) or f"{key}: {_shown(stored[key])} there, {_shown(value)} here"
         for key, value in wanted.items()

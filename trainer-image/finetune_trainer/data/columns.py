@@ -1,10 +1,11 @@
 """A data file as records with named columns, and which column plays which role in a task."""
 
+import contextlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from finetune_api.base import JsonObject
 from finetune_api.messages import one_line
@@ -23,6 +24,9 @@ class Column:
     """Under any other name, it may be confused with an unused column."""
     newer_names: tuple[str, ...] = ()
     """The usual names that release 0.3.0 did not know."""
+    form: str = ""
+    """For a task whose data has several forms: the one that requires this column. The first complete one is read."""
+    is_list: bool = False
 
 
 ID = Column("id", ("id", "idx", "uid", "guid", "qid"), required=False)
@@ -38,7 +42,8 @@ class ColumnSpec:
     encoding: str | None = None
     legacy: bool = False
     """Read as release 0.3.0 did, so that its checkpoint resumes with the rows that it was made with."""
-    keeps_blank_rows: bool = False
+    keeps_everything: bool = False
+    """Blank rows and all columns are read, to be written out again."""
     column_setting: str = "data.columns.{}"
     header_setting: str = "data.header"
     encoding_setting: str = "data.encoding"
@@ -81,12 +86,48 @@ class ColumnSpec:
         return len(self.known_names.intersection(map(normalised, cells)))
 
     @property
+    def required_count(self) -> int:
+        return sum(column.required for column in self._forms[0].columns)
+
+    @property
     def needs_names(self) -> bool:
         by_name = any(isinstance(choice, str) for choice in self.chosen.values())
-        return by_name or any(column.required and column.role not in self.chosen for column in self.columns)
+        columns = [column for column in self._forms[0].columns if column.required]
+        return by_name or any(column.role not in self.chosen for column in columns)
+
+    @cached_property
+    def _forms(self) -> list["ColumnSpec"]:
+        """One for each form that has all the chosen columns."""
+        found = []
+        for form in dict.fromkeys(column.form for column in self.columns if column.form):
+            own = [
+                replace(c, required=c.required or bool(c.form), form="") for c in self.columns if c.form in ("", form)
+            ]
+            if self.chosen.keys() <= {ID.role, *(column.role for column in own)}:
+                found.append(replace(self, columns=own))
+        if not found and any(column.form for column in self.columns):
+            settings = " and ".join(self.column_setting.format(role) for role in self.chosen if role != ID.role)
+            raise InvalidInput(f"{settings} do not go together. Choose {self._described_forms}.")
+        return found or [self]
+
+    @property
+    def _described_forms(self) -> str:
+        forms = dict.fromkeys(column.form for column in self.columns if column.form)
+        return ", or ".join(" and ".join(c.role for c in self.columns if c.form == form) for form in forms)
 
     def find(self, present: Sequence[str], file: str) -> dict[str, str]:
         """Returns the column's name for each role that has one."""
+        if not self._forms[1:]:
+            return self._forms[0]._find(present, file)
+        for form in self._forms:
+            with contextlib.suppress(InvalidInput):
+                return form._find(present, file)
+        raise InvalidInput(
+            f"{file} needs the columns {self._described_forms}. Its columns are: {listed(present, 20) or 'none'}. "
+            f"Give their names, or their positions from 0, as in {self.column_setting.format(self.columns[0].role)}."
+        )
+
+    def _find(self, present: Sequence[str], file: str) -> dict[str, str]:
         listing = f"Its columns are: {listed(present, 20) or 'none'}."
         found: dict[str, str] = {}
         for role, choice in self.chosen.items():
@@ -141,6 +182,8 @@ class Record:
     """About how many characters it takes in memory."""
     misfit: str | None = None
     """Why its cells do not match the columns, if they do not."""
+    unlabelled: str | None = None
+    """Completes "3 rows ...", if the file itself says that the row has no label to use."""
 
 
 @dataclass(frozen=True)
@@ -150,3 +193,5 @@ class Table:
     """What the numbers in a column stand for, where the file says so. It is filled once a record has been read."""
     is_ordered: bool = True
     """Whether the file fixes the order of its columns."""
+    types: Mapping[str, Any] = field(default_factory=dict)
+    """The Arrow types of the columns, where the file has them. It is filled like `class_names`."""

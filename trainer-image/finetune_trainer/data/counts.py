@@ -1,5 +1,6 @@
 """What the readers count while they read one location. `fitness.py` decides from this alone."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -36,8 +37,24 @@ class Tallies(dict[str, Tally]):
     def total(self) -> int:
         return sum(tally.count for tally in self.values())
 
-    def described(self) -> list[str]:
-        return [f"{rows(t.count)} {what}" + f" (first at {t.first})" * bool(t.first) for what, t in self.items()]
+    def described(self, unit: str = "row") -> list[str]:
+        return [f"{rows(t.count, unit)} {what}" + f" (first at {t.first})" * bool(t.first) for what, t in self.items()]
+
+
+@dataclass
+class Numbers:
+    """Of labels that are numbers."""
+
+    least: float = math.inf
+    """Apart from -1, which may mean that there is no label."""
+    most: float = -math.inf
+    minus_ones: int = 0
+
+    def add(self, number: float) -> None:
+        if number == -1:
+            self.minus_ones += 1
+        else:
+            self.least, self.most = min(self.least, number), max(self.most, number)
 
 
 @dataclass
@@ -73,6 +90,12 @@ class RowCounts:
     unusable_labels: set[str] = field(default_factory=set)
     class_names: Sequence[str] | None = None
     """What a ClassLabel column says that the labels 0, 1 and so on stand for."""
+    numbers: Numbers = field(default_factory=Numbers)
+    spans: int = 0
+    bad_spans: Tallies = field(default_factory=Tallies)
+    """Left out of rows that are kept. A key completes "3 spans ..."."""
+    types: dict[str, object] = field(default_factory=dict)
+    """The Arrow types of the columns, where the files have them."""
 
     @property
     def kept(self) -> int:
@@ -87,5 +110,5 @@ class RowCounts:
             self.spellings.setdefault(label, spelling)
 
 
-def rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+def rows(count: int, unit: str = "row") -> str:
+    return f"{count:,} {unit}{'s' * (count != 1)}"

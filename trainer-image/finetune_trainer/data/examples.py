@@ -3,19 +3,18 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic
 
 import numpy as np
 
-from finetune_api.recipe import HUB_SCHEME, Data, Recipe
+from finetune_api.recipe import HUB_SCHEME, Data, Purpose, Recipe
 from finetune_trainer.data import splits
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, T
-from finetune_trainer.data.columns import ColumnSpec, shown
+from finetune_trainer.data.columns import shown
 from finetune_trainer.data.counts import MAX_CLASSES, RowCounts, Tally, rows
 from finetune_trainer.data.fitness import Facts
-from finetune_trainer.data.locations import Purpose
 from finetune_trainer.data.reader import (
     BadValue,
     Parsing,
@@ -47,9 +46,11 @@ def load_examples(
 ) -> Examples[T]:
     """Refuses only what cannot be read. Pass the facts to `fitness.check` before the examples are used."""
     data, seed, only_evaluates = recipe.data, recipe.training.seed, recipe.training.only_evaluates
-    values = ValueReader(ColumnSpec(reader.columns, data.columns.as_written(), data.header, data.encoding, legacy))
-    counts = {purpose: RowCounts(getattr(data, purpose)) for purpose in files}
-    parts = {}
+    wanted = reader.spec_for(data, legacy=legacy)
+    counts: dict[Purpose, RowCounts] = {
+        purpose: RowCounts(data.name_of(purpose)) for purpose in files if purpose != "predict"
+    }
+    parts, values = {}, ValueReader(wanted)
     for purpose, own in counts.items():
         parsed = _parse_rows(values.read(files[purpose], own), reader, Parsing(data, own, legacy), purpose)
         parts[purpose] = ArrowDataset.write(reader.example, parsed, scratch / f"{purpose}.arrow", reader.example.schema)
@@ -72,11 +73,11 @@ def load_examples(
                 known.select, splits.split(hashes(known, reader.split_by), classes, data.eval_fraction)
             )
     shared = train.select(slice(0))
-    if len(held_out) and (legacy or data.eval) and not (only_evaluates or _is_named_as_both(data, files)):
+    if len(held_out) and (legacy or "eval" in counts) and not (only_evaluates or _is_named_as_both(data, files)):
         is_shared = np.isin(hashes(train, reader.inputs), hashes(held_out, reader.inputs))
         shared = train.select(np.flatnonzero(is_shared))
         if len(shared) and not legacy:
-            log.info("%s: left out %s that the evaluation data has too", data.train, rows(len(shared)))
+            log.info("%s: left out %s that the evaluation data has too", counts["train"].name, rows(len(shared)))
             train = train.select(np.flatnonzero(~is_shared))
 
     def sampled(examples: ArrowDataset[T], count: int | None) -> ArrowDataset[T]:
@@ -85,7 +86,11 @@ def load_examples(
     train, held_out = sampled(train, data.max_train_examples), sampled(held_out, data.max_eval_examples)
     log.info("Using %d examples for training and %d for evaluation", len(train), len(held_out))
     train_labels, eval_labels, shared_labels = (_count_labels(part, reader) for part in (train, held_out, shared))
-    facts = Facts(recipe, reader.columns, counts, train_labels, eval_labels, shared_labels, markers, legacy)
+    facts = Facts(recipe, wanted.columns, counts, train_labels, eval_labels, shared_labels, markers, legacy)
+    if labels_of := reader.labels_of:
+        used: dict[Purpose, ArrowDataset[T]] = {"train": train, "eval": held_out}
+        listed = {use: Counter(label for one in part for label in labels_of(one)) for use, part in used.items()}
+        facts = replace(facts, listed=listed)
     return Examples(train, held_out, known, facts)
 
 
@@ -93,6 +98,8 @@ def _parse_rows(values: Iterable[Values], reader: Reader[T], parsing: Parsing, p
     counts = parsing.counts
     for row in values:
         try:
+            if row.record.unlabelled:
+                raise UnlabelledRow(row.record.unlabelled)
             yield reader.parse(row.id, row.by_role, parsing)
         except UnlabelledRow as skip:
             counts.unlabelled.add(str(skip), counts.place)
@@ -103,7 +110,7 @@ def _parse_rows(values: Iterable[Values], reader: Reader[T], parsing: Parsing, p
             else:
                 counts.unusable.add(str(skip), counts.place)
         except BadValue as error:
-            raise InvalidInput(f"{row.file}, {row.place}: {error}.") from None
+            raise InvalidInput(f"{row.file}, {row.record.place}: {error}.") from None
 
 
 def _without_labels(
@@ -120,6 +127,7 @@ def _log_counts(counts: RowCounts, file_count: int) -> None:
     parts = f"{file_count} files of " if file_count > 1 else ""
     log.info("Read %d examples from %s%s (%s)", counts.kept, parts, counts.name, describe_columns(counts))
     skipped = [*counts.unlabelled.described(), *counts.unusable.described()]
+    skipped += counts.bad_spans.described("span")
     if notes := [*(f"skipped {text}" for text in skipped), *(f"kept {text}" for text in counts.noted.described())]:
         log.info("%s: %s", counts.name, "; ".join(notes))
 

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 
 from finetune_api.base import JsonObject
 from finetune_api.kubectl_yaml import dump_line
-from finetune_api.recipe import Recipe
+from finetune_api.recipe import Purpose, Recipe
 from finetune_api.status import MAX_WARNING_LENGTH, JobWarning
 from finetune_trainer.data.columns import Column, listed, match, shown
 from finetune_trainer.data.counts import RowCounts, rows
-from finetune_trainer.data.locations import Purpose
 from finetune_trainer.runtime.errors import InvalidInput
 
 MAX_SKIPPED_SHARE = 0.1
@@ -24,6 +23,7 @@ MAX_UNKNOWN_SHARE = 0.5
 # Past these shares, the job warns.
 MANY_ROWS = 0.05
 MANY_TOKENS = 0.05
+NO_LABEL = "with no label"
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ class Pretrained:
     name: str
     has_offsets: bool
     head_labels: Sequence[str]
-    """The config's `id2label`. Empty if the config is not of a model that has a head for classification."""
+    """The config's `id2label`. Empty if the config is not of a model that has a head for the task."""
     export: JsonObject
     """Its `finetune.json`, if a job of the same task exported it."""
     unknown_share: Mapping[Purpose, float] = field(default_factory=dict)
     """By purpose: the share of unknown tokens in a sample of the texts."""
+    settings: JsonObject = field(default_factory=dict)
+    """What `Reader.model_settings` gave."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,17 @@ class Facts:
     legacy: bool = False
     """The rows are those of a checkpoint of release 0.3.0, and include the shared ones."""
     model: Pretrained | None = None
+    listed: Mapping[Purpose, Counter[str]] = field(default_factory=dict)
+    """Where an example can have several labels: those of the examples that will be used."""
 
     @property
     def first(self) -> RowCounts:
         """Of the training data, or without any of the evaluation data."""
         return next(iter(self.counts.values()))
+
+    def by_label(self, purpose: Purpose) -> Counter[str]:
+        """Counts an example under each of its labels."""
+        return self.listed.get(purpose, self.train if purpose == "train" else self.eval)
 
     def labels_in(self, counts: RowCounts) -> Counter[str]:
         return Counter({label: count for label, count in counts.labels.items() if label not in self.unlabelled})
@@ -84,6 +92,8 @@ class Problem:
     """The likeliest first."""
     can_guess: bool = True
     """Whether `finetune init` may write the first fix, and say so."""
+    task: str | None = None
+    """Another task that the data fits."""
 
 
 Finding = Problem | JobWarning
@@ -175,18 +185,51 @@ def _about_rows(counts: RowCounts, facts: Facts) -> Iterator[Finding]:
         yield warning("RowsLeftOut", message)
 
 
+def about_blank_labels(facts: Facts) -> Iterator[Problem]:
+    """Many rows with no label may mean that the labels are in another column."""
+    for own in facts.counts.values() if facts.recipe.data.unlabelled is None else ():
+        if (blank := own.unlabelled.count(NO_LABEL)) > MAX_SKIPPED_SHARE * own.total and own.kept:
+            yield Problem(
+                f"{own.name} has {rows(blank)} with no label, of {own.total:,} (first at "
+                f"{own.unlabelled[NO_LABEL].first}). That is over a tenth, and data.unlabelled is not set.",
+                [Fix("they are to be skipped", {"unlabelled": [""]})],
+            )
+
+
+def about_blank_lists(facts: Facts, what: str) -> Iterator[Problem]:
+    """Where a row can rightly have no labels, a blank is ambiguous. An empty list is not."""
+    for own in facts.counts.values() if facts.recipe.data.unlabelled is None else ():
+        if blank := own.unlabelled.get(NO_LABEL):
+            yield Problem(
+                f"{own.name} has {rows(blank.count)} whose {what} are blank, of {own.total:,} (first at {blank.first})"
+                ". data.unlabelled says what that means.",
+                [
+                    Fix(f"they have no {what}", {"unlabelled": []}),
+                    Fix("nobody has labelled them yet", {"unlabelled": [""]}),
+                ],
+            )
+
+
+def about_offsets(facts: Facts, task: str) -> Iterator[Problem]:
+    if facts.model and not facts.model.has_offsets:
+        yield Problem(
+            f"The tokenizer of {facts.model.name} does not say where its tokens lie in the text, "
+            f"which {task} needs. Choose a model that has a tokenizer.json."
+        )
+
+
 def _about_sides(facts: Facts) -> Iterator[Finding]:
-    data, shared = facts.recipe.data, facts.shared.total()
+    data, shared, train = facts.recipe.data, facts.shared.total(), facts.first.name
     if not facts.first.kept:
         return
     if data.eval_fraction and not facts.eval:
         yield Problem(
-            f"data.evalFraction cannot split {data.train}: equal texts or contexts stay together, and each class keeps "
+            f"data.evalFraction cannot split {train}: equal texts or contexts stay together, and each class keeps "
             "one for training. Add rows, or give data.eval."
         )
     if not shared:
         return
-    overlap = f"{rows(shared)} of {data.train} {'is' if shared == 1 else 'are'} also in the evaluation data"
+    overlap = f"{rows(shared)} of {train} {'is' if shared == 1 else 'are'} also in the evaluation data"
     if facts.legacy:
         yield warning(
             "EvaluationOverlap",
@@ -198,7 +241,7 @@ def _about_sides(facts: Facts) -> Iterator[Finding]:
     if not facts.train or lost:
         loss = f"no row of the class {listed(lost)}" if facts.train else "no row"
         yield Problem(
-            f"{overlap}, {data.eval}, which leaves {loss} to train on. "
+            f"{overlap}, {data.name_of('eval')}, which leaves {loss} to train on. "
             "Give data.eval rows of its own, or replace it with:\n    data: {evalFraction: 0.1}"
         )
     elif shared > MANY_ROWS * facts.first.kept:

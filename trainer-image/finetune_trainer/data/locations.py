@@ -9,10 +9,10 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 from finetune_api.kubectl_yaml import dump_line
 from finetune_api.messages import one_line
+from finetune_api.recipe import Purpose
 from finetune_api.runs import LOG_FILE
 from finetune_trainer.data.formats import format_of
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
@@ -23,12 +23,12 @@ from finetune_trainer.storage.run_record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 
-Purpose = Literal["train", "eval"]
 MAX_FILES = 10_000
 # The first group that is there is used.
 _SPLITS: dict[Purpose, list[set[str]]] = {
     "train": [{"train", "training"}],
     "eval": [{"validation", "valid", "val", "dev", "eval"}, {"test"}],
+    "predict": [{"predict", "unlabelled", "unlabeled"}, {"test"}],
 }
 _NOT_DATA = re.compile(
     r"[._~].*|(readme|licen[cs]e)\.(txt|md)|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE
@@ -38,7 +38,9 @@ _BESIDE_SPLITS = re.compile(
     r"(?i)(.*/)?((label|class)(s|es|[-_]?(names|map))?|vocab|meta(data)?|config|(sample_?)?submission|unsupervised|unlabell?ed)"
     r"(\..*|[-_][0-9].*|/.*)"
 )
-_OF_AN_OUTPUT = re.compile(r"/(checkpoints|model|tensorboard)/|/(predictions\.jsonl|history\.(jsonl|png))$")
+_OF_AN_OUTPUT = re.compile(
+    r"/(checkpoints|model|tensorboard)/|/((predictions|scored)\.jsonl|history\.(jsonl|png)|report\.json)$"
+)
 _READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
 _WILDCARD = re.compile(r"[*?\[]")
 _ADDRESS = re.compile(r"hf://(?:datasets/)?(?P<name>\w[\w.-]*/[\w.-]+)(?:/(?P<config>[^/:]+))?(?::(?P<split>[\w.]+))?")
@@ -82,7 +84,7 @@ def _words(name: str) -> set[str]:
 
 
 def _names_a_split(name: str) -> bool:
-    return any(_words(name) & group for groups in _SPLITS.values() for group in groups)
+    return any(_words(name) & group for group in (*_SPLITS["train"], *_SPLITS["eval"]))
 
 
 def _in_folder(folder: Path, purpose: Purpose, written: Sequence[Path]) -> list[Path]:

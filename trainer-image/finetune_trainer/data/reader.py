@@ -74,6 +74,23 @@ class Reader(Generic[T]):
     stratify_by: str | None = None
     unlabelled: Callable[[Data, Sequence[RowCounts], bool], Collection[str]] = lambda *_: ()
     """The values of `stratify_by` that mean "no label". It takes the counts, and whether the job only evaluates."""
+    labels_of: Callable[[T], Iterable[str]] | None = None
+    """For a task whose example can have several labels, to count them."""
+    head: str = "ForSequenceClassification"
+    """How the architecture of a model ends whose head is for this task."""
+    model_settings: Callable[[Callable[[str], Any]], JsonObject] | None = None
+    """Reads what else the task needs from a pretrained model's JSON files. A file that is missing is None."""
+
+    def spec_for(self, data: Data, *, legacy: bool = False) -> ColumnSpec:
+        """A list of columns for one role becomes the roles `labels[0]`, `labels[1]` and so on, in place of `label`."""
+        columns = self.columns
+        chosen: dict[str, str | int] = {}
+        for role, choice in data.columns.as_written().items():
+            if isinstance(choice, list):
+                each = {f"{role}[{position}]": one for position, one in enumerate(choice)}
+                columns = (*(c for c in columns if c.role != "label"), *(Column(name, ()) for name in each))
+            chosen |= each if isinstance(choice, list) else {role: choice}
+        return ColumnSpec(columns, chosen, data.header, data.encoding, legacy)
 
 
 def well_formed(text: str) -> str:
@@ -98,11 +115,10 @@ def as_text(value: Any, role: str) -> str | None:
 
 class Values(NamedTuple):
     file: Path
-    place: str
     id: str
     """As JSON. Without a column for it, the row's position among all the files."""
     by_role: JsonObject
-    size: int
+    record: Record
 
 
 class ValueReader:
@@ -110,7 +126,7 @@ class ValueReader:
 
     def __init__(self, wanted: ColumnSpec) -> None:
         self._wanted = replace(wanted, columns=[*wanted.columns, ID])
-        self._inputs = [column.role for column in wanted.columns if column.required or column.is_text]
+        self._inputs = [column.role for column in wanted.columns if column.required or column.is_text or column.form]
         self._columns: dict[str, str] = {}
         self._class_names: Sequence[str] | None = None
         self._uncertain: str | None = None
@@ -131,9 +147,9 @@ class ValueReader:
                 identity = _identity(by_role.pop("id", None), counts)
                 if "id" in self._columns:
                     ids.append(hash(identity.strip('"')))
-                if counts.unused_columns:
+                if counts.unused_columns and not record.unlabelled:
                     self._inspect_unused(record, by_role, counts, usually_filled)
-                yield Values(file, record.place, identity, by_role, record.size)
+                yield Values(file, identity, by_role, record)
             counts.rows_by_file.append(counts.total - before)
             roles = set(counts.columns) or None  # Spark writes empty parts
         if not counts.total:
@@ -153,7 +169,9 @@ class ValueReader:
         if wanted.encoding and not re.fullmatch("(?i)u(tf)?[-_]?8.*", wanted.encoding) and is_text(file):
             counts.utf8_files += [file.name] * is_unmarked_utf8(file)
         # An optional column that the user has named may still come.
-        awaited = [c.role for c in wanted.columns if not (table.is_ordered or c.required) and c.role in wanted.chosen]
+        awaited = [
+            c.role for c in wanted.columns if not (table.is_ordered or c.required or c.form) and c.role in wanted.chosen
+        ]
 
         def find_columns(*, is_last: bool = False) -> None:
             absent = [r for r in awaited if isinstance(name := wanted.chosen[r], str) and not match([name], present)]
@@ -168,7 +186,8 @@ class ValueReader:
         settled: dict[str, str] = {}
         find_columns()
         self._uncertain = self._wanted.uncertain_role(self._columns)
-        if names := table.class_names.get(self._columns.get("label", "")):
+        counts.types = dict(table.types) | counts.types
+        if names := table.class_names.get(self._columns.get("label") or self._columns.get("tags", "")):
             if self._class_names not in (None, names):
                 raise InvalidInput(f"{file} numbers its classes differently from the files before it: {listed(names)}.")
             counts.class_names = self._class_names = names
@@ -189,8 +208,8 @@ class ValueReader:
 
     def _inspect_unused(self, record: Record, by_role: JsonObject, counts: RowCounts, usually_filled: set[str]) -> None:
         """Looks for signs that a value which the task needs is in a column that it does not read."""
-        filled = {name: value for name in counts.unused_columns if _is_filled(value := record.fields.get(name))}
-        missing = [role for role in self._inputs if role in by_role and not _is_filled(by_role[role])]
+        filled = {name: value for name in counts.unused_columns if is_filled(value := record.fields.get(name))}
+        missing = [role for role in self._inputs if role in by_role and not is_filled(by_role[role])]
         if not missing:
             usually_filled.update(filled)
         for role, name in itertools.product(missing, filled):
@@ -211,7 +230,7 @@ def describe_columns(counts: RowCounts) -> str:
     return f"{used}; other columns: {listed(counts.unused_columns, 20) or 'none'}"
 
 
-def _is_filled(value: object) -> bool:
+def is_filled(value: object) -> bool:
     return value is not None and value == value and not (isinstance(value, str) and (not value or value.isspace()))
 
 

@@ -18,7 +18,8 @@ from finetune_api.status import JobWarning, Result
 from finetune_trainer.checkpoints import store
 from finetune_trainer.checkpoints.manager import differences
 from finetune_trainer.data.fitness import warning
-from finetune_trainer.export.model import CARD, HAS_RUN_RECORD, HISTORY, PLOT, PREDICTIONS
+from finetune_trainer.export.checks import ONNX_FILE
+from finetune_trainer.export.model import CARD, HAS_RUN_RECORD, HISTORY, PLOT, PREDICTIONS, REPORT, REPORT_PAGE, SCORED
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import UNFINISHED, Storage
 from finetune_trainer.storage.manifest import file_digest, files_in
@@ -29,7 +30,8 @@ from finetune_trainer.training.history import History
 log = logging.getLogger(__name__)
 
 _MODEL = f"{MODEL_FOLDER}/"
-_BESIDE_MODEL = (PREDICTIONS, HISTORY, PLOT)
+_OF_RELEASE_0_3 = (PREDICTIONS, HISTORY, PLOT)
+_BESIDE_MODEL = (*_OF_RELEASE_0_3, REPORT, REPORT_PAGE, SCORED)
 # What an export writes into `model`, or what transformers would load from there together with it.
 _MODEL_FILE = re.compile(
     rf"{_MODEL}({CARD}|{SETTINGS_FILE}|(adapter_)?config\.json|(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?"
@@ -136,7 +138,7 @@ class RunOutput:
             listed = list(filter(_MODEL_FILE.fullmatch, present))
         elif not (listed := self._listed_files()) or self._has_lost_record():
             return {}
-        names = [name for name in present if name in (*listed, *_BESIDE_MODEL)]
+        names = [name for name in present if name in (*listed, *_OF_RELEASE_0_3)]
         return {name: digest for name in names if (digest := self._folder.digest(name))}
 
     def _has_lost_record(self) -> bool:
@@ -159,7 +161,9 @@ class RunOutput:
             return f"the finished model of another run ({found})"
         if self._record is None and not self._is_export_of_latest_checkpoint():
             return "a finished model, and no checkpoint there shows that it was trained with these settings"
-        missing = [name for name in self._listed_files() if name not in (*present, _MODEL + CARD)]
+        asked = {_MODEL + ONNX_FILE: "export.onnx", SCORED: "predictRows"}
+        needed = [*self._listed_files(), *(name for name, key in asked.items() if self._run.settings.get(key))]
+        missing = [name for name in needed if name not in (*present, _MODEL + CARD)]
         return f"this run's model, but {missing[0]} is missing" if missing else None
 
     def _is_export_of_latest_checkpoint(self) -> bool:

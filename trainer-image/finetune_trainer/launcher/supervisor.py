@@ -212,6 +212,8 @@ def fitted(outcome: Outcome, value: str | None) -> Outcome:
         fault, result = outcome.fault, outcome.result
         if fault and fault.traceback:
             outcome = outcome.replace(fault=fault.replace(traceback=_shorter(fault.traceback)))
+        elif outcome.progress and outcome.progress.metrics:
+            outcome = outcome.replace(progress=outcome.progress.replace(metrics=None))
         elif result and result.metrics:
             outcome = outcome.replace(result=result.replace(metrics=dict([*result.metrics.items()][:-1])))
         else:

@@ -14,7 +14,7 @@ from finetune_api.base import JsonObject, is_bucket_url
 from finetune_trainer.models.source import ModelSource
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.manifest import json_digest
-from finetune_trainer.tasks.task import AnyTask
+from finetune_trainer.tasks.task import AnyTask, output_layer
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ def load_model(
     """`head_rows` is as `Task.head_rows` gives it."""
     location, config = source.location, type(source.config).from_dict(source.config.to_dict())
     changes = task.config_changes()
+    if hasattr(config, "sentence_transformers"):  # a cross-encoder's activation is not for another task's head
+        del config.sentence_transformers
     if dropout is not None:
         rates = [key for key, value in config.to_dict().items() if _DROPOUT.search(key) and type(value) in (int, float)]
         changes = dict.fromkeys(rates, float(dropout)) | changes
@@ -60,7 +62,8 @@ def load_model(
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         tensor.data = tensor.data.clone()
     head_digest, head = _digest(model, new, of_encoder=False), "a new head" if new else "its own head"
-    untrained = new
+    # A task that reads the hidden states has no head, and does not use the pooler.
+    untrained = set() if model is model.base_model else new
     if head_rows is not None and not missing:
         kept = sum(row is not None for row in head_rows)
         _rearrange_head(
@@ -68,6 +71,8 @@ def load_model(
         )
         head = "its own head" + f" for {kept} of the {len(head_rows)} classes" * (kept < len(head_rows))
         head, untrained = (head, set()) if kept else ("a new head, because its own is for other labels", new)
+    if model is model.base_model:
+        head = "no head"
     place = f" from {location.copy}" if location.copy and not is_bucket_url(location.name) else ""
     log.info("Loaded %s%s, with %s", location.name, place, head)
     return LoadedModel(model, frozenset(new), frozenset(untrained), head_digest)
@@ -99,7 +104,7 @@ def _from_pretrained(
 @torch.no_grad()
 def _rearrange_head(model: PreTrainedModel, trained: PreTrainedModel, rows: Sequence[int | None]) -> None:
     """Each class that the trained head knows keeps its row of the last layer, and the others start afresh."""
-    ours, theirs = ([m for m in one.modules() if isinstance(m, torch.nn.Linear)][-1] for one in (model, trained))
+    ours, theirs = output_layer(model), output_layer(trained)
     before = [parameter.clone() for parameter in theirs.parameters()]
     if model is trained and None in rows:
         ours.reset_parameters()
@@ -111,6 +116,7 @@ def _rearrange_head(model: PreTrainedModel, trained: PreTrainedModel, rows: Sequ
 
 def _check_new_weights(name: str, model: PreTrainedModel, new: set[str]) -> None:
     """Only the head may start from nothing. transformers would fill in any missing weight in silence."""
-    body = sorted(key for key in new if key.startswith(f"{model.base_model_prefix}.") and "pooler" not in key)
+    prefix = "" if model is model.base_model else f"{model.base_model_prefix}."
+    body = sorted(key for key in new if key.startswith(prefix) and "pooler" not in key)
     if body:
         raise InvalidInput(f"The model {name} lacks {len(body)} weights that its config.json needs: {body[0]}, ...")

@@ -5,12 +5,13 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.hub import cached_file
@@ -20,6 +21,7 @@ from finetune_api.names import SETTINGS_FILE
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.files import refuse_lfs_pointer
 from finetune_trainer.data.fitness import Facts, Pretrained
+from finetune_trainer.data.reader import Reader
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage import hub
 from finetune_trainer.storage.manifest import file_digest, json_digest
@@ -45,6 +47,9 @@ class ModelLocation:
     copy: Path | None = None
     """Where this node has the files of a model from a bucket, or a cache those of one from the hub."""
     commit: str | None = None
+    has_more_files: bool = False
+    """The task reads files that transformers does not, so a cache's copy that another task made would not do."""
+    wants_prefix_space: bool = False
 
     @property
     def folder(self) -> Path:
@@ -54,6 +59,22 @@ class ModelLocation:
     def _repository(self) -> hub.Repository | None:
         is_local = is_bucket_url(self.name) or _looks_like_path(self.name) or os.path.lexists(self.name)
         return None if is_local else hub.Repository("model", self.name, self.revision)
+
+    @property
+    def _cache_key(self) -> list[str | None]:
+        return [self.name, self.revision, *["with the task's files"] * self.has_more_files]
+
+    def read_json(self, file: str) -> Any:
+        """None if the model has no such file."""
+
+        def find(name: str, revision: str | None, **_: object) -> str | None:
+            quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+            return cached_file(name, file, revision=revision, **quiet)
+
+        try:
+            return json.loads(Path(path).read_bytes()) if (path := self.fetch(find)) else None
+        except (OSError, ValueError, RecursionError) as error:
+            raise InvalidInput(f"The {file} of {self.name} cannot be read: {error}.") from None
 
     def fetch(self, loader: Callable[..., T], **options: Any) -> T:
         options |= {"revision": self.commit or self.revision, "trust_remote_code": self.trust_remote_code}
@@ -73,7 +94,7 @@ class ModelLocation:
         """Pins a model on the hub to the run's commit, and finds the cache's copy of it."""
         if not (repository := self._repository):
             return self
-        copy = downloads.find(repository, [self.name, self.revision])
+        copy = downloads.find(repository, self._cache_key)
         return replace(self, copy=copy, commit=downloads.commit_of(repository))
 
     def keep_copy(self, downloads: hub.Downloads) -> Self:
@@ -83,7 +104,7 @@ class ModelLocation:
         config = cached_file(self.name, "config.json", revision=self.commit or self.revision, local_files_only=True)
         snapshot = Path(str(config)).parent
         files = {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*") if path.is_file()}
-        return replace(self, copy=downloads.keep(repository, [self.name, self.revision], files))
+        return replace(self, copy=downloads.keep(repository, self._cache_key, files))
 
 
 @dataclass(frozen=True)
@@ -112,27 +133,32 @@ class ModelSource:
     def export_for(self, task: str) -> JsonObject:
         return self.export if self.export.get("task") == task else {}
 
-    @property
-    def head_labels(self) -> list[str]:
+    def settings_for(self, reader: Reader[Any]) -> JsonObject:
+        return reader.model_settings(self.location.read_json) if reader.model_settings else {}
+
+    def head_labels(self, reader: Reader[Any]) -> list[str]:
         """A config has two labels even if its model has no head, so its architecture must say that there is one."""
         names = [str(name) for _, name in sorted((self.config.id2label or {}).items())]
         architectures = self.config.architectures or []
-        if any(name.endswith("ForSequenceClassification") for name in architectures) or "labels" in self.export:
+        if any(name.endswith(reader.head) for name in architectures) or (
+            "labels" in self.export and reader.head == Reader.head
+        ):
             return names
         is_unknown = not any(hasattr(transformers, name) for name in architectures)
         return names if is_unknown and names != ["LABEL_0", "LABEL_1"] else []
 
-    def facts_with(self, examples: Examples[Any], inputs: Sequence[str]) -> Facts:
-        """Adds what `fitness` needs to know of the model. `inputs` names the fields that hold an example's texts."""
+    def facts_with(self, examples: Examples[Any], reader: Reader[Any]) -> Facts:
+        """Adds what `fitness` needs to know of the model."""
         shares = {}
         parts = {"train": examples.train, "eval": examples.eval}
         for purpose in examples.facts.counts:
             sample = parts[purpose].select(slice(None, None, 1 + len(parts[purpose]) // _SAMPLED_EXAMPLES))
             shares[purpose] = self._unknown_share(
-                [x[:_SAMPLED_CHARACTERS] for f in inputs for x in sample.values(f) if x]
+                [x[:_SAMPLED_CHARACTERS] for f in reader.inputs for x in sample.values(f) if x]
             )
         export = self.export_for(examples.facts.recipe.task)
-        model = Pretrained(self.location.name, self.tokenizer.is_fast, self.head_labels, export, shares)
+        head, settings = self.head_labels(reader), self.settings_for(reader)
+        model = Pretrained(self.location.name, self.tokenizer.is_fast, head, export, shares, settings)
         return replace(examples.facts, model=model)
 
     def _unknown_share(self, texts: list[str]) -> float:
@@ -168,7 +194,8 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
     _check_folder(name, location.folder)
     location.refuse_lfs_pointers(_TOKENIZER_FILE)
     config, tokenizer = location.fetch(AutoConfig.from_pretrained), location.fetch(AutoTokenizer.from_pretrained)
-    export = _read_export(location)
+    if not isinstance(export := location.read_json(SETTINGS_FILE) or {}, dict):  # it may have been uploaded to the hub
+        raise InvalidInput(f"The {SETTINGS_FILE} of {name} cannot be read: it is not an object.")
     # Without its files, transformers builds a tokenizer to which every word is unknown.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InvalidInput(f"The model {name} has no tokenizer files, such as tokenizer.json or vocab.txt.")
@@ -178,6 +205,8 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
         if not (has_head and "do_lower_case" in location.fetch(get_tokenizer_config)):
             log.info("The vocabulary of %s has capital letters, so the texts are not lowercased", name)
             tokenizer = location.fetch(AutoTokenizer.from_pretrained, do_lower_case=False)
+    if location.wants_prefix_space and _is_byte_level(tokenizer):
+        tokenizer = location.fetch(AutoTokenizer.from_pretrained, add_prefix_space=True)
     if tokenizer.pad_token_id is None:  # as with most decoders
         if not (tokenizer.eos_token or tokenizer.unk_token):
             raise InvalidInput(f"The tokenizer of {name} has no padding token, and no end token to use as one.")
@@ -189,24 +218,13 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
     return ModelSource(location, config, tokenizer, export)
 
 
+def _is_byte_level(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.pre_tokenizer, ByteLevel)
+
+
 def _is_cased(vocabulary: Mapping[str, int]) -> bool:
     words = [word for token in vocabulary if (word := token.lstrip("#\u2581")).isalpha()]
     return sum(word != word.lower() for word in words) > _CASED_SHARE * len(words)
-
-
-def _read_export(location: ModelLocation) -> JsonObject:
-    """An export may have been uploaded to the hub."""
-
-    def find(name: str, revision: str | None, **_: object) -> str | None:
-        quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        return cached_file(name, SETTINGS_FILE, revision=revision, **quiet)
-
-    if not (path := location.fetch(find)):
-        return {}
-    try:
-        return dict(json.loads(Path(path).read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InvalidInput(f"The {SETTINGS_FILE} of {location.name} cannot be read: {error}.") from None
 
 
 def _looks_like_path(name: str) -> bool:

@@ -31,6 +31,13 @@ def best_device() -> torch.device:
     return device
 
 
+def seed_generators(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed` would record a stack for each absent kind of device."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
 def _try_kernel(device: torch.device) -> None:
     """torch counts a GPU that it cannot use."""
     (torch.ones(1, device=device) + 1).item()

@@ -64,10 +64,11 @@ class World:
         return dict(tensors)
 
     def broadcast_files(self, folder: Path) -> None:
-        """Copies the first rank's folder to the other nodes. The ranks of a node have one between them."""
+        """Copies the files in the first rank's folder to the other nodes. The ranks of a node have one between them."""
         if not any(self.gather(self.local_rank == 0)[1:]):
             return
-        for name, size in self.broadcast_object(lambda: {p.name: p.stat().st_size for p in folder.iterdir()}).items():
+        sizes = self.broadcast_object(lambda: {p.name: p.stat().st_size for p in folder.iterdir() if p.is_file()})
+        for name, size in sizes.items():
             with ExitStack() as stack:
                 mode = "rb" if self.is_rank_zero else "wb"
                 file: Any = stack.enter_context((folder / name).open(mode)) if self.local_rank == 0 else None

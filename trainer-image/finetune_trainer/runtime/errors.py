@@ -64,6 +64,12 @@ class InvalidInput(FinalError):
     reason = messages.INVALID_INPUT
 
 
+class BadExport(FinalError):
+    """The saved model is not the trained one. Its checkpoints stay."""
+
+    reason = messages.INVALID_INPUT
+
+
 class Diverged(FinalError):
     reason = messages.DIVERGED
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -12,6 +13,8 @@ from finetune_trainer.storage.base import FileInfo, in_write_order, is_unfinishe
 from finetune_trainer.storage.bucket import PARTIAL_PREFIX, Bucket
 
 _INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+# sentence-transformers keeps a model's pooling in a subfolder.
+_NEEDED = re.compile(r"[^/]+|[0-9]+_\w+/config\.json")
 _NO_WEIGHTS = (".json", ".txt", ".md", ".model", ".py")
 
 
@@ -30,7 +33,7 @@ def download_model(url: str, destination: Path, *, with_subfolders: bool = True)
                 bucket.download(name, path)
             if _model_objects(bucket, with_subfolders) != objects:
                 raise InvalidInput(f"The model {bucket} changed while it was downloaded. Try again.")
-            if missing := _missing_part(draft, objects):
+            if missing := _missing_part(draft, objects if with_subfolders else bucket.list()):
                 raise InvalidInput(f"The model {bucket} is incomplete: {missing}.")
             for name in in_write_order(entry.name for entry in draft.iterdir()):
                 (draft / name).rename(destination / name)
@@ -44,7 +47,7 @@ def download_model(url: str, destination: Path, *, with_subfolders: bool = True)
 
 def _model_objects(bucket: Bucket, with_subfolders: bool) -> dict[str, FileInfo]:
     found = bucket.list()
-    objects = {name: stored for name, stored in found.items() if with_subfolders or "/" not in name}
+    objects = {name: stored for name, stored in found.items() if with_subfolders or _NEEDED.fullmatch(name)}
     if is_unfinished(objects):
         raise InvalidInput(f"The model {bucket} is incomplete: its upload is in progress, or was interrupted.")
     if "config.json" not in found and f"model/{SETTINGS_FILE}" in found:

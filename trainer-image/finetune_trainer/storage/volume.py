@@ -144,17 +144,21 @@ class Volume(Storage):
         try:
             for number, name in enumerate(in_removal_order(replaced)):
                 rename(self.path / name, draft / f".replaced-{number}")
+            for inner in {(self.path / name).parent for name in replaced if name.count("/") > 1}:
+                with contextlib.suppress(OSError):  # it is not empty
+                    inner.rmdir()
             for entry in entries:
                 target = self.path / entry.name
                 if target.is_dir() and any(target.iterdir()):  # somebody's own files are there, and stay
-                    for name in in_write_order(path.name for path in entry.iterdir()):
+                    for name in in_write_order(files_in(entry)):
+                        (target / name).parent.mkdir(exist_ok=True)
                         rename(entry / name, target / name)
                 else:
                     rename(entry, target)
         except OSError as error:
             for source, target in reversed(done):
                 with contextlib.suppress(OSError):
-                    source.parent.mkdir(exist_ok=True)
+                    source.parent.mkdir(parents=True, exist_ok=True)
                     target.rename(source)
             raise StorageFailed(f"could not rename {error.filename} to {error.filename2}: {error.strerror}.") from None
 

@@ -91,9 +91,7 @@ def _check(data: JsonObject, task: str, files: Files, source: "ModelSource | Non
         recipe = parsed(Recipe, {"task": task, "model": "unused", "data": data})
         examples = load_examples(recipe, files, reader, Path(tempfile.mkdtemp(dir=scratch)))
         try:
-            warnings = fitness.check(
-                source.facts_with(examples, reader.inputs) if source else examples.facts, reader.rules
-            )
+            warnings = fitness.check(source.facts_with(examples, reader) if source else examples.facts, reader.rules)
             return Checked(data, examples, warnings, guesses)
         except fitness.Unfit as unfit:
             # One at a time, since the others may only follow from it.

@@ -25,8 +25,8 @@ from finetune_trainer.suggest.check import Checked, check_data, open_model, pars
 from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for
 from finetune_trainer.suggest.roles import is_english, tokens_in
 from finetune_trainer.suggest.sample import READERS
+from finetune_trainer.tasks.labels import in_order
 from finetune_trainer.tasks.question_answering.fitness import UNANSWERABLE
-from finetune_trainer.tasks.text_classification.labels import in_order
 
 if TYPE_CHECKING:
     from finetune_trainer.models.source import ModelSource

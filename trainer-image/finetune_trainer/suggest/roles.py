@@ -11,8 +11,8 @@ from finetune_api.recipe import TaskName
 from finetune_trainer.data.columns import shown
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
+from finetune_trainer.tasks.labels import label_key
 from finetune_trainer.tasks.text_classification.fitness import looks_like_score
-from finetune_trainer.tasks.text_classification.labels import label_key
 
 _MOST = 0.8
 _MOST_CLASSES = 1000

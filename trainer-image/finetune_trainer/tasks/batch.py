@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+import numpy.typing as npt
 import pyarrow as pa
 import torch
 
@@ -20,7 +21,7 @@ class Row:
     targets: list[Any]
     """Of the task's `target_type`. Rows may have different numbers of them."""
     offsets: list[int] = field(default_factory=list)
-    """For a task that points into its text: each token's start and end character, in turn."""
+    """For a task that points into its text: where its tokens or words lie there. Training rows have none."""
 
 
 def row_schema(target_type: pa.DataType) -> pa.Schema:
@@ -65,10 +66,15 @@ class Batch:
         """`is_token` on the device."""
         return to_device(self.is_token, self.device)
 
+    def on_host(self, column: str) -> npt.NDArray[Any]:
+        """The values of all rows, end to end. Reading them does not wait for the device."""
+        values: npt.NDArray[Any] = self.rows[column].flatten().to_numpy()
+        return values
+
     def flat(self, column: str) -> torch.Tensor:
-        """The values of all rows, end to end. Integers become int64, which torch needs for indices."""
+        """The same on the device. Integers become int64, which torch needs for indices."""
         if column not in self._columns:
-            values = torch.tensor(self.rows[column].flatten().to_numpy())
+            values = torch.tensor(self.on_host(column))
             self._columns[column] = to_device(values if values.is_floating_point() else values.long(), self.device)
         return self._columns[column]
 

@@ -1,27 +1,26 @@
 """The interface of a task: examples to rows, model outputs to a loss and to predictions, and those to metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import numpy.typing as npt
 import pyarrow as pa
 import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject
-from finetune_api.status import JobWarning
 from finetune_trainer.data.arrow_dataset import ArrowDataset, T
+from finetune_trainer.data.columns import Column
 from finetune_trainer.data.fitness import Facts, Truncation
 from finetune_trainer.data.reader import Reader
+from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.tasks.analysis import Analysis, Baseline
 from finetune_trainer.tasks.batch import Batch, Row
 
 Prediction = TypeVar("Prediction")
-
-BASELINE_ADVICE = "Train for more steps, try another training.learningRate, or check the labels."
-_CHARACTERS_FOR_A_TOKEN = 8
-# Cutting a text changes the tokens of its last word, of which there are fewer than this.
-_TOKENS_AT_A_CUT = 128
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,10 @@ class Task(ABC, Generic[T, Prediction]):
     default_max_length: ClassVar[int]
     reader: ClassVar[Reader[Any]]
     target_type: ClassVar[pa.DataType] = pa.int32()
+    card: ClassVar[Mapping[str, str]]
+    """The front matter of its model card. The hub's `pipeline_tag` need not be the task's name."""
+    has_score: ClassVar[bool] = True
+    wants_prefix_space: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -56,6 +59,15 @@ class Task(ABC, Generic[T, Prediction]):
 
     def fitted_to(self, train_rows: ArrowDataset[Row]) -> Self:
         """Fills in the settings that depend on the tokenised training data."""
+        return self
+
+    @classmethod
+    def missing_metrics(cls, facts: Facts) -> Mapping[str, str]:
+        """Those of the task's metrics that this data cannot give, each with what it needs."""
+        return {}
+
+    def adapted_to(self, model: PreTrainedModel, *, has_trained_head: bool) -> Self:
+        """May change the head of the model before training."""
         return self
 
     @classmethod
@@ -82,6 +94,21 @@ class Task(ABC, Generic[T, Prediction]):
     def input_roles(self) -> tuple[str, ...]:
         """The columns that inference needs."""
 
+    def input_columns(self) -> list[Column]:
+        """For a file to predict on. The other columns only help to find its header."""
+        roles = self.input_roles
+        return [replace(column, required=column.role in roles, certain_names=()) for column in self.reader.columns]
+
+    def for_inputs(self, roles: Collection[str], top_k: int | None = None) -> Self:
+        """The task for inference on inputs with these columns."""
+        if top_k:
+            raise InvalidInput(f"Only a model with classes has a top k, and this one is for {self.name}.")
+        return self
+
+    @abstractmethod
+    def inputs_of(self, example: T) -> JsonObject:
+        """What the model reads of an example, by role."""
+
     def config_changes(self) -> JsonObject:
         return {}
 
@@ -91,7 +118,7 @@ class Task(ABC, Generic[T, Prediction]):
         return None
 
     @abstractmethod
-    def example_from(self, inputs: Mapping[str, str]) -> T:
+    def example_from(self, inputs: JsonObject) -> T:
         """Makes an example with no label, for inference."""
 
     @abstractmethod
@@ -112,12 +139,6 @@ class Task(ABC, Generic[T, Prediction]):
     def chance_loss(self, batch: Batch) -> float:
         """The mean loss of a model that finds all answers equally likely."""
 
-    def step_losses(
-        self, forward: Callable[[Batch], Any], micro_batches: Sequence[Batch], global_batch: Batch
-    ) -> Iterator[torch.Tensor]:
-        """Yields each micro-batch's loss for its backward pass. Override it if a row's loss needs the other rows."""
-        return (self.loss_sum(forward(batch), batch) for batch in micro_batches)
-
     @abstractmethod
     def predict(self, output: Any, batch: Batch) -> list[Prediction]: ...
 
@@ -126,24 +147,66 @@ class Task(ABC, Generic[T, Prediction]):
         """Combines the predictions for an example's rows. Returns `prediction`, and details beside it."""
 
     @abstractmethod
-    def metrics(self, examples: Iterable[T], predictions: Sequence[Any]) -> dict[str, float]:
+    def outcomes(self, examples: Iterable[T], predictions: Sequence[Sequence[Prediction]]) -> list[JsonObject]:
+        """For each example of an evaluation: `prediction`, the truth as `label`, any `score`, and details."""
+
+    @abstractmethod
+    def metrics(self, outcomes: Sequence[JsonObject]) -> dict[str, float]:
         """Returns the metrics that the task's entry in the API lists."""
 
     @abstractmethod
-    def compare_with_baseline(self, examples: Iterable[T], metrics: Mapping[str, float]) -> JobWarning | None:
-        """Warns if the model is no better than one that ignores its input."""
+    def analyse(self, outcomes: Sequence[JsonObject]) -> Analysis: ...
+
+    @abstractmethod
+    def baseline(self, examples: ArrowDataset[T]) -> Baseline: ...
+
+    @abstractmethod
+    def unbeaten_metric(self, baseline: Baseline, metrics: Mapping[str, float], count: int) -> str | None:
+        """If the model is no better than the baseline on these `count` examples, the metric that shows it."""
+
+    def save(self, model: PreTrainedModel, folder: Path) -> None:
+        """Writes the model but not its tokenizer."""
+        model.save_pretrained(folder)
+
+    def as_exported(self) -> Self:
+        """The task that goes with the saved weights."""
+        return self
+
+    def usage(self, options: str) -> str:
+        """Python for the model card, which loads the export from `folder`. `options` are further arguments."""
+        return (
+            f'from transformers import pipeline\n\nmodel = pipeline("{self.card["pipeline_tag"]}", folder{options})\n'
+        )
+
+    @abstractmethod
+    def compare_with_export(
+        self, folder: Path, examples: Sequence[T], predictions: Sequence[Sequence[Prediction]], **options: Any
+    ) -> Iterator[tuple[npt.ArrayLike, npt.ArrayLike]]:
+        """Loads the export as its users would. Yields numbers of about the size of 1: ours, and the export's."""
+
+
+@dataclass(frozen=True)
+class WholeBatchTask(Task[T, Prediction]):
+    """A task whose loss compares the rows of a batch with each other. A batch has all rows of each of its examples.
+
+    A row's prediction is its vector, as a NumPy array.
+    """
+
+    @abstractmethod
+    def vectors(self, output: Any, batch: Batch) -> torch.Tensor:
+        """(rows, width): all that the loss needs of the model."""
+
+    @abstractmethod
+    def whole_loss_sum(self, vectors: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Takes the place of `loss_sum`, for the global batch."""
+
+    def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
+        return self.whole_loss_sum(self.vectors(output, batch), batch)
 
 
 AnyTask = Task[Any, Any]
 
 
-def clipped(text: str, tokenizer: PreTrainedTokenizerBase, max_length: int) -> str:
-    """Drops what truncation would drop anyway, since tokenising takes hundreds of bytes for each character."""
-    enough = max_length + _TOKENS_AT_A_CUT
-    size = enough * _CHARACTERS_FOR_A_TOKEN
-    while 3 * size < len(text):
-        part = text[-size:] if tokenizer.truncation_side == "left" else text[:size]
-        if len(tokenizer(part, add_special_tokens=False, truncation=True, max_length=enough)["input_ids"]) == enough:
-            return part
-        size *= 4
-    return text
+def output_layer(model: PreTrainedModel) -> torch.nn.Linear:
+    """The head's last layer, which has a row for each output."""
+    return [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]

@@ -1,25 +1,28 @@
 """Scores a model on the evaluation data. Each row counts once at any world size, and every rank gets the result."""
 
+import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from finetune_api.base import JsonObject
 from finetune_api.status import metric_title
-from finetune_trainer.data.arrow_dataset import chunks
+from finetune_trainer.data.arrow_dataset import ArrowDataset, chunks
 from finetune_trainer.data.columns import shown
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, Stopped
 from finetune_trainer.runtime.heartbeat import heartbeat
-from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.tasks.batch import Batch, Row
+from finetune_trainer.tasks.task import WholeBatchTask
 from finetune_trainer.training.micro_batches import MicroBatcher
-from finetune_trainer.training.preparation import PreparedData
-from finetune_trainer.training.sampler import partition_by_tokens
+from finetune_trainer.training.preparation import PreparedData, example_bounds
+from finetune_trainer.training.sampler import partition_by_tokens, rows_within
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +31,13 @@ _LOG_SECONDS = 30
 _DIVERGED_FACTOR = 2
 # A few rows clear most models, and many must confirm a suspicion.
 _ROWS_FOR_DIVERGENCE = (32, 512)
+_EXAMPLES_COMPARED = 32
 
 
 @dataclass(frozen=True)
 class Scores:
     metrics: dict[str, float]
-    predictions: list[Any]
+    outcomes: list[JsonObject]
     """One for each example, in order."""
 
 
@@ -49,22 +53,14 @@ class Evaluator:
         """All ranks must call this. If any of them wants to stop, all raise Stopped."""
         task, examples, rows = self.data.task, self.data.eval_examples, self.data.eval_rows
         log.info("Evaluating on %d examples", len(examples))
-        parts = [part for of_rank in self.world.gather(list(self._score_own_rows(wants_stop))) for part in of_rank]
-        by_row = {index: prediction for _, _, predictions in parts for index, prediction in predictions.items()}
-        if len(by_row) < len(rows):
-            raise Stopped
-
-        loss = math.fsum(total for total, _, _ in parts) / (math.fsum(count for _, count, _ in parts) or 1)
+        loss, predictions = self._run(rows, wants_stop)
         if not math.isfinite(loss):
             raise Diverged("The evaluation loss is not finite. Lower training.learningRate.")
-        by_example: list[list[Any]] = [[] for _ in range(len(examples))]
-        for index, example in enumerate(rows.values("example")):
-            by_example[example].append(by_row[index])
-        predictions = [task.decode(*pair)["prediction"] for pair in zip(examples, by_example, strict=True)]
-        metrics = {"loss": loss} | task.metrics(examples, predictions)
+        outcomes = task.outcomes(examples, by_example(rows.values("example"), predictions, len(examples)))
+        metrics = {"loss": loss} | task.metrics(outcomes)
         positive = task.positive_label and shown(task.positive_label)
         log.info("%s", ", ".join(f"{metric_title(name, positive)} {value:.4f}" for name, value in metrics.items()))
-        return Scores({name: round(value, 6) for name, value in metrics.items()}, predictions)
+        return Scores({name: rounded(value) for name, value in metrics.items()}, outcomes)
 
     @property
     def has_rows(self) -> bool:
@@ -72,39 +68,79 @@ class Evaluator:
 
     def check_for_divergence(self, first_loss: float, scores: Scores | None) -> None:
         """All ranks must call this. Training rows decide, since overfitting alone can double the evaluation loss."""
-        task, rows, world = self.data.task, self.data.train_rows, self.world
+        rows, bounds = self.data.train_rows, self.data.train_bounds
         for count in _ROWS_FOR_DIVERGENCE:
-            chosen = np.random.default_rng(0).choice(len(rows), min(count, len(rows)), replace=False).tolist()
-            sample = Batch(rows.take(chosen), world.device)
-            chance = task.chance_loss(sample)
+            drawn = np.random.default_rng(0).choice(
+                self.data.train_count, min(count, self.data.train_count), replace=False
+            )
+            sample = rows.select(rows_within(bounds, drawn))
+            chance = self.data.task.chance_loss(Batch(sample.take(range(len(sample))), self.world.device))
             limit = _DIVERGED_FACTOR * max(first_loss, chance)
             if scores and scores.metrics["loss"] <= limit:
                 return
-            own = partition_by_tokens(np.arange(len(sample)), np.array(sample.lengths), world.size)[world.rank]
-            outputs = infer(self.batcher, sample[own]) if own else iter(())
-            total = math.fsum(float(task.loss_sum(output, batch)) for batch, output in outputs)
-            if (loss := math.fsum(world.gather(total)) / task.loss_count(sample)) <= limit:
+            if (loss := self._run(sample, lambda: False, predicts=False)[0]) <= limit:
                 return
         raise Diverged(
             f"The training loss rose from {first_loss:.3g} to {loss:.3g}, where chance would give {chance:.3g}. "
             "Lower training.learningRate."
         )
 
-    def _score_own_rows(self, wants_stop: Callable[[], bool]) -> Iterator[tuple[float, float, dict[int, Any]]]:
+    def _run(
+        self, rows: ArrowDataset[Row], wants_stop: Callable[[], bool], *, predicts: bool = True
+    ) -> tuple[float, list[Any]]:
+        """Returns the mean loss, and each row's prediction."""
+        own = list(self._score_own_rows(rows, wants_stop, predicts=predicts))
+        parts = [part for of_rank in self.world.gather(own) for part in of_rank]
+        by_row = {index: prediction for _, _, predictions in parts for index, prediction in predictions.items()}
+        if len(by_row) < len(rows):
+            raise Stopped
+        predictions, sums = [by_row[index] for index in range(len(rows))], [part[:2] for part in parts]
+        if isinstance(task := self.data.task, WholeBatchTask):
+            sums = list(_whole_batch_losses(task, rows, predictions))
+        return math.fsum(total for total, _ in sums) / (math.fsum(count for _, count in sums) or 1), predictions
+
+    def _score_own_rows(
+        self, rows: ArrowDataset[Row], wants_stop: Callable[[], bool], *, predicts: bool
+    ) -> Iterator[tuple[float, float, dict[int, Any]]]:
         """Yields each micro-batch's loss as a sum and a count, and its predictions by row."""
-        task, rows, world = self.data.task, self.data.eval_rows, self.world
+        task, world = self.data.task, self.world
+        is_whole = isinstance(task, WholeBatchTask)
         own = partition_by_tokens(np.arange(len(rows)), rows.numbers("length"), world.size)[world.rank]
         done, logged = 0, time.monotonic()
         for chunk in chunks(own):
             for batch, output in infer(self.batcher, Batch(rows.take(chunk), world.device)):
                 if wants_stop():
                     return
-                predictions = dict(zip(own[done : done + len(batch)], task.predict(output, batch), strict=True))
-                yield float(task.loss_sum(output, batch)), task.loss_count(batch), predictions
+                found = task.predict(output, batch) if predicts or is_whole else [None] * len(batch)
+                loss = (0.0, 0.0) if is_whole else (float(task.loss_sum(output, batch)), task.loss_count(batch))
+                yield *loss, dict(zip(own[done : done + len(batch)], found, strict=True))
                 done += len(batch)
             if time.monotonic() - logged > _LOG_SECONDS and done < len(own):
                 logged = time.monotonic()
                 log.info("Evaluated %d%% of the rows", 100 * done / len(own))
+
+
+def _whole_batch_losses(
+    task: WholeBatchTask[Any, Any], rows: ArrowDataset[Row], vectors: list[Any]
+) -> Iterator[tuple[float, float]]:
+    """In batches of neighbouring examples, whatever the ranks and the micro-batches were."""
+    for start, end in itertools.pairwise([*example_bounds(rows)[:-1:_EXAMPLES_COMPARED].tolist(), len(rows)]):
+        heartbeat.beat()
+        batch = Batch(rows.take(range(start, end)), torch.device("cpu"))
+        yield float(task.whole_loss_sum(torch.from_numpy(np.stack(vectors[start:end])), batch)), task.loss_count(batch)
+
+
+def by_example(owners: Iterable[int], predictions: Iterable[Any], count: int) -> list[list[Any]]:
+    """`owners` has each row's example."""
+    grouped: list[list[Any]] = [[] for _ in range(count)]
+    for example, prediction in zip(owners, predictions, strict=True):
+        grouped[example].append(prediction)
+    return grouped
+
+
+def rounded(value: float) -> float:
+    """To six decimals, or six digits if that is more, as for the squared error of small numbers."""
+    return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
 
 
 @torch.inference_mode()

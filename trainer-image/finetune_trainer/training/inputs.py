@@ -18,6 +18,8 @@ from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.storage.volume import inherit_privacy
+from finetune_trainer.tasks import task_type
+from finetune_trainer.tasks.task import WholeBatchTask
 from finetune_trainer.training import preparation
 from finetune_trainer.training.origin import Origin
 from finetune_trainer.training.preparation import PreparedData
@@ -34,13 +36,21 @@ def load_inputs(
     """
     shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
     downloads = Downloads(shared, origin.commits, origin.legacy)
-    location = ModelLocation(recipe.model, recipe.revision, recipe.trust_remote_code)
+    kind = task_type(recipe.task)
+    location = ModelLocation(
+        recipe.model,
+        recipe.revision,
+        recipe.trust_remote_code,
+        has_more_files=kind.reader.model_settings is not None,
+        wants_prefix_space=kind.wants_prefix_space and not recipe.training.only_evaluates,
+    )
     folder.mkdir(exist_ok=True)
     if is_bucket_url(recipe.model):
         location = replace(location, copy=_broadcast_model(recipe.model, world, folder.with_name("pretrained")))
 
     def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
         data = PreparedData.open(folder, recipe.task, source.tokenizer)
+        _check_settings(recipe, data)
         torch.manual_seed(recipe.training.seed)  # for the new head
         loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
         if recipe.training.only_evaluates and loaded.untrained_weights:
@@ -48,7 +58,7 @@ def load_inputs(
                 f"{recipe.model} has no trained head for {recipe.task} (it lacks {min(loaded.untrained_weights)}), "
                 "so its scores would be chance. Train it first."
             )
-        return data, loaded
+        return replace(data, task=data.task.adapted_to(loaded.model, has_trained_head=not loaded.new_weights)), loaded
 
     if not world.is_rank_zero:
         world.broadcast_files(folder)
@@ -61,7 +71,12 @@ def load_inputs(
         with locations.downloads(folder.parent) as scratch:
             files = preparation.find_files(recipe, downloads, output, scratch)
             source = source or open_source(location.resolved(downloads), legacy=origin.legacy)
-            inherit_privacy(path for use in files if "://" not in getattr(recipe.data, use) for path in files[use])
+            inherit_privacy(
+                path
+                for use, given in recipe.data.locations.items()
+                if any("://" not in at for at in given)
+                for path in files[use]
+            )
             preparation.prepare(recipe, files, source, shared, folder, legacy=origin.legacy)
     world.broadcast_files(folder)
     ready = (
@@ -69,6 +84,18 @@ def load_inputs(
     )  # the other ranks wait for its copy, so that the hub is asked only once
     world.broadcast_object(lambda: source.location.keep_copy(downloads))
     return ready or load(source)
+
+
+def _check_settings(recipe: Recipe, data: PreparedData) -> None:
+    """Those that must fit the data, but do not shape its rows."""
+    metric = recipe.training.best_metric
+    if metric and (need := data.summary.missing_metrics.get(metric)):
+        raise InvalidInput(f"training.bestMetric is {metric}, which needs {need}.")
+    is_alone = recipe.training.global_batch_size == 1 and len(data.train_rows) == 2 * data.train_count > 0
+    if is_alone and isinstance(data.task, WholeBatchTask):
+        raise InvalidInput(
+            "A pair is compared with the others in its batch, so training.globalBatchSize must be over 1."
+        )
 
 
 def _broadcast_model(url: str, world: World, folder: Path) -> Path:

@@ -53,6 +53,7 @@ class MetricsLogger:
             self._track(point.step, "train", values, replayed=point.step != step)
         for evaluation in history.evaluations:
             self._track(evaluation.step, "eval", evaluation.metrics, replayed=evaluation.step != step)
+            self._progress = self._progress.replace(metrics=evaluation.metrics)
         self._publish()
 
     def log_step(self, step: int, taken: StepResult, seconds: float) -> None:
@@ -95,6 +96,8 @@ class MetricsLogger:
 
     def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._track(step, "eval", metrics)
+        self._progress = self._progress.replace(metrics=dict(metrics))
+        self._publish()
 
     def log_checkpoint(self, step: int | None) -> None:
         self._progress = self._progress.replace(checkpoint_step=step)

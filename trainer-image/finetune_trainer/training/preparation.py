@@ -11,20 +11,24 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
-from finetune_api.recipe import HUB_SCHEME, Recipe, Training
+from finetune_api.recipe import HUB_SCHEME, Purpose, Recipe, Training
 from finetune_api.status import JobWarning
 from finetune_trainer.data import fitness, locations
-from finetune_trainer.data.arrow_dataset import ArrowDataset, chunks, size_of
+from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, chunks, size_of
+from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.examples import Examples, Files, load_examples
 from finetune_trainer.data.files import explaining_read_errors
+from finetune_trainer.data.reader import describe_columns
 from finetune_trainer.models.source import ModelSource
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
@@ -34,19 +38,23 @@ from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.manifest import file_digest, json_digest
 from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.batch import Row, row_schema
-from finetune_trainer.tasks.task import AnyTask
+from finetune_trainer.tasks.task import AnyTask, WholeBatchTask
+from finetune_trainer.training.sampler import BatchSampler
+from finetune_trainer.training.unlabelled import RowToScore, UnlabelledFiles
 
 log = logging.getLogger(__name__)
 
 _KIND = "prepared"
 _READS = 3
 SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES = "summary.json", "train-rows.arrow", "eval-rows.arrow", "eval.arrow"
+_ROWS_TO_SCORE = "predict.arrow"
+_SAMPLED_EXAMPLES, _SAMPLED_CHARACTERS = 4, 2000
 
 
 class DataFile(Record):
     use: str
     source: str
-    """`data.train` or `data.eval`, as the recipe has it."""
+    """The location, as the recipe has it."""
     file: str
     sha256: str
     rows: int
@@ -63,6 +71,11 @@ class Summary(Record):
     report: list[tuple[int, str]]
     """What was logged, with its level."""
     files: list[DataFile] = Field(default_factory=list)
+    missing_metrics: dict[str, str] = Field(default_factory=dict)
+    sample: list[JsonObject] = Field(default_factory=list)
+    """The inputs of a few examples, on which the export is checked."""
+    predict_digest: str | None = None
+    scored_columns: dict[str, str] = Field(default_factory=dict)
     key: JsonObject = Field(default_factory=dict)
     """All that the rows were made from."""
 
@@ -76,15 +89,28 @@ class PreparedData:
     train_rows: ArrowDataset[Row]
     eval_rows: ArrowDataset[Row]
     eval_examples: ArrowDataset[Any]
+    rows_to_score: ArrowDataset[RowToScore] | None
 
     @classmethod
     def open(cls, folder: Path, task_name: str, tokenizer: PreTrainedTokenizerBase) -> Self:
         summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
         task = task_type(task_name).from_settings(summary.task_settings, tokenizer)
         rows = (ArrowDataset.open(Row, folder / name) for name in (_TRAIN_ROWS, _EVAL_ROWS))
-        return cls(
-            summary, task, next(rows), next(rows), ArrowDataset.open(task.reader.example, folder / _EVAL_EXAMPLES)
-        )
+        examples = ArrowDataset.open(task.reader.example, folder / _EVAL_EXAMPLES)
+        to_score = ArrowDataset.open(RowToScore, folder / _ROWS_TO_SCORE) if summary.predict_digest else None
+        return cls(summary, task, next(rows), next(rows), examples, to_score)
+
+    @cached_property
+    def train_bounds(self) -> Indices | None:
+        return example_bounds(self.train_rows) if isinstance(self.task, WholeBatchTask) else None
+
+    @property
+    def train_count(self) -> int:
+        """Of what a step draws: rows, or whole examples."""
+        return len(self.train_rows) if self.train_bounds is None else len(self.train_bounds) - 1
+
+    def sampler(self, training: Training) -> BatchSampler:
+        return BatchSampler.for_settings(self.train_count, training, self.train_bounds)
 
     def fingerprint(self, training: Training) -> JsonObject:
         """The data's part of a checkpoint's fingerprint."""
@@ -95,10 +121,15 @@ class PreparedData:
             "trainData": self.summary.train_digest,
             # Scores are compared across attempts only to find the best model.
             "evalData": self.summary.eval_digest if training.best_metric else None,
-            "rows": len(self.train_rows),
+            "rows": self.train_count,
             "training.maxLength": self.task.max_length,
             **self.task.fingerprint(training.best_metric),
         }
+
+
+def example_bounds(rows: ArrowDataset[Row]) -> Indices:
+    """The row at which each example starts, and the end of the last."""
+    return np.append(np.flatnonzero(np.diff(rows.numbers("example"), prepend=-1)), len(rows))
 
 
 def find_files(
@@ -106,7 +137,7 @@ def find_files(
 ) -> Files:
     """Data in a bucket needs a `scratch` folder from `locations.downloads`."""
 
-    def find(location: str, purpose: locations.Purpose) -> list[Path]:
+    def find(location: str, purpose: Purpose) -> list[Path]:
         if location.startswith(HUB_SCHEME):
             return locations.fetch_from_hub(location, purpose, downloads)
         if scratch and is_bucket_url(location):
@@ -114,8 +145,12 @@ def find_files(
         written = [folder for folder in (downloads.cache.root, output.local_path if output else None) if folder]
         return locations.find_files(location, purpose, written)
 
-    given: dict[locations.Purpose, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
-    return {purpose: find(location, purpose) for purpose, location in given.items() if location}
+    files = {}
+    for purpose, given in recipe.data.locations.items():
+        files[purpose] = [file for location in given for file in find(location, purpose)]
+        if given[1:] and (twice := [x for x, count in Counter(map(Path.resolve, files[purpose])).items() if count > 1]):
+            raise InvalidInput(f"data.{purpose}Files has {twice[0]} twice, so its rows would count double.")
+    return files
 
 
 def prepare(
@@ -133,7 +168,13 @@ def prepare(
         key = settings | _contents_key(files, digests)
         if _versions(files) == versions:
             if _key_in(folder) != key and (entry := cache.get(_KIND, key)):
-                for name in (SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES):
+                for name in (
+                    SUMMARY,
+                    _TRAIN_ROWS,
+                    _EVAL_ROWS,
+                    _EVAL_EXAMPLES,
+                    *[_ROWS_TO_SCORE] * ("predict" in files),
+                ):
                     shutil.copyfile(entry / name, folder / name)
             if _key_in(folder) == key:
                 return _repeat_report(folder, "The data is tokenised already")
@@ -147,6 +188,8 @@ def prepare(
                 log.info("%s changed while it was read", changed[0])
                 continue
             summary = _tokenise(examples, source, max_length, folder)
+            if "predict" in files:
+                summary = _keep_rows_to_score(recipe, files["predict"], summary, source, folder)
         summary = summary.replace(report=report, key=key, files=list(_data_files(files, digests, examples.facts)))
         (folder / SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
         cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
@@ -175,14 +218,17 @@ def _repeat_report(folder: Path, first_line: str) -> None:
 
 def _max_length(recipe: Recipe, source: ModelSource) -> int:
     exported = source.export_for(recipe.task).get("maxLength") if recipe.training.only_evaluates else None
-    return source.fit_length(recipe.training.max_length or exported, task_type(recipe.task).default_max_length)
+    kind = task_type(recipe.task)
+    usual = min(kind.default_max_length, source.settings_for(kind.reader).get("maxLength") or kind.default_max_length)
+    return source.fit_length(recipe.training.max_length or exported, usual)
 
 
 def _data_files(files: Files, digests: Mapping[Path, str], facts: fitness.Facts) -> Iterator[DataFile]:
-    for purpose, paths in files.items():
-        counts, parent = facts.counts[purpose], os.path.commonpath([path.parent for path in paths])
+    for purpose, counts in facts.counts.items():
+        paths = files[purpose]
+        parent = os.path.commonpath([path.absolute().parent for path in paths])
         for path, rows in zip(paths, counts.rows_by_file, strict=True):
-            name = str(path.relative_to(parent)).encode(errors="replace").decode()
+            name = str(path.absolute().relative_to(parent)).encode(errors="replace").decode()
             yield DataFile(use=purpose, source=counts.name, file=name, sha256=digests[path], rows=rows)
 
 
@@ -199,7 +245,7 @@ def _versions(files: Files) -> dict[Path, tuple[int, int, int, int]]:
 def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, folder: Path) -> Summary:
     recipe = examples.facts.recipe
     kind = task_type(recipe.task)
-    facts = source.facts_with(examples, kind.reader.inputs)
+    facts = source.facts_with(examples, kind.reader)
     warnings = fitness.check(facts, kind.reader.rules)
     task = kind.for_data(facts, source.tokenizer, max_length)
     train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
@@ -216,6 +262,31 @@ def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, fol
         head_rows=kind.head_rows(facts),
         warnings=[*warnings, *fitness.about_truncation(truncations, len(train) + len(examples.eval), max_length)],
         report=[],
+        missing_metrics=dict(kind.missing_metrics(facts)),
+        sample=list(itertools.islice(_sample_of(task, examples.known), _SAMPLED_EXAMPLES)),
+    )
+
+
+def _sample_of(task: AnyTask, examples: ArrowDataset[Any]) -> Iterator[JsonObject]:
+    for example in examples.select(slice(None, None, 1 + len(examples) // (2 * _SAMPLED_EXAMPLES))):
+        inputs = {role: (text or "")[:_SAMPLED_CHARACTERS] for role, text in task.inputs_of(example).items()}
+        yield {role: text if text.strip() else "a" for role, text in inputs.items()}
+
+
+def _keep_rows_to_score(
+    recipe: Recipe, files: Sequence[Path], summary: Summary, source: ModelSource, folder: Path
+) -> Summary:
+    """Now and not at the end, so that a bad file is refused before training."""
+    task, data = task_type(recipe.task).from_settings(summary.task_settings, source.tokenizer), recipe.data
+    chosen = {role: column for role, column in data.columns.as_written().items() if role in task.input_roles}
+    wanted = ColumnSpec(task.input_columns(), chosen, data.header, data.encoding)
+    found = UnlabelledFiles.checked(files, data.name_of("predict"), wanted)
+    task = task.for_inputs(found.counts.columns)
+    rows = itertools.starmap(RowToScore.of, found.examples(task))
+    kept = ArrowDataset.write(RowToScore, rows, folder / _ROWS_TO_SCORE, RowToScore.schema)
+    log.info("Read %d rows to score from %s (%s)", len(kept), found.counts.name, describe_columns(found.counts))
+    return summary.replace(
+        predict_digest=digest_of(kept, ["columns", "example"]), scored_columns=found.added_columns(task)
     )
 
 
@@ -262,14 +333,17 @@ def _digest_of_file(path: Path) -> str:
 
 
 def _settings_key(recipe: Recipe, source: ModelSource, *, legacy: bool) -> JsonObject:
-    training = recipe.training
+    training, reader = recipe.training, task_type(recipe.task).reader
     return {
         "task": recipe.task,
         "data": recipe.data.model_dump(mode="json", exclude={"cache_dir"}, exclude_defaults=True),
         "settings": [_max_length(recipe, source), training.doc_stride, training.max_answer_length, training.seed],
+        "weights": [training.balance_classes, training.class_weights],
         "purpose": [training.only_evaluates, legacy and [training.best_metric]],
         "tokenizer": source.tokenizer_digest(),
-        "model": json_digest([source.location.name, source.head_labels, source.export]),
+        "model": json_digest(
+            [source.location.name, source.head_labels(reader), source.settings_for(reader), source.export]
+        ),
     }
 
 

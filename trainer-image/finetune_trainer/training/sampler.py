@@ -18,25 +18,35 @@ class BatchSampler:
     """A step's rows depend on the seed and the step alone, and so not on the number of ranks."""
 
     row_count: int
+    """With `bounds`, the number of examples."""
     batch_size: int
     seed: int
     total_steps: int
+    bounds: Indices | None = None
+    """If a step takes whole examples: the row at which each starts, and the end of the last."""
 
     @classmethod
-    def for_settings(cls, row_count: int, settings: Training) -> Self:
+    def for_settings(cls, row_count: int, settings: Training, bounds: Indices | None = None) -> Self:
         steps = settings.max_steps
         if steps is None:
             # As a float, 1.1 epochs of 10 steps would round up to 12.
             steps = math.ceil(Fraction(str(settings.epochs)) * math.ceil(row_count / settings.global_batch_size))
-        return cls(row_count, settings.global_batch_size, settings.seed, steps)
+        return cls(row_count, settings.global_batch_size, settings.seed, steps, bounds)
 
     @property
     def steps_per_epoch(self) -> int:
         return max(1, math.ceil(self.row_count / self.batch_size))
 
     def rows_of(self, step: int) -> Indices:
+        return rows_within(self.bounds, self.draw(step))
+
+    def draw(self, step: int) -> Indices:
         epoch, position = divmod(step, self.steps_per_epoch)
         return _shuffled(self.row_count, self.seed, epoch)[position * self.batch_size :][: self.batch_size]
+
+
+def rows_within(bounds: Indices | None, drawn: Indices) -> Indices:
+    return drawn if bounds is None else np.concatenate([np.arange(bounds[i], bounds[i + 1]) for i in drawn])
 
 
 @lru_cache(maxsize=1)

@@ -18,11 +18,13 @@ from finetune_trainer.checkpoints.store import Tensors
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.models.packing.padded import BatchModel
+from finetune_trainer.runtime.devices import seed_generators
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, NeedsSmallerMicroBatches
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.batch import Batch, Row
-from finetune_trainer.tasks.task import AnyTask
+from finetune_trainer.tasks.task import AnyTask, WholeBatchTask
+from finetune_trainer.training.grad_cache import cached_losses
 from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.optimizer import build_optimizer, learning_rate
 from finetune_trainer.training.sampler import BatchSampler, partition_by_tokens
@@ -31,7 +33,8 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _SCALE, _GOOD_STEPS = "loss_scaler/scale", "loss_scaler/good_steps"
-_LEAST_SCALE = 2**-10
+# At torch's first scale of 2**16, a new head's gradient overflows, and the first batches would be skipped.
+_FIRST_SCALE, _LEAST_SCALE = 2.0**12, 2**-10
 _BUSY_ROWS, _BUSY_TOKENS = 16, 4096
 _FP16_ADVICE = "The model may overflow in fp16: set training.precision to bf16 or fp32, or lower training.learningRate."
 
@@ -52,6 +55,7 @@ class _Share:
 
     step: int
     global_batch: Batch
+    own_rows: list[int]
     micro_batches: list[Batch]
     weight: float
 
@@ -78,9 +82,9 @@ class TrainStep:
         self._is_reducing = False
         self._task, self._rows, self._sampler, self._settings, self._world = task, rows, sampler, settings, world
         self._lengths = rows.numbers("length")
-        batch_model.expect_tokens_per_step(settings.global_batch_size * int(self._lengths.sum()) / max(1, len(rows)))
+        batch_model.expect_tokens_per_step(sampler.batch_size * int(self._lengths.sum()) / max(1, sampler.row_count))
         self._optimizer = build_optimizer(model, settings, world.device)
-        self._scaler = torch.amp.GradScaler(world.device.type, enabled=precision == "fp16")
+        self._scaler = torch.amp.GradScaler(world.device.type, _FIRST_SCALE, enabled=precision == "fp16")
 
     def wrap_in_ddp(self) -> None:
         """A collective, which all ranks must call before the first step."""
@@ -125,7 +129,7 @@ class TrainStep:
         if not (math.isfinite(loss) and (may_overflow or math.isfinite(gradient_norm))):
             advice = _FP16_ADVICE if self.precision == "fp16" else "Lower training.learningRate."
             raise Diverged(f"The loss or its gradient is not finite at step {step + 1}. {advice}")
-        return StepResult(len(share.global_batch), sum(share.global_batch.lengths), loss, rate, stops > 0)
+        return StepResult(len(self._sampler.draw(step)), sum(share.global_batch.lengths), loss, rate, stops > 0)
 
     def _share_of(self, step: int) -> _Share:
         world, chosen = self._world, self._sampler.rows_of(step)
@@ -135,10 +139,10 @@ class TrainStep:
         weight = world.size / (self._task.loss_count(batch) or 1) if own else 0.0
         parts = list(self.batcher.split(batch[own or [0]]))
         parts[0].inputs()  # starts their copy to the device
-        return _Share(step, batch, parts, weight)
+        return _Share(step, batch, own, parts, weight)
 
     def _backward_within_memory(self, share: _Share) -> torch.Tensor:
-        """Starts again with smaller micro-batches, unless DDP has begun to sum these gradients with the other ranks."""
+        """Starts again with smaller micro-batches, unless this step may have begun a collective."""
         while True:
             try:
                 with _tf32(self._world.device):
@@ -146,7 +150,7 @@ class TrainStep:
             except RuntimeError as error:
                 if not (self.batcher.is_out_of_gpu_memory(error) and self.batcher.shrink(share.micro_batches)):
                     raise
-                if self._is_reducing:
+                if self._is_reducing or (isinstance(self._task, WholeBatchTask) and self._world.size > 1):
                     raise NeedsSmallerMicroBatches(self.batcher.limit) from None
             self._optimizer.zero_grad()
             share = self._share_of(share.step)
@@ -160,12 +164,14 @@ class TrainStep:
                 return self._forward(batch)
 
         seed = int(np.random.SeedSequence([self._settings.seed, share.step, self._world.rank]).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)  # `torch.manual_seed` records a stack for each absent kind of device
-        if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+        seed_generators(seed, device)
         if not self.batcher.model.training:
             self._forward.train()
-        losses, total = self._task.step_losses(forward, parts, share.global_batch), torch.zeros((), device=device)
+        total = torch.zeros((), device=device)
+        if isinstance(task := self._task, WholeBatchTask):
+            losses = cached_losses(task, forward, parts, share.own_rows, share.global_batch, self._world)
+        else:
+            losses = (task.loss_sum(forward(part), part) for part in parts)
         for number in range(1, len(parts) + 1):
             with contextlib.ExitStack() as stack:
                 if isinstance(self._forward, DistributedDataParallel) and number < len(parts):

@@ -63,10 +63,17 @@ def adapt(
         written["output"] = f"runs/{file.job.metadata.name}"
     recipe, script = written.get("recipe", {}), written.get("script", {})
     places = [(written, "output"), (recipe, "model"), (script, "workingDir")]
-    places += [(recipe.get("data", {}), key) for key in ("train", "eval", "cacheDir")]
+    places += [
+        (recipe.get("data", {}), key) for key in ("train", "eval", "trainFiles", "evalFiles", "predict", "cacheDir")
+    ]
+
+    def local_path(path: str) -> str:
+        return posixpath.expanduser(_path_mapped(path, mounts))
+
     for parent, field in places:
         if field in parent:
-            parent[field] = posixpath.expanduser(_path_mapped(parent[field], mounts))
+            given = parent[field]
+            parent[field] = list(map(local_path, given)) if isinstance(given, list) else local_path(given)
     if "output" in written and not is_bucket_url(written["output"]):
         written["output"] = str(Path(written["output"]).absolute())
     for variable in written.get("env", []):

@@ -6,6 +6,7 @@ from pathlib import Path
 from finetune_trainer.data.columns import ColumnSpec, Table
 from finetune_trainer.data.files import COMPRESSED_SUFFIXES, inner_name
 from finetune_trainer.data.formats.arrow_files import read_arrow, read_parquet
+from finetune_trainer.data.formats.conll import read_conll
 from finetune_trainer.data.formats.delimited import read_delimited
 from finetune_trainer.data.formats.json_files import read_json
 from finetune_trainer.data.formats.workbook import read_workbook
@@ -18,6 +19,7 @@ _READERS: dict[str, Callable[[Path, ColumnSpec], Table]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
     ".txt": read_delimited,
+    **dict.fromkeys((".conll", ".conllu", ".iob", ".iob2", ".bio"), read_conll),
     ".xlsx": read_workbook,
     ".parquet": read_parquet,
     ".pq": read_parquet,
@@ -32,7 +34,7 @@ def format_of(path: Path) -> str | None:
 
 
 def is_text(path: Path) -> bool:
-    return _READERS.get(format_of(path) or "") in (read_json, read_delimited)
+    return _READERS.get(format_of(path) or "") in (read_json, read_delimited, read_conll)
 
 
 def read_table(path: Path, wanted: ColumnSpec) -> Table:

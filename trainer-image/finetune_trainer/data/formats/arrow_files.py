@@ -66,12 +66,14 @@ def _rows_within(largest_row: int) -> int:
 
 def _table(path: Path, wanted: ColumnSpec, batches: Callable[[IO[bytes], _Choose], Iterator[pa.RecordBatch]]) -> Table:
     class_names: dict[str, list[str]] = {}
-    blank: dict[str, None] = {}
+    types: dict[str, pa.DataType] = {}
 
     def choose(schema: pa.Schema) -> list[str]:
         class_names.update(_class_names(schema))
-        blank.update(dict.fromkeys(schema.names))
+        types.update(zip(schema.names, schema.types, strict=True))
         found = wanted.find(schema.names, str(path))
+        if wanted.keeps_everything:
+            return list(types)
         # The other columns may hold anything, such as images.
         rivals = [field.name for field in schema if _is_plain(field.type)] if wanted.uncertain_role(found) else []
         return list(dict.fromkeys([*found.values(), *rivals]))
@@ -80,10 +82,10 @@ def _table(path: Path, wanted: ColumnSpec, batches: Callable[[IO[bytes], _Choose
         with _seekable(path) as file:
             rows = (row for batch in batches(file, choose) for row in batch.to_pylist())
             for number, row in enumerate(rows, 1):
-                size = sum([len(value) for value in row.values() if isinstance(value, str | bytes)])
-                yield Record(f"row {number}", blank | row, size)
+                size = sum([len(value) for value in row.values() if isinstance(value, str | bytes | list)])
+                yield Record(f"row {number}", dict.fromkeys(types) | row, size)
 
-    return Table(records(), class_names)
+    return Table(records(), class_names, types=types)
 
 
 def _is_plain(kind: pa.DataType) -> bool:
@@ -110,9 +112,10 @@ def _seekable(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
-    """`datasets` records a ClassLabel's names beside the columns."""
+    """`datasets` records a ClassLabel's names beside the columns, also for a list of them."""
     try:
         features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"].items()
-        return {name: list(map(str, kind["names"])) for name, kind in features if "names" in kind}
-    except (KeyError, TypeError, ValueError, AttributeError):
+        kinds = {name: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for name, kind in features}
+        return {name: list(map(str, kind["names"])) for name, kind in kinds.items() if "names" in kind}
+    except (LookupError, TypeError, ValueError, AttributeError):
         return {}

@@ -10,7 +10,7 @@ from pathlib import Path
 from finetune_trainer.data.arrow_dataset import take_chunk
 from finetune_trainer.data.columns import ColumnSpec, Record, Table
 from finetune_trainer.data.files import inner_name, read_lines
-from finetune_trainer.data.formats import fasttext
+from finetune_trainer.data.formats import conll, fasttext
 from finetune_trainer.data.formats.grid import HEAD_CHARACTERS, HEAD_ROWS, TITLE_ROWS, Row, is_blank, read_grid
 from finetune_trainer.runtime.errors import InvalidInput
 
@@ -56,7 +56,7 @@ class Dialect:
 
 def choose_delimiter(head: Sequence[str], wanted: ColumnSpec, usual: str) -> str:
     """Prefers the one that finds column names, then the one that gives even rows, then the name's own."""
-    least = max(sum(column.required for column in wanted.columns), 1 + max(wanted.positions, default=0))
+    least = max(wanted.required_count, 1 + max(wanted.positions, default=0))
 
     def merit(dialect: Dialect) -> tuple[int, float, bool]:
         try:
@@ -113,6 +113,8 @@ def _records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     head = take_chunk(_lines(path, wanted), len, HEAD_ROWS, HEAD_CHARACTERS)
     if not wanted.positions and fasttext.is_fasttext(head):
         return fasttext.records(_lines(path, wanted))
+    if not inner_name(path).lower().endswith(".csv") and conll.is_conll(head, wanted):
+        return conll.records(path, wanted)
     dialect = _dialect(path, head, wanted)
     return read_grid(_rows(path, dialect, wanted), path, wanted, dialect.delimiter)
 

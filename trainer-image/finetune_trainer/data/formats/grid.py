@@ -91,7 +91,7 @@ def _is_of_one_kind(values: Sequence[str]) -> bool:
 def read_grid(rows: Iterable[Row], path: Path, wanted: ColumnSpec, separator: str | None) -> Iterator[Record]:
     """A spreadsheet has no `separator`, and so none of its texts can be cut at one."""
     unit = "line" if separator else "row"
-    rest = (row for row in rows if wanted.keeps_blank_rows or not is_blank(row.cells))
+    rest = (row for row in rows if wanted.keeps_everything or not is_blank(row.cells))
     head = head_of(rest)
     if not (filled := [row for row in head if not is_blank(row.cells)]):
         return

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import ColumnSpec, Record, Table, match
 from finetune_trainer.data.files import inner_name, read_lines
+from finetune_trainer.data.formats import label_studio
 from finetune_trainer.runtime.errors import InvalidInput
 
 # One JSON value is parsed in memory, where a character takes up to 8 bytes and an item about 100.
@@ -17,6 +19,7 @@ MAX_VALUE_CHARACTERS = 2**27
 MAX_VALUE_ITEMS = 8_000_000
 _DEEPEST_NESTING = 8
 _CHILDREN_TRIED = 100
+_QUESTIONS = re.compile("(?i)^qa|questions|queries")
 
 
 def read_json(path: Path, wanted: ColumnSpec) -> Table:
@@ -106,7 +109,8 @@ class _Unnester:
     """SQuAD nests questions in paragraphs in articles. A question inherits its context from them."""
 
     def __init__(self, path: Path, wanted: ColumnSpec) -> None:
-        self._path = path
+        self._path, self._wanted = path, wanted
+        self._lists: set[str] = set()
         self._wants = functools.lru_cache(1000)(wanted.wants)
         required = [wanted.names_of(c) for c in wanted.columns if c.required and not wanted.positions]
         self._required_count = len(required)
@@ -126,14 +130,19 @@ class _Unnester:
             raise InvalidInput(
                 f"{self._path}, {place}: expected an object with columns, found {json.dumps(item)[:40]}."
             )
+        if not outer and label_studio.is_task(item):
+            yield label_studio.record_of(item, self._wanted, self._path, place, size)
+            return
         if outer:  # positions count from the context, then the question's own fields
             item = {name: outer[name] for name in outer.keys() & {"context"}} | item | outer | item
         inner = next((key for key in ("paragraphs", "qas") if isinstance(item.get(key), list)), None)
         if (inner := inner or self._completing_list(item, ())) is None:
-            # A passage with an empty list of questions has no rows. A row with none of the columns is no passage.
-            if not (1 < self._count_missing(tuple(item)) < self._required_count and [] in item.values()):
+            # A passage with an empty list of questions has no rows. Any other row is kept, and so counted.
+            is_empty = any(item[key] == [] and (key in self._lists or _QUESTIONS.search(key)) for key in item)
+            if not (is_empty and 1 < self._count_missing(tuple(item)) < self._required_count):
                 yield Record(place, item, size)
             return
+        self._lists.add(inner)
         inherited = {
             name: value for name, value in item.items() if name != inner and (name == "context" or self._wants(name))
         }

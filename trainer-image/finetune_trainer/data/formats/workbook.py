@@ -53,7 +53,7 @@ def _choose_sheet(book: Any, path: Path, wanted: ColumnSpec) -> Any:
     if len(heads) < 2:
         return next((book[title] for title in heads), None)
     names = {title: max(wanted.names_among(row.cells) for row in head[:TITLE_ROWS]) for title, head in heads.items()}
-    complete = [title for title in heads if names[title] >= sum(column.required for column in wanted.columns)]
+    complete = [title for title in heads if names[title] >= wanted.required_count]
     best = max(complete or heads, key=lambda title: len(heads[title]))
     large = [title for title in heads if len(heads[title]) > _SIDE_SHEET_SHARE * len(heads[best])]
     if (

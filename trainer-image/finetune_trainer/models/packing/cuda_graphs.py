@@ -9,7 +9,7 @@ The backward pass has a graph for each segment of layers, so that DDP's all-redu
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,13 +103,13 @@ class _Pass:
 class GraphedEncoder:
     """Takes the place of an encoder's `forward`. Outside autocast, or with no gradients, it calls the original."""
 
-    def __init__(self, encoder: Any, width: int, dtype: torch.dtype) -> None:
+    def __init__(self, encoder: Any, layers: str | None, width: int, dtype: torch.dtype) -> None:
         self._encoder, self._eager, self._width, self._dtype = encoder, encoder.forward, width, dtype
         self._weights: list[torch.Tensor] = list(encoder.parameters())
         self._device = self._weights[0].device
         halves = {id(weight): torch.nn.Parameter(weight.detach().to(dtype)) for weight in self._weights}
         self._half = copy.deepcopy(encoder, halves)
-        self._segments, last_layers = _segments_of(self._half)
+        self._segments, last_layers = _segments_of(self._half, getattr(self._half, layers) if layers else [])
         self._gradients = [
             torch.empty(sum(map(torch.numel, self._weights[segment])), dtype=dtype, device=self._device)
             for segment in self._segments
@@ -238,12 +238,9 @@ class GraphedEncoder:
         return _Pass(replay_forward, replays[::-1], cu_seqlens, inputs, output, output_gradient, input_gradients)
 
 
-def _segments_of(encoder: torch.nn.Module) -> tuple[list[slice], list[torch.nn.Module]]:
-    """Returns each segment's slice of the parameters, and the last layer of every segment but the last.
-
-    ALBERT's layers share their weights, so it has one segment.
-    """
-    layers = list(getattr(encoder, "layer", None) or getattr(encoder, "layers", []))
+def _segments_of(encoder: torch.nn.Module, listed: Iterable[Any]) -> tuple[list[slice], list[torch.nn.Module]]:
+    """Returns each segment's slice of the parameters, and the last layer of every segment but the last."""
+    layers = list(listed)
     size = -(-len(layers) // _MOST_SEGMENTS) or 1
     places = {id(weight): place for place, weight in enumerate(encoder.parameters())}
     starts = [places[id(next(layer.parameters()))] for layer in layers[size::size]]

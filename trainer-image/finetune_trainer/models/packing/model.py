@@ -16,7 +16,14 @@ from finetune_trainer.models.packing.attention import FirstTokens, attend, has_f
 from finetune_trainer.models.packing.cpu_layers import Dropout, Linear, limit_kernel_caches
 from finetune_trainer.models.packing.cuda_graphs import GraphedEncoder
 from finetune_trainer.models.packing.layout import Layout
-from finetune_trainer.models.packing.padded import BatchModel, PaddedModel, Padding, harmless_padding
+from finetune_trainer.models.packing.padded import (
+    BatchModel,
+    PaddedModel,
+    Padding,
+    harmless_padding,
+    is_per_token,
+    results_of,
+)
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.task import AnyTask
 
@@ -32,16 +39,18 @@ class Family:
 
     encoder: str
     """The module of the base model after which a head may look at a whole row."""
+    layers: str | None
+    """The encoder's list of layers. None where they share their weights."""
     key_and_value: tuple[str, str] | None = None
-    """In each of the encoder's `layer`s. None where the last layer cannot be cut down to the first tokens."""
+    """In each of the layers. None where the last layer cannot be cut down to the first tokens."""
 
 
-_BERT = Family("encoder", ("attention.self.key", "attention.self.value"))
+_BERT = Family("encoder", "layer", ("attention.self.key", "attention.self.value"))
 FAMILIES = {
     **dict.fromkeys(("bert", "camembert", "electra", "roberta", "xlm-roberta"), _BERT),
-    "albert": Family("encoder"),
-    "distilbert": Family("transformer", ("attention.k_lin", "attention.v_lin")),
-    "modernbert": Family(""),
+    "albert": Family("encoder", None),
+    "distilbert": Family("transformer", "layer", ("attention.k_lin", "attention.v_lin")),
+    "modernbert": Family("", "layers"),
 }
 _ATTENTION = "finetune_packed"
 
@@ -63,7 +72,7 @@ class PackedModel(BatchModel):
         if family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
             first_tokens = FirstTokens(encoder.layer.pop(-1), *family.key_and_value)
         if has_flash_kernel(model.device, dtype, width // model.config.num_attention_heads) and [*encoder.parameters()]:
-            self._graphed = encoder.forward = GraphedEncoder(encoder, width, dtype)
+            self._graphed = encoder.forward = GraphedEncoder(encoder, family.layers, width, dtype)
         encoder.first_tokens = first_tokens
         encoder.register_forward_hook(_to_rows, with_kwargs=True)
         if model.device.type == "cpu":
@@ -136,9 +145,8 @@ def _disagreement(model: PreTrainedModel, packed: PackedModel, dtype: torch.dtyp
     batch = Batch.of(rows, pa.int32(), model.device)
 
     def logits(variant: BatchModel) -> torch.Tensor:
-        output = variant.eval()(batch)
-        names = (name for name in output if name.endswith("logits"))
-        return torch.cat([output[name][slice(None) if name == "logits" else batch.mask].flatten() for name in names])
+        results = results_of(variant.eval()(batch)).items()
+        return torch.cat([(x[batch.mask] if is_per_token(name, x) else x).flatten() for name, x in results])
 
     exact = logits(padded)
     try:
@@ -149,7 +157,8 @@ def _disagreement(model: PreTrainedModel, packed: PackedModel, dtype: torch.dtyp
                 ours, plain = logits(packed), logits(padded)
                 total = ours.sum()
             torch.autograd.grad(total, next(model.parameters()))
-            if _error(ours, exact) > 4 * _error(plain, exact) + 10 * _TOLERANCE:
+            # The graphs keep hidden states in half precision, where autocast has them in fp32.
+            if _error(ours, exact) > 4 * _error(plain, exact) + 10 * _TOLERANCE * max(1, float(exact.abs().max())):
                 return "this model gives other results when packed in half precision"
     except Exception as error:
         return f"this model fails when packed, with {type(error).__name__}: {error}"

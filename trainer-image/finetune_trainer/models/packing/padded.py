@@ -13,6 +13,16 @@ Padding = Literal["right", "left", "none"]
 _TOLERANCE = 1e-4
 
 
+def results_of(output: Any) -> dict[str, torch.Tensor]:
+    """What a task reads of a model's output: its logits, or without a head its hidden states."""
+    logits = {name: values for name, values in output.items() if name.endswith("logits")}
+    return logits or {"last_hidden_state": output.last_hidden_state}
+
+
+def is_per_token(name: str, values: torch.Tensor) -> bool:
+    return name != "logits" or values.ndim > 2
+
+
 class BatchModel(torch.nn.Module):
     """Takes a `Batch`, and returns the output of transformers, with any per-token values padded on the right."""
 
@@ -44,7 +54,7 @@ class PaddedModel(BatchModel):
             rows = [row for output in outputs for row in output[name]]
             return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[order]
 
-        return type(outputs[0])(**{name: joined(name) for name in outputs[0] if name.endswith("logits")})
+        return type(outputs[0])(**{name: joined(name) for name in results_of(outputs[0])})
 
     def _groups(self, batch: Batch) -> list[list[int]]:
         """The rows that can share a pass."""
@@ -70,8 +80,8 @@ def harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
 
     def first_row(padding: Padding) -> torch.Tensor:
         output = PaddedModel(model, padding).eval()(batch)
-        names = [name for name in output if name.endswith("logits")]
-        return torch.cat([output[name][0, : None if name == "logits" else rows[0].length].flatten() for name in names])
+        results = results_of(output).items()
+        return torch.cat([x[0, : rows[0].length if is_per_token(name, x) else None].flatten() for name, x in results])
 
     try:
         alone = first_row("none")

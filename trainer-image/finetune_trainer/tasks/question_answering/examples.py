@@ -1,7 +1,5 @@
 """Reads questions, and places their answers in the context."""
 
-import ast
-import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -10,16 +8,14 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from finetune_api.base import JsonObject
+from finetune_trainer.data.cells import parse_cell
 from finetune_trainer.data.columns import Column, normalised
 from finetune_trainer.data.reader import BadValue, Parsing, Reader, UnlabelledRow, UnusableRow, as_text
 from finetune_trainer.tasks.question_answering.fitness import BLANK, UNANSWERABLE, rules
+from finetune_trainer.tasks.texts import locate
 
-# An offset this close is taken for a slip in counting, also where the text occurs again elsewhere.
-_NEAR = 3
 # An answer such as "[1]" or "{a}" is plain text.
 _STRUCTURE = re.compile(r"""\s*(\[\s*\]\s*$|\[\s*["'].*["']\s*\]\s*$|\[?\s*\{\s*["'])""", re.DOTALL)
-_STRING = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')(\s+(?=["']))?""", re.DOTALL)
-_LONGEST_CELL = 100_000
 # All of a context is tokenised at once.
 MAX_CONTEXT_CHARACTERS = 2**20
 
@@ -45,23 +41,10 @@ def _from_cell(value: Any) -> Any:
     """A CSV cell holds a question's answers as JSON, or as Python and NumPy print them."""
     if not (isinstance(value, str) and _STRUCTURE.match(value)):
         return value
-    if len(value) <= _LONGEST_CELL:
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(_WithoutArrays().visit(ast.parse(_with_commas(value.strip()), mode="eval")))
-    raise BadValue(f"the answers are neither JSON nor plain text: {value[:60]}")
-
-
-def _with_commas(text: str) -> str:
-    """NumPy prints `['a' 'b']`, which to Python is one string."""
-    return _STRING.sub(lambda match: match[1] + "," * bool(match[2]), text)
-
-
-class _WithoutArrays(ast.NodeTransformer):
-    def visit_Call(self, node: ast.Call) -> Any:
-        """`array([1], dtype=int32)` stands for `[1]`."""
-        return self.visit(node.args[0]) if node.args else node
+    try:
+        return parse_cell(value)
+    except ValueError:
+        raise BadValue(f"the answers are neither JSON nor plain text: {value[:60]}") from None
 
 
 def _answers(value: Any) -> list[tuple[str, int | None]]:
@@ -85,24 +68,6 @@ def _answers(value: Any) -> list[tuple[str, int | None]]:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _place(text: str, start: int | None, context: str, *, legacy: bool) -> int | None:
-    """Returns where the answer is, unless that is ambiguous."""
-    if start is not None:
-        if context.startswith(text, start):
-            return start
-        # Reading a CSV file turns each CRLF into one character, and the offset counted two.
-        breaks = (found.start() + number for number, found in enumerate(re.finditer("\n", context), 2))
-        shortened = start - sum(end <= start for end in breaks)
-        # JavaScript counts an emoji as two units of UTF-16, and Go or Rust count the bytes of UTF-8.
-        units = () if legacy or context.isascii() else (("utf-16-le", 2), ("utf-8", 1))
-        converted = (len(context.encode(name)[: start * size].decode(name, errors="ignore")) for name, size in units)
-        for place in (shortened, *converted, *(start + shift for shift in sorted(range(-_NEAR, _NEAR + 1), key=abs))):
-            if place >= 0 and context.startswith(text, place):
-                return place
-    first = context.find(text)
-    return first if first >= 0 and context.find(text, first + 1) < 0 else None
 
 
 def _parse(name: str, values: JsonObject, parsing: Parsing) -> Question:
@@ -129,7 +94,7 @@ def _parse(name: str, values: JsonObject, parsing: Parsing) -> Question:
     for text, given in (*spans, *answers):
         bare = text.strip()
         expected = None if given is None else given + text.index(bare)
-        if (start := _place(bare, expected, context, legacy=parsing.legacy)) is not None:
+        if (start := locate(bare, expected, context, legacy=parsing.legacy)) is not None:
             if start != expected:
                 parsing.counts.note("whose answer was found by its text")
             return Question(name, question.strip(), context, texts, start, start + len(bare))
@@ -154,4 +119,5 @@ READER = Reader(
     content=("question", "context", "start", "end"),
     inputs=("question", "context"),
     split_by=("context",),
+    head="ForQuestionAnswering",
 )

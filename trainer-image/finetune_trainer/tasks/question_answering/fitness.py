@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from finetune_trainer.data.columns import match
 from finetune_trainer.data.counts import rows
-from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, warning
+from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, about_offsets, warning
 
 BLANK = "with a blank answer"
 UNANSWERABLE = "with no answer in the context"
@@ -17,11 +17,7 @@ def may_abstain(facts: Facts) -> bool:
 
 
 def rules(facts: Facts) -> Iterator[Finding]:
-    if facts.model and not facts.model.has_offsets:
-        yield Problem(
-            f"The tokenizer of {facts.model.name} does not say where its tokens lie in the text, "
-            "which question answering needs. Choose a model that has a tokenizer.json."
-        )
+    yield from about_offsets(facts, "question answering")
     for counts in facts.counts.values():
         if BLANK in counts.unlabelled and facts.recipe.data.blank_answers is None:
             blank = counts.unlabelled[BLANK]

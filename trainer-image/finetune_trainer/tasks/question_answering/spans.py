@@ -12,15 +12,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from finetune_trainer.data.fitness import Truncation
-from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Row
 from finetune_trainer.tasks.question_answering.examples import Question
 from finetune_trainer.tasks.task import Encoded
 
 NO_ANSWER = 0  # the first token stands for "not in this window"
 OUTSIDE = -1  # the offset of a token that is not part of the context
-_DEFAULT_STRIDE = 128
-_LEAST_ROOM = 8
 _MOST_CHARACTERS_IN_A_TOKEN = 100
 USUAL_ANSWER_TOKENS = 30
 SHORTENED = Truncation(
@@ -31,26 +28,11 @@ _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLE = re.compile(r"\b(?:the|an?)\b")
 
 
-def fit_stride(wanted: int | None, max_length: int, tokenizer: PreTrainedTokenizerBase) -> int:
-    most = _room(tokenizer, max_length, 0) - _LEAST_ROOM
-    if wanted is not None and wanted > most:
-        raise InvalidInput(
-            f"training.docStride is {wanted}, which leaves no room in a maxLength of {max_length}. "
-            f"It can be {most} at most."
-        )
-    return min(_DEFAULT_STRIDE, max_length // 3, most) if wanted is None else wanted
-
-
-def _room(tokenizer: PreTrainedTokenizerBase, max_length: int, stride: int) -> int:
-    """Counts the tokens that the question and the new part of the context share."""
-    return max_length - tokenizer.num_special_tokens_to_add(pair=True) - stride
-
-
 def encode_windows(
     examples: Sequence[Question], first_index: int, tokenizer: PreTrainedTokenizerBase, max_length: int, stride: int
 ) -> Encoded:
     # A quarter of the room stays for the context, or the windows would hardly move on.
-    longest = _room(tokenizer, max_length, stride) * 3 // 4
+    longest = (max_length - tokenizer.num_special_tokens_to_add(pair=True) - stride) * 3 // 4
     asked = [example.question[: max_length * _MOST_CHARACTERS_IN_A_TOKEN] for example in examples]
     spans = tokenizer(asked, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
     questions = [text[: at[longest][0]] if at[longest:] else text for text, at in zip(asked, spans, strict=True)]
@@ -96,6 +78,8 @@ class Span:
     end: int
     score: float
     no_answer_score: float
+    log_total: float = 0
+    """A score less this is the log of its probability in the window."""
 
 
 def best_span(start_logits: torch.Tensor, end_logits: torch.Tensor, offsets: Sequence[int], longest: int) -> Span:
@@ -110,9 +94,10 @@ def best_span(start_logits: torch.Tensor, end_logits: torch.Tensor, offsets: Seq
     scores = starts[:, None] + following.unfold(0, longest, 1)  # (first token, further tokens)
     first, further = divmod(int(scores.argmax()), longest)
     no_answer = float(start_logits[NO_ANSWER] + end_logits[NO_ANSWER])
+    total = float(start_logits[:length].logsumexp(0) + end_logits[:length].logsumexp(0))
     if not usable.any():
-        return Span(0, 0, -math.inf, no_answer)
-    return Span(int(bounds[first, 0]), int(bounds[first + further, 1]), float(scores[first, further]), no_answer)
+        return Span(0, 0, -math.inf, no_answer, total)
+    return Span(int(bounds[first, 0]), int(bounds[first + further, 1]), float(scores[first, further]), no_answer, total)
 
 
 def choose(spans: Sequence[Span], *, may_abstain: bool) -> Span | None:

@@ -2,19 +2,21 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import torch
-from transformers import AutoModelForQuestionAnswering, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject
-from finetune_api.status import JobWarning
 from finetune_trainer.data.arrow_dataset import ArrowDataset
-from finetune_trainer.data.fitness import Facts, warning
+from finetune_trainer.data.fitness import Facts
 from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.question_answering.examples import READER, Question
 from finetune_trainer.tasks.question_answering.fitness import may_abstain
@@ -25,10 +27,10 @@ from finetune_trainer.tasks.question_answering.spans import (
     best_span,
     choose,
     encode_windows,
-    fit_stride,
     squad_metrics,
 )
-from finetune_trainer.tasks.task import BASELINE_ADVICE, Encoded, Task
+from finetune_trainer.tasks.task import Encoded, Task
+from finetune_trainer.tasks.tokenising import fit_stride, stride_for
 
 log = logging.getLogger(__name__)
 
@@ -46,18 +48,16 @@ class QuestionAnswering(Task[Question, Span]):
     auto_model = AutoModelForQuestionAnswering
     default_max_length = 384
     reader = READER
+    card = {"library_name": "transformers", "pipeline_tag": name}  # noqa: RUF012
 
     @classmethod
     def for_data(cls, facts: Facts, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Self:
         training = facts.recipe.training
         export = facts.model.export if facts.model and training.only_evaluates else {}
-        stride = training.doc_stride
-        if stride is None and export.get("maxLength") == max_length:
-            stride = export.get("docStride")
         if abstains := may_abstain(facts):
             log.info("Some questions have no answer, so the model may give none")
         longest = training.max_answer_length or export.get("maxAnswerLength")
-        return cls(tokenizer, max_length, fit_stride(stride, max_length, tokenizer), abstains, longest)
+        return cls(tokenizer, max_length, stride_for(facts, max_length, tokenizer), abstains, longest)
 
     def fitted_to(self, train_rows: ArrowDataset[Row]) -> Self:
         if self.max_answer_length:
@@ -94,7 +94,10 @@ class QuestionAnswering(Task[Question, Span]):
     def input_roles(self) -> tuple[str, ...]:
         return ("question", "context")
 
-    def example_from(self, inputs: Mapping[str, str]) -> Question:
+    def inputs_of(self, example: Question) -> JsonObject:
+        return {"question": example.question, "context": example.context}
+
+    def example_from(self, inputs: JsonObject) -> Question:
         if inputs.keys() != set(self.input_roles):
             raise InvalidInput("This model answers questions. Give it --question and --context alone.")
         return Question("0", inputs["question"].strip(), inputs["context"], [], 0, 0)
@@ -119,22 +122,65 @@ class QuestionAnswering(Task[Question, Span]):
     def decode(self, example: Question, predictions: Sequence[Span]) -> JsonObject:
         span = choose(predictions, may_abstain=self.may_abstain)
         if span is None:
-            return {"prediction": ""}
+            return {"prediction": "", "score": min(math.exp(x.no_answer_score - x.log_total) for x in predictions)}
         # A SentencePiece token takes in the space before it.
         text = example.context[span.start : span.end]
         start = span.end - len(text.lstrip())
-        return {"prediction": text.strip(), "start": start, "end": start + len(text.strip())}
+        score = math.exp(span.score - span.log_total)
+        return {"prediction": text.strip(), "start": start, "end": start + len(text.strip()), "score": score}
 
-    def metrics(self, examples: Iterable[Question], predictions: Sequence[Any]) -> dict[str, float]:
-        return squad_metrics((example.answers for example in examples), predictions)
+    def outcomes(self, examples: Iterable[Question], predictions: Sequence[Sequence[Span]]) -> list[JsonObject]:
+        return [self.decode(x, spans) | {"label": x.answers} for x, spans in zip(examples, predictions, strict=True)]
 
-    def compare_with_baseline(self, examples: Iterable[Question], metrics: Mapping[str, float]) -> JobWarning | None:
-        are_unanswerable = [not example.answers for example in examples]
-        silent = 100 * sum(are_unanswerable) / len(are_unanswerable)
-        if silent == 100 or metrics["f1"] > silent + 1e-4 or metrics["character_f1"] > (silent + 100) / 2:
-            return None
-        message = f"F1 is {metrics['f1']:.1f}, and never giving an answer would score {silent:.1f}. {BASELINE_ADVICE}"
-        return warning("NoBetterThanBaseline", message)
+    def metrics(self, outcomes: Sequence[JsonObject]) -> dict[str, float]:
+        return squad_metrics((one["label"] for one in outcomes), [one["prediction"] for one in outcomes])
+
+    def analyse(self, outcomes: Sequence[JsonObject]) -> analysis.Analysis:
+        groups = defaultdict(list)
+        for one in outcomes:
+            groups[_kind_of(one["label"])].append(one)
+        classes = [{"label": kind, "support": len(own)} | self.metrics(own) for kind, own in sorted(groups.items())]
+        are_right = [self.metrics([one])["exact_match"] > 0 for one in outcomes]
+        mistakes = analysis.worst(outcomes, lambda one: None if self.metrics([one])["exact_match"] else one["score"])
+        return analysis.Analysis(
+            classes, (), analysis.coverage_table([x["score"] for x in outcomes], are_right), mistakes
+        )
+
+    def baseline(self, examples: ArrowDataset[Question]) -> analysis.Baseline:
+        return analysis.Baseline(
+            "never giving an answer", squad_metrics(examples.values("answers"), [""] * len(examples))
+        )
+
+    def unbeaten_metric(self, baseline: analysis.Baseline, metrics: Mapping[str, float], count: int) -> str | None:
+        silent = baseline.metrics["f1"]
+        return (
+            None
+            if silent == 100 or metrics["f1"] > silent + 1e-4 or metrics["character_f1"] > (silent + 100) / 2
+            else "f1"
+        )
+
+    def usage(self, options: str) -> str:
+        return (
+            "from transformers import AutoModelForQuestionAnswering, AutoTokenizer\n\n"
+            f"model = AutoModelForQuestionAnswering.from_pretrained(folder{options})\n"
+            f"tokenizer = AutoTokenizer.from_pretrained(folder{options})\n"
+        )
+
+    def compare_with_export(
+        self, folder: Path, examples: Sequence[Question], predictions: Sequence[Sequence[Span]], **options: Any
+    ) -> Iterator[tuple[list[float], list[float]]]:
+        """transformers has no pipeline for this task, so the saved model and tokenizer run in our windows."""
+        model = self.auto_model.from_pretrained(folder, **options)
+        saved = replace(self, tokenizer=AutoTokenizer.from_pretrained(folder, **options))
+        for example, (ours, *_) in zip(examples, predictions, strict=True):
+            batch = Batch.of(saved.encode([example], 0).rows[:1], self.target_type, model.device)
+            (theirs,) = saved.predict(model(**batch.padded_inputs(0)), batch)
+            yield [ours.score, ours.no_answer_score], [theirs.score, theirs.no_answer_score]
+
+
+def _kind_of(answers: Sequence[str]) -> str:
+    words = len(answers[0].split()) if answers else 0
+    return "no answer" if not words else "1 word" if words == 1 else "2 to 4 words" if words < 5 else "5 or more words"
 
 
 TASK = QuestionAnswering

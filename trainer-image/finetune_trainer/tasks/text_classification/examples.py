@@ -1,22 +1,17 @@
 """Reads labelled texts."""
 
-import functools
-import json
-import re
 from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.reader import BadValue, Parsing, Reader, UnlabelledRow, UnusableRow, as_text
+from finetune_trainer.data.fitness import NO_LABEL
+from finetune_trainer.data.reader import Parsing, Reader, UnlabelledRow, UnusableRow
+from finetune_trainer.tasks.labels import read_label
 from finetune_trainer.tasks.text_classification.fitness import rules, unlabelled
-from finetune_trainer.tasks.text_classification.labels import label_key, tidied
-
-MAX_LABEL_CHARACTERS = 1000
-_LIST_OF_ONE = re.compile(r"""\[\s*(?:'([^'\\]*)'|"([^"\\]*)"|(-?[0-9]*))\s*\]""")
+from finetune_trainer.tasks.texts import TEXT, TEXT_PAIR, texts_of, unwrapped
 
 
 @dataclass(frozen=True)
@@ -34,36 +29,15 @@ class LabelledText:
     )
 
 
-def _label(value: Any, legacy: bool) -> tuple[str, str]:
-    """Returns the key and the spelling. Labelling tools write a list, even if a row can have only one label."""
-    if isinstance(value, list):
-        value = json.dumps(value, ensure_ascii=False, default=str) if value[1:] else next(iter(value), None)
-    if isinstance(value, Decimal):
-        value = int(value) if value % 1 == 0 else float(value)
-    if not isinstance(value, int | float):
-        value = as_text(value, "label") or ""
-        if len(value) > MAX_LABEL_CHARACTERS:
-            raise BadValue(f"the label has over {MAX_LABEL_CHARACTERS:,} characters. Check data.columns.label")
-    return _plain_label(value, legacy)
-
-
-@functools.lru_cache(1024, typed=True)
-def _plain_label(value: str | float, legacy: bool) -> tuple[str, str]:
-    if isinstance(value, str):
-        if not legacy and (inner := _LIST_OF_ONE.fullmatch(value.strip())):  # as pandas writes a list to CSV
-            value = "".join(inner.groups(""))
-        value = value.strip() if legacy else tidied(value)
-    return label_key(value), json.dumps(value)
-
-
 def _parse(name: str, values: JsonObject, parsing: Parsing) -> LabelledText:
-    text, (label, spelling) = as_text(values["text"], "text"), _label(values["label"], parsing.legacy)
+    label, spelling = read_label(unwrapped(values["label"]), parsing.legacy)
     if not label:
-        raise UnlabelledRow("with no label")
-    if not text or text.isspace():
+        raise UnlabelledRow(NO_LABEL)
+    try:
+        text, pair = texts_of(values)
+    except UnusableRow:
         parsing.counts.unusable_labels.add(label)
-        raise UnusableRow("with no text")
-    pair = (as_text(values["textPair"], "second text") or "") if "textPair" in values else None
+        raise
     parsing.counts.add_label(label, spelling)
     return LabelledText(name, text, pair, label, spelling)
 
@@ -71,31 +45,8 @@ def _parse(name: str, values: JsonObject, parsing: Parsing) -> LabelledText:
 READER = Reader(
     LabelledText,
     (
-        Column(
-            "text",
-            (
-                "text",
-                "sentence1",
-                "text1",
-                "premise",
-                "question1",
-                "sentence",
-                "review",
-                "content",
-                "#1 String",
-                "text_a",
-                "sentence_a",
-                "sent1",
-            ),
-            is_text=True,
-        ),
-        Column(
-            "textPair",
-            ("textPair", "sentence2", "text2", "hypothesis", "question2", "#2 String", "text_b", "sentence_b", "sent2"),
-            required=False,
-            is_text=True,
-            newer_names=("text_b", "sentence_b", "sent2"),
-        ),
+        TEXT,
+        TEXT_PAIR,
         Column(
             "label",
             ("label", "labels", "category", "class", "target", "sentiment", "intent", "quality"),

@@ -1,35 +1,42 @@
 """The rules of `data.fitness` for classification: which column is the label, and what its values mean."""
 
 import re
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from finetune_api.recipe import Data
 from finetune_trainer.data.columns import listed, match, normalised, shown
-from finetune_trainer.data.counts import MAX_CLASSES, RowCounts, rows
-from finetune_trainer.data.fitness import MAX_SKIPPED_SHARE, Facts, Finding, Fix, Problem, warning
-from finetune_trainer.tasks.text_classification.labels import (
+from finetune_trainer.data.counts import RowCounts, rows
+from finetune_trainer.data.fitness import MAX_SKIPPED_SHARE, Facts, Finding, Fix, Problem, about_blank_labels
+from finetune_trainer.tasks.label_rules import (
+    about_coverage,
+    about_head,
+    about_lookalikes,
+    about_too_many,
+    about_weights,
+    as_separate_classes,
+    joined_labels,
+    unfitting_names,
+)
+from finetune_trainer.tasks.labels import (
     Classes,
     are_integers,
     classes_of,
-    head_of,
     in_order,
     key_of_name,
     label_key,
     positive_class,
 )
+from finetune_trainer.tasks.texts import about_pairs
 
 _MARKER = re.compile(r"(?i)-1|-100|[-\u2013\u2014?._]+|[(<\[]?(na|n/a|n\.a\.|nan|null)[)>\]]?|#n/a|#[a-z/0]+[!?]|\\n")
 _MARKERS_AMONG_NUMBERS = {"none", "nil", "unknown", "unlabeled", "unlabelled"}
 _FRACTION = re.compile(r"[-+]?([0-9]*[.,][0-9]+|[0-9](\.[0-9]+)?[eE]-[0-9]+)")
-_LIST = re.compile(r"[\[({].*[^\s,](\s*,\s*|\s+(?=['\"0-9]))[^\s,].*[\])}]")
 _LABEL_WORDS = re.compile(r"label|class|categor|target|sentiment|intent|polarity|^y$")
 _METADATA = re.compile(
     r"split|fold|set|subset|partition|lang(uage)?|locale|source|(.*(date|time|year|month|day|version|batch))"
     r"|(user|author|annotator|worker|rater)(name|id)?|created(at)?|updated(at)?|notes?|comments?"
 )
-_MOST_NAMES_SHOWN = 12
 _MOST_RIVAL_CLASSES = 200
 _FEW_ROWS = 20
 
@@ -67,14 +74,9 @@ def rules(facts: Facts) -> Iterator[Finding]:
         yield from problems
     elif classes := classes_of(facts):
         yield from _about_classes(classes, facts)
-        yield from _about_head(classes, facts)
+        yield from about_head(classes, facts)
     else:
-        source = "data.labelNames" if facts.recipe.data.label_names else "The ClassLabel column"
-        names = facts.recipe.data.label_names or facts.first.class_names or []
-        yield Problem(
-            f"{source} names the labels 0 to {len(names) - 1}, or lists {listed(names)}, "
-            f"but {facts.first.name} has {listed(in_order(labels))}."
-        )
+        yield unfitting_names(facts)
 
 
 def _about_columns(facts: Facts) -> Iterator[Problem]:
@@ -87,8 +89,11 @@ def _about_columns(facts: Facts) -> Iterator[Problem]:
             "data.columns.label settles it.",
             [Fix(f"it is {shown(name)}", {"columns": {"label": name}}) for name in (label, *rivals[:3])],
         )
-    has_pair = ["textPair" in own.columns for own in facts.counts.values()]
-    if "text" not in chosen and not has_pair[0] and (question := match(["question", "query"], counts.unused_columns)):
+    if (
+        "text" not in chosen
+        and "textPair" not in counts.columns
+        and (question := match(["question", "query"], counts.unused_columns))
+    ):
         yield Problem(
             f"{counts.name} has the column {shown(question)} beside {shown(text)}, and the model may need both.",
             [
@@ -96,12 +101,7 @@ def _about_columns(facts: Facts) -> Iterator[Problem]:
                 Fix(f"it needs {shown(text)} alone", {"columns": {"text": text}}),
             ],
         )
-    if len(set(has_pair)) > 1:
-        yield Problem("Only one of the training and evaluation files has a column for a second text.")
-    export = facts.model.export if facts.model and facts.recipe.training.only_evaluates else {}
-    if export.get("pairs", has_pair[0]) != has_pair[0]:
-        kinds = ("single texts", "pairs of texts")
-        yield Problem(f"The model was trained on {kinds[export['pairs']]}, and {counts.name} has {kinds[has_pair[0]]}.")
+    yield from about_pairs(facts)
 
 
 def _is_rival(name: str, pairs: Collection[tuple[str, str]] | None, usual: Sequence[str], row_count: int) -> bool:
@@ -140,144 +140,54 @@ def _about_missing_labels(facts: Facts) -> Iterator[Problem]:
             "class, or may mean that there is no label. data.unlabelled settles it.",
             fixes[::-1] if is_class else fixes,
         )
-    for own in facts.counts.values():
-        if (blank := own.unlabelled.count("with no label")) > MAX_SKIPPED_SHARE * own.total and own.kept:
-            yield Problem(
-                f"{own.name} has {rows(blank)} with no label, of {own.total:,} (first at "
-                f"{own.unlabelled['with no label'].first}). That is over a tenth, and data.unlabelled is not set.",
-                [Fix("they are to be skipped", {"unlabelled": [""]})],
-            )
+    yield from about_blank_labels(facts)
 
 
 def _about_values(labels: Counter[str], facts: Facts) -> Iterator[Problem]:
     """Whether the labels are classes at all. Whoever lists them has said that they are."""
     name, keys, names = facts.first.name, in_order(labels), facts.recipe.data.label_names
     column = shown(facts.first.columns["label"])
-    if len(facts.first.labels) > MAX_CLASSES:
-        yield Problem(
-            f"{name} has over {MAX_CLASSES:,} different labels, which is the limit. Check data.columns.label."
-        )
+    if too_many := list(about_too_many(facts)):
+        yield from too_many
         return
     if names and len(set(map(key_of_name, names))) < len(names) and len(set(names) & labels.keys()) < len(names):
         yield Problem("data.labelNames has one name twice.")
     unnamed = [key for key in keys if key not in {*(names or []), *map(key_of_name, names or [])}] if names else keys
     if not unnamed or ((names or facts.first.class_names) and are_integers(keys)):
         return
-    are_few = len(keys) <= _MOST_NAMES_SHOWN
-    fixes = [Fix("each is a class of its own", {"labelNames": keys})] * are_few
-    otherwise = "" if are_few else " If each is a class of its own, list them all in data.labelNames."
+    fixes, otherwise = as_separate_classes(keys)
     if joined := joined_labels(keys):
         yield Problem(
             f"{name} has {rows(sum(labels[key] for key in joined))} with several labels at once, such as "
-            f"{shown(joined[0])}. That is multi-label classification, which no task of this release does. "
-            f"Keep one label for each row.{otherwise}",
+            f"{shown(joined[0])}. For that, set task: multi-label-classification.{otherwise}",
             fixes,
             can_guess=False,
+            task="multi-label-classification",
         )
     elif scores := [key for key in keys if looks_like_score(key)]:
         yield Problem(
-            f"The column {column} of {name} holds scores, such as {shown(scores[0])}. That is text regression, "
-            f"which no task of this release does. Round them to classes.{otherwise}",
+            f"The column {column} of {name} holds scores, such as {shown(scores[0])}. For those, "
+            f"set task: text-regression.{otherwise}",
             fixes,
             can_guess=False,
+            task="text-regression",
         )
     elif labels.total() > _FEW_ROWS and len(keys) > 0.9 * labels.total():
         yield Problem(
             f"Nearly every row of {name} has a label of its own in the column {column} ({listed(keys, 3)}). "
             f"Name a column of classes in data.columns.label.{otherwise}"
         )
-    elif alike := lookalikes(keys):
-        yield Problem(
-            f"{name} has labels that differ only in letter case, spaces or a full stop: {listed(alike)}. "
-            f"Spell each class in one way.{otherwise}",
-            fixes,
-            can_guess=False,
-        )
-
-
-def joined_labels(keys: Sequence[str]) -> list[str]:
-    """Those that are lists, or other labels with a separator between them."""
-    if lists := [key for key in keys if _LIST.fullmatch(key)]:
-        return lists
-    singles = set(keys)
-    for separator in ",;|#+&/ ":
-        split = {key: [part.strip() for part in key.split(separator)] for key in keys if separator in key}
-        joined = {key: parts for key, parts in split.items() if all(parts)}
-        whole = sum(singles.issuperset(parts) for parts in joined.values())
-        firsts, laters = {parts[0] for parts in joined.values()}, {p for parts in joined.values() for p in parts[1:]}
-        partial = sum(not singles.isdisjoint(parts) for parts in joined.values())
-        # Slashes and spaces also make hierarchies and phrases, such as billing/refund or very good.
-        if whole > (separator == " ") or (separator not in "&/ " and (partial > 1 or firsts & laters)):
-            return list(joined)
-    return []
-
-
-def lookalikes(keys: Sequence[str]) -> list[str]:
-    groups = defaultdict(list)
-    for key in keys:
-        groups[unicodedata.normalize("NFKC", key).casefold().replace(" ", "").rstrip(".")].append(key)
-    return [key for group in groups.values() if group[1:] for key in group]
+    else:
+        yield from about_lookalikes(keys, facts)
 
 
 def _about_classes(classes: Classes, facts: Facts) -> Iterator[Finding]:
     data, labels = facts.recipe.data, classes.labels
     if len(found := facts.labels_in(facts.first)) < 2 and not facts.recipe.training.only_evaluates:
         yield Problem(f"Every example has the label {listed(list(found))}. Two classes are the least.")
-    held_out = facts.labels_in(facts.counts["eval"]) if data.eval else {}
-    if unseen := in_order(held_out.keys() - {label.key for label in labels}):
-        yield Problem(f"The evaluation data has labels that the training data lacks: {listed(unseen)}.")
     if data.positive_label is not None and positive_class(classes, facts) is None:
         names = listed([label.name for label in labels])
         need = "needs two classes" if len(labels) != 2 else f"is {shown(str(data.positive_label))}"
         yield Problem(f"data.positiveLabel {need}, but the labels are {names}.")
-    parts = [
-        (
-            "evaluation",
-            facts.eval,
-            "No score says how well it is found",
-            "maxEvalExamples" if data.max_eval_examples else "",
-        )
-    ]
-    if not facts.recipe.training.only_evaluates:
-        parts.insert(
-            0,
-            (
-                "training",
-                facts.train,
-                "The model cannot learn it",
-                "maxTrainExamples" if data.max_train_examples else "",
-            ),
-        )
-    for purpose, counts, effect, limit in parts:
-        if counts and (missing := [label.name for label in labels if not counts[label.key]]):
-            advice = "Add examples of it" + f", or raise data.{limit}" * bool(limit)
-            yield warning("ClassMissing", f"No {purpose} example has the class {listed(missing)}. {effect}. {advice}.")
-
-
-def _about_head(classes: Classes, facts: Facts) -> Iterator[Finding]:
-    if facts.model is None or facts.legacy:
-        return
-    head, model = [label.name for label in head_of(facts.model)], facts.model.name
-    unmatched = [label.name for label, row in zip(classes.labels, classes.head_rows, strict=True) if row is None]
-    is_only_evaluated = facts.recipe.training.only_evaluates
-    if is_only_evaluated and not head:
-        yield Problem(f"{model} has no head for classification, so its scores would be chance. Train it first.")
-    if not (head and unmatched and (is_only_evaluated or len(unmatched) == len(classes.labels))):
-        return
-    ours, fixes = [label.key for label in classes.labels], []
-    if are_integers(head) and len(head) == len(ours):
-        orders = (ours, ours[::-1]) if len(ours) == 2 else ()
-        fixes = [Fix(f"the head's {head[0]} is {shown(order[0])}", {"labelNames": order}) for order in orders]
-        advice = "If they are the same classes, list the labels in the head's order in data.labelNames."
-    elif are_integers(ours) and not are_integers(head) and not classes.is_order_stated:
-        fixes = [Fix("the numbers are the head's", {"labelNames": head})] * (len(head) <= _MOST_NAMES_SHOWN)
-        advice = "If they are the same classes, give the numbers the head's names in data.labelNames."
-    else:
-        advice = "If they are the same classes, spell them as the head does."
-    fact = (
-        f"The head of {model} is for the labels {listed(head)}, and nothing says which of them is {listed(unmatched)}."
-    )
-    if is_only_evaluated:
-        yield Problem(f"{fact} A new head would score by chance. {advice}", fixes, can_guess=False)
-    else:
-        yield warning("HeadReplaced", f"{fact} So a new head is trained. {advice}")
+    yield from about_coverage(labels, facts)
+    yield from about_weights(labels, facts)

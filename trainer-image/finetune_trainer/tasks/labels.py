@@ -1,14 +1,19 @@
-"""Determines the classes: their order, their names, the positive one, and their rows in a pretrained head."""
+"""Reads labels, and determines the classes: their order and names, the positive one, and their rows in a given head."""
 
+import functools
 import json
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 from finetune_trainer.data.fitness import Facts, Pretrained
+from finetune_trainer.data.reader import BadValue, as_text
 
+MAX_LABEL_CHARACTERS = 1000
+_LIST_OF_ONE = re.compile(r"""\[\s*(?:'([^'\\]*)'|"([^"\\]*)"|(-?[0-9]*))\s*\]""")
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0*")
 _SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE]\+0[0-9]")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
@@ -31,6 +36,28 @@ def label_key(value: object) -> str:
         text = str(float(text))
     whole = _WHOLE_NUMBER.fullmatch(text)
     return whole[1] if whole else text.lower() if text.lower() in ("true", "false") else text
+
+
+def read_label(value: Any, legacy: bool = False) -> tuple[str, str]:
+    """Returns the key and the spelling. Labelling tools write a list, even if a row can have only one label."""
+    if isinstance(value, list):
+        value = json.dumps(value, ensure_ascii=False, default=str) if value[1:] else next(iter(value), None)
+    if isinstance(value, Decimal):
+        value = int(value) if value % 1 == 0 else float(value)
+    if not isinstance(value, int | float):
+        value = as_text(value, "label") or ""
+        if len(value) > MAX_LABEL_CHARACTERS:
+            raise BadValue(f"the label has over {MAX_LABEL_CHARACTERS:,} characters. Check data.columns.label")
+    return _plain_label(value, legacy)
+
+
+@functools.lru_cache(1024, typed=True)
+def _plain_label(value: str | float, legacy: bool) -> tuple[str, str]:
+    if isinstance(value, str):
+        if not legacy and (inner := _LIST_OF_ONE.fullmatch(value.strip())):  # as pandas writes a list to CSV
+            value = "".join(inner.groups(""))
+        value = value.strip() if legacy else tidied(value)
+    return label_key(value), json.dumps(value)
 
 
 def key_of_name(name: object) -> str:
@@ -136,7 +163,7 @@ def positive_class(classes: Classes, facts: Facts) -> int | None:
     if len(labels) != 2:
         return None
     if choice is not None:
-        return next((i for i, x in enumerate(labels) if key_of_name(choice) in (x.key, key_of_name(x.name))), None)
+        return label_named(choice, labels)
     exported = facts.model.export.get("positive") if facts.model and facts.recipe.training.only_evaluates else None
     if exported is not None and exported in classes.head_rows:
         return classes.head_rows.index(exported)
@@ -147,3 +174,17 @@ def positive_class(classes: Classes, facts: Facts) -> int | None:
         if _NEGATIVE.intersection(words) and _POSITIVE.intersection(words):
             return int(words[1] in _POSITIVE)
     return int(facts.first.labels[labels[1].key] <= facts.first.labels[labels[0].key])
+
+
+def label_named(name: object, labels: Sequence[Label]) -> int | None:
+    """The position of a label that a job file gives by its name, or as the data spells it."""
+    return next(
+        (i for i, label in enumerate(labels) if key_of_name(name) in (label.key, key_of_name(label.name))), None
+    )
+
+
+def given_weights(labels: Sequence[Label], facts: Facts) -> list[float] | None:
+    if not (weights := facts.recipe.training.class_weights):
+        return None
+    by_position = {label_named(name, labels): weight for name, weight in weights.items()}
+    return [by_position.get(position, 1.0) for position in range(len(labels))]

@@ -1,0 +1,88 @@
+"""Writes a model's README.md."""
+
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from finetune_api.base import is_bucket_url
+from finetune_api.messages import one_line, printable
+from finetune_api.names import SETTINGS_FILE
+from finetune_api.status import JobWarning
+from finetune_trainer.export.report import FinishedRun
+from finetune_trainer.training.history import History
+from finetune_trainer.training.preparation import PreparedData
+
+_LISTED_FILES = 20
+
+
+def model_card(run: FinishedRun) -> str:
+    """It has the front matter that the Hugging Face hub reads."""
+    recipe, task, scores = run.recipe, run.data.task, run.scores
+    facts: dict[str, object] = dict(task.card)
+    if not (is_bucket_url(recipe.model) or Path(recipe.model).exists()):
+        facts["base_model"] = recipe.model
+    chosen = f", the best by `{recipe.training.best_metric}`" if recipe.training.best_metric else ""
+    trust = ", trust_remote_code=True" * recipe.trust_remote_code
+    training = recipe.training.with_defaults() | {"maxLength": task.max_length}
+    # The job may have been edited since the steps were taken.
+    del training["precision"]
+    if list(run.history.precisions) == [1]:
+        training["precision"] = run.history.precisions[1]
+    files = run.provenance["data"]
+    sections = [
+        f"---\n{_as_yaml(facts)}---",
+        f"# A model for {task.name.replace('-', ' ')}",
+        f"Trained for {run.history.step} steps on {run.data.summary.train_examples} examples"
+        f"{_precisions(run.history)}. These are the weights of step {run.model_step}{chosen}. "
+        "The licences of the base model and of the data apply.",
+        "## Scores",
+        _scores(scores.metrics, run.data) if scores else "The model was not evaluated.",
+        *_warnings(run.warnings),
+        "## Use",
+        _fenced("python", task.usage(trust)),
+        f"It was trained on at most {task.max_length} tokens at a time. `finetune predict` cuts texts in the same way.",
+        "## Recipe",
+        _fenced("yaml", _as_yaml(recipe.as_written() | {"training": training})),
+        "## Provenance",
+        _fenced("yaml", printable(_as_yaml(run.provenance | {"data": files[:_LISTED_FILES]}))),
+        *[f"`{SETTINGS_FILE}` lists all {len(files)} data files."] * (len(files) > _LISTED_FILES),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _precisions(history: History) -> str:
+    """Says how the steps were computed, which need not be what the recipe asks for now."""
+    parts = [name if step == 1 else f"{name} from step {step}" for step, name in history.precisions.items()]
+    return f", in {' and in '.join(parts)}" if parts else ""
+
+
+def _scores(metrics: dict[str, float], data: PreparedData) -> str:
+    rows = "".join(f"\n| {name} | {value:.4f} |" for name, value in metrics.items())
+    table = f"On {len(data.eval_examples)} evaluation examples:\n\n| metric | value |\n| --- | --- |{rows}"
+    if (positive := data.task.positive_label) is None:
+        return table
+    ticks, space = _backticks(positive, 1), " " * ("`" in positive)
+    return f"{table}\n\nThe positive class of f1 is {ticks}{space}{one_line(positive)}{space}{ticks}."
+
+
+def _warnings(found: Sequence[JobWarning]) -> list[str]:
+    """In a code block, since they quote the data."""
+    texts = (textwrap.fill(f"{one.reason}: {one.message}", 100, break_long_words=False) + "\n" for one in found)
+    return ["## Warnings", _fenced("text", printable("\n".join(texts)))] if found else []
+
+
+def _as_yaml(value: object) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+
+
+def _fenced(language: str, text: str) -> str:
+    fence = _backticks(text, 3)
+    return f"{fence}{language}\n{text}{fence}"
+
+
+def _backticks(text: str, least: int) -> str:
+    """More than any run of them in the text."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

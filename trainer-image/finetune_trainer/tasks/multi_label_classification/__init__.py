@@ -1,0 +1,1 @@
+"""Classification in which a text can have any number of labels."""

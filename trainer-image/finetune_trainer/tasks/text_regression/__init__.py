@@ -1,0 +1,1 @@
+"""Regression: a number for one text, or for a pair."""

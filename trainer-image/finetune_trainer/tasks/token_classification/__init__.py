@@ -1,0 +1,1 @@
+"""A tag for each word: named entities, slots or parts of speech."""
