@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import random
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,7 +13,7 @@ import torch
 
 from benchmarks.training import collation, gpu, report
 from benchmarks.training.runs import Job, Run, limit_of, run
-from benchmarks.training.workloads import GROUPED_BATCHES, TINY, WORKLOADS, Example, Workload, imdb, write_examples
+from benchmarks.training.workloads import GROUPED_BATCHES, QUALITY_CHECKS, WORKLOADS, Example, Workload, write_examples
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, usable_cores
 from finetune_trainer.training.train_step import choose_precision, native_precisions
 
@@ -53,21 +52,19 @@ def scaling(job: Job, precisions: Sequence[str], rounds: int) -> str:
     )
 
 
-def quality(job: Job) -> str:
+def quality(job: Job, metric: str) -> list[str]:
     runs = in_turns({trainer: (trainer, job) for trainer in ("tuned", "ours")}, rounds=3)
-    return report.table(
-        [f"trainer, {job.precision}", "accuracy with each seed", "examples/s"],
-        (
-            [trainer, ", ".join(f"{run.accuracy:.3f}" for run in its), f"{report.median_rate(its):.0f}"]
-            for trainer, its in runs.items()
-        ),
-    )
+    return [
+        job.workload.name,
+        metric,
+        *(", ".join(f"{run.metrics[metric]:.3f}" for run in its) for its in runs.values()),
+    ]
 
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all, or on a GPU only speed")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default all, or on a GPU the first three")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, choices=range(2, GROUPED_BATCHES + 1), metavar="2..50", help="of a run")
     parser.add_argument(
@@ -75,8 +72,11 @@ def _options() -> argparse.Namespace:
     )
     options = parser.parse_args()
     options.parts = options.parts or (["speed"] if options.gpu else PARTS)
+    options.workloads = options.workloads or list(WORKLOADS)[: 3 if options.gpu else None]
+    if options.gpu and "speed" in options.parts and not {*options.workloads} <= {*list(WORKLOADS)[:3]}:
+        parser.error("on a GPU, speed is measured for squad, imdb and cola")
     if "FINETUNE_DATA" not in os.environ and not (options.gpu and options.parts == ["speed"]):
-        parser.error("set FINETUNE_DATA to the folder that holds squad/, imdb/ and cola/")
+        parser.error("set FINETUNE_DATA to the folder of the data sets that docs/recipes.md lists")
     if options.gpu and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} finds no GPU")
     return options
@@ -110,17 +110,25 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     if "collation" in options.parts:
         print(collation.table(folder, options.rounds), flush=True)
     if "limit" in options.parts and not options.gpu:
-        limits = {(job.workload.name, p): limit_of(replace(job, precision=p)) for job in jobs for p in precisions}
-        print(report.limit_table(limits, speeds), flush=True)
+        counted = [job for job in jobs if job.workload.task in ("question-answering", "text-classification")]
+        if limits := {
+            (job.workload.name, p): limit_of(replace(job, precision=p)) for job in counted for p in precisions
+        }:
+            print(report.limit_table(limits, speeds), flush=True)
     if "scaling" in options.parts:
         if (torch.cuda.device_count() if options.gpu else cores) < 2:
             print("Scaling is not measured, as it needs two cores or two GPUs.\n")
         else:
             print(scaling(job_for(WORKLOADS["squad"]), precisions, options.rounds), flush=True)
     if "quality" in options.parts:
-        job = job_on(TINY, random.Random(0).sample(imdb("train"), TINY.steps * TINY.batch_size))
-        test = write_examples(random.Random(0).sample(imdb("test"), 2000), folder / "test.jsonl")
-        print(quality(replace(job, learning_rate=3e-4, evaluate_on=test)))
+        rows = []
+        for check in (QUALITY_CHECKS[name] for name in options.workloads if name in QUALITY_CHECKS):
+            job, test = (
+                job_on(check.workload, check.workload.read()),
+                write_examples(check.read_test(), folder / "test.jsonl"),
+            )
+            rows.append(quality(replace(job, learning_rate=check.learning_rate, evaluate_on=test), check.metric))
+        print(report.table([f"data, in {fastest}", "metric", "the peer, with three seeds", "ours"], rows))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Tables and a plot of the runs."""
 
+import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from benchmarks.training.runs import Run
 
 # By workload, then by trainer and precision. The runs at one position were made in the same round.
 Speeds = Mapping[str, Mapping[tuple[str, str], Sequence[Run]]]
+_PANELS_IN_A_ROW = 4
 _COLOURS = {"tutorial": "#b0b0b0", "tuned": "#e69f00", "ours": "#0072b2"}
 
 
@@ -71,9 +73,11 @@ def limit_table(limits: Mapping[tuple[str, str], Limit], speeds: Speeds) -> str:
 
 
 def plot(speeds: Speeds, title: str, path: Path) -> None:
-    figure = Figure(figsize=(3.4 * len(speeds), 2.8), layout="constrained")
+    columns = min(len(speeds), _PANELS_IN_A_ROW)
+    rows = math.ceil(len(speeds) / columns)
+    figure = Figure(figsize=(3.4 * columns, 2.6 * rows), layout="constrained")
     for number, (workload, by_trainer) in enumerate(speeds.items(), 1):
-        axes = figure.add_subplot(1, len(speeds), number, title=workload, xlabel="examples a second")
+        axes = figure.add_subplot(rows, columns, number, title=workload, xlabel="examples a second")
         for (trainer, precision), runs in reversed(list(by_trainer.items())):
             name, rates = f"{trainer}, {precision}", [run.examples_per_second for run in runs]
             axes.barh(name, median_rate(runs), color=_COLOURS[trainer])

@@ -92,7 +92,7 @@ class Run:
     peak_bytes: int
     """The peak of the largest process, and the most that each other one had to itself."""
     seconds_to_first_step: float
-    accuracy: float | None
+    metrics: dict[str, float]
 
 
 def limit_of(job: Job) -> Limit:
@@ -136,7 +136,7 @@ def run(trainer: str, job: Job) -> Run:
     rate = epochs * job.workload.steps * job.workload.batch_size / (step_ends[job.steps] - step_ends[1])
     largest, *others = sorted(peaks.values(), reverse=True)
     peak = largest.whole + sum(other.private for other in others)
-    return Run(rate, peak, step_ends[1], result.get("metrics", {}).get("accuracy"))
+    return Run(rate, peak, step_ends[1], result.get("metrics", {}))
 
 
 def _watch_memory(root: int, peaks: dict[int, Memory]) -> None:

@@ -1,11 +1,14 @@
 """The workloads, and a sample of each that is as long as the whole and groups as tightly."""
 
+import csv
+import io
 import json
 import lzma
 import os
 import random
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +41,28 @@ def cola() -> list[Example]:
     return [{"text": text, "label": int(label)} for _, label, _, text in cells]
 
 
+def wnut(part: str = "train") -> list[Example]:
+    sentences = re.split(r"\n\s*\n", _text_of(f"wnut17/{part}.conll").strip())
+    cells = ([line.split("\t") for line in sentence.split("\n")] for sentence in sentences)
+    return [{"tokens": [word for word, _ in own], "tags": [tag for _, tag in own]} for own in cells]
+
+
+def goemotions(part: str = "train") -> list[Example]:
+    rows = csv.reader(io.StringIO(_text_of(f"goemotions/{part}.tsv")), delimiter="\t")
+    return [{"text": text, "labels": list(map(int, labels.split(",")))} for text, labels, _ in rows]
+
+
+def stsb(part: str = "train") -> list[Example]:
+    rows = csv.reader(io.StringIO(_text_of(f"stsb/{part}.csv")))
+    return [{"text": first, "textPair": second, "label": float(score)} for first, second, score in rows]
+
+
+def texts_of(example: Example) -> list[str]:
+    if "tokens" in example:
+        return [" ".join(example["tokens"])]
+    return [example[role] for role in ("question", "context", "text", "textPair") if role in example]
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
@@ -50,16 +75,15 @@ class Workload:
 
     def lengths(self, examples: Sequence[Example]) -> list[int]:
         tokenizer = AutoTokenizer.from_pretrained(self.model)
-        roles = ("question", "context") if self.task == "question-answering" else ("text",)
-        texts = ([example[role] for example in examples] for role in roles)
+        texts = map(list, zip(*map(texts_of, examples), strict=True))
         return list(map(len, tokenizer(*texts, truncation=True, max_length=self.max_length)["input_ids"]))
 
     def sample(self) -> list[Example]:
         """Whole batches, evenly spread over a group that the Trainer would sort, so that they pad as little."""
         chance, size = random.Random(0), self.batch_size
         pool = chance.sample(self.read(), 2 * GROUPED_BATCHES * size)
-        # A longer context would be several rows, and the two sides could cut it differently.
-        limit = self.max_length - (self.task == "question-answering")
+        # A longer text would be several windows for us, and the two sides could cut it differently.
+        limit = self.max_length - (self.task in ("question-answering", "token-classification"))
         fitting = [pair for pair in zip(self.lengths(pool), pool, strict=True) if pair[0] <= limit]
         group = [example for _, example in sorted(fitting[: GROUPED_BATCHES * size], key=lambda pair: -pair[0])]
         starts = (int((step + 0.5) * GROUPED_BATCHES / self.steps) * size for step in range(self.steps))
@@ -67,15 +91,53 @@ class Workload:
         return chance.sample(chosen, len(chosen))
 
 
-_DISTILBERT = "distilbert/distilbert-base-uncased"
+@dataclass(frozen=True)
+class QualityCheck:
+    """Trains a small model on a data set, and scores it on that set's test data."""
+
+    workload: Workload
+    metric: str
+    learning_rate: float
+    read_test: Callable[[], list[Example]]
+
+
+_DISTILBERT, _BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-cased"
+_MINILM, _TINY = "sentence-transformers/all-MiniLM-L6-v2", "google/bert_uncased_L-2_H-128_A-2"
 WORKLOADS = {
     "squad": Workload("SQuAD", "question-answering", _DISTILBERT, 384, 16, 6, squad),
     "imdb": Workload("IMDB", "text-classification", _DISTILBERT, 512, 16, 5, imdb),
-    "cola": Workload("CoLA", "text-classification", "google-bert/bert-base-cased", 128, 32, 16, cola),
+    "cola": Workload("CoLA", "text-classification", _BERT, 128, 32, 16, cola),
+    "wnut": Workload("WNUT 17", "token-classification", _BERT, 128, 32, 6, wnut),
+    "goemotions": Workload("GoEmotions", "multi-label-classification", _DISTILBERT, 128, 32, 16, goemotions),
+    "stsb": Workload("STS-B", "text-regression", _DISTILBERT, 128, 32, 12, stsb),
+    "stsb-embedding": Workload("STS-B as embeddings", "embedding", _MINILM, 128, 32, 25, stsb),
 }
-TINY = Workload(
-    "IMDB with the tiny BERT", "text-classification", "google/bert_uncased_L-2_H-128_A-2", 256, 32, 250, imdb
-)
+
+
+def _reviews(part: str, count: int) -> Callable[[], list[Example]]:
+    return lambda: random.Random(0).sample(imdb(part), count)
+
+
+def _check(name: str, metric: str, rate: float, read_test: Callable[[], list[Example]], **changes: Any) -> QualityCheck:
+    return QualityCheck(replace(replace(WORKLOADS[name], model=_TINY), **changes), metric, rate, read_test)
+
+
+QUALITY_CHECKS = {
+    "imdb": _check(
+        "imdb",
+        "accuracy",
+        3e-4,
+        _reviews("test", 2000),
+        max_length=256,
+        batch_size=32,
+        steps=250,
+        read=_reviews("train", 8000),
+    ),
+    "wnut": _check("wnut", "f1", 5e-4, lambda: wnut("test"), steps=530),
+    "goemotions": _check("goemotions", "f1", 5e-4, lambda: goemotions("test"), steps=1350),
+    "stsb": _check("stsb", "spearman", 3e-4, lambda: stsb("test"), steps=540),
+    "stsb-embedding": _check("stsb-embedding", "spearman", 2e-5, lambda: stsb("test"), model=_MINILM, steps=180),
+}
 
 
 def write_examples(examples: Sequence[Example], path: Path) -> Path:
