@@ -33,7 +33,7 @@ FROM_SOURCE := PYTHONPATH=$(subst $() ,:,$(abspath crds operator trainer-image s
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
 .PHONY: help install demo demo-local test lint test-unit test-integration test-servers test-control-plane test-e2e shell \
-	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest test-stand-in-gpu
+	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest test-stand-in-gpu system-packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -52,7 +52,7 @@ test: $(VENV) ## Lint, types, and every test that needs only Python
 	$(MAKE) -j2 lint test-unit
 
 # The pod tests have deadlines, so they get the machine to themselves.
-test-integration: $(VENV) $(KUBE) ## The tests with servers, a control plane and pods; needs root, conda, npm and apt
+test-integration: $(VENV) $(KUBE) system-packages ## The tests with servers, a control plane and pods; needs root, conda, npm and apt
 	$(MAKE) -j3 images test-servers test-control-plane test-oldest test-stand-in-gpu
 	$(MAKE) test-e2e
 
@@ -67,14 +67,13 @@ lint: $(VENV) ## ruff, mypy, import rules, and drift of generated files
 test-unit: $(VENV) ## The tests of `make test`, real training on several processes included
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not integration" -n 3 --dist worksteal $(ARGS)
 
-test-servers: $(VENV) $(KUBE) $(AZURITE) $(PROMETHEUS) ## The tests with buckets, MLflow, Helm, DeepSpeed or Jupyter
+test-servers: $(VENV) $(KUBE) $(AZURITE) $(PROMETHEUS) system-packages ## The tests with buckets, MLflow, Helm, a browser, or several processes for each task
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m integration -n 2 --dist loadfile $(ARGS)
 
 test-gpu: ## Training on a GPU, with this machine's own torch and no network; it fails without a GPU
 	$(FROM_SOURCE) -m pytest tests/gpu -n 4 $(ARGS)
 
-test-stand-in-gpu: $(VENV) ## Every task's CUDA path, on a stand-in device; needs g++
-	@command -v g++ >/dev/null || $(AS_ROOT) sh -c 'apt-get update -qq && apt-get install -qqy g++'
+test-stand-in-gpu: $(VENV) system-packages ## Every task's CUDA path, on a stand-in device; needs g++
 	OMP_NUM_THREADS=1 $(BIN)/pytest -p stand_in_gpu tests/stand_in_gpu $(ARGS)
 
 test-control-plane: $(VENV) $(KUBE) ## The chart and the operator against a real API server
@@ -140,6 +139,10 @@ pins: ## Move constraints.txt to the newest versions that pyproject.toml allows
 
 clean: ## Remove all that the other targets made, apart from CACHE
 	$(if $(wildcard .work/images),$(AS_ROOT)) rm -rf .venv .work dist
+
+system-packages:
+	@{ command -v g++ && command -v chromedriver; } >/dev/null || $(AS_ROOT) sh -c \
+		'apt-get update -qq && apt-get install -qqy g++ chromium chromium-driver fonts-dejavu-core'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -11,19 +11,26 @@ from jobs import ROOT, distinct_reviews, questions, write_lines
 from shrunk_models import FAMILIES, shrink
 from training import predictions, run_here
 
+LINES = {
+    "cola": "source\t{label}\t\t{text}\n",
+    "wnut17": "{word}\tO\nAda\tB-person\n\t\n",
+    "goemotions": "{text}\t{label},27\t{word}\n",
+    **dict.fromkeys(("stsb", "stsb-embedding"), "{text},it was,{label}.5\n"),
+}
 UNANSWERABLE = {"id": "none", "question": "Who?", "context": "It rained.", "answers": []}
 
 
 def write_data(name, path, start):
     reviews, asked = distinct_reviews(10, start), questions(10, seed=start)
-    if name == "cola":
+    if line := LINES.get(name):
         path.parent.mkdir(exist_ok=True)
-        path.write_text("".join(f"source\t{row['label']}\t\t{row['text']}\n" for row in reviews))
+        path.write_text("".join(line.format(**row, word=row["text"].replace(" ", ".")) for row in reviews))
     else:
         unanswerable = UNANSWERABLE | {"question": f"Who is {start}?"}
         write_lines(path, {"squad": asked, "squad2": [*asked[1:], unanswerable]}.get(name, reviews))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.stem)
 def test_an_example_runs(tmp_path, example):
     text = example.read_text()

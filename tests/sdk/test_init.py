@@ -117,6 +117,79 @@ def test_questions_are_found(name, rows):
     assert read == list(zip(QUESTIONS, ANSWERS, strict=True))
 
 
+SCORES = [round(n / 7, 2) for n in range(30)]
+WORDS = [text.split() for text in TEXTS]
+TAGS = [["O"] * 6 + ["B-film"] + ["O"] * 5] * 30
+CONLL = "".join(
+    "".join(f"{w} {t}\n" for w, t in zip(*row, strict=True)) + "\n" for row in zip(WORDS, TAGS, strict=True)
+)
+FLAGS = table(["comment", "rude", "spam", "long"], TEXTS, BITS, [1, 0, 0] * 10, [0] * 25 + [1] * 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options", "task", "first"),
+    [
+        ("a.csv", table(None, TEXTS, CONTEXTS, SCORES), "", "text-regression", {"text_pair": CONTEXTS[0], "label": 0}),
+        ("a.csv", table(["text", "label"], TEXTS, SCORES), "", "text-regression", {"label": 0}),
+        ("a.csv", table(["body", "price"], TEXTS, range(7, 37)), "--task text-regression", None, {"label": 7}),
+        (
+            "a.csv",
+            table(None, TEXTS, CONTEXTS, SCORES),
+            "--task embedding",
+            None,
+            {"text_pair": CONTEXTS[0], "label": 0},
+        ),
+        ("a.jsonl", table(["query", "positive"], TEXTS, CONTEXTS), "", "embedding", {"label": None}),
+        (
+            "a.csv",
+            table(["n", "Frage", "Antwort"], range(30), TEXTS, CONTEXTS),
+            "--task embedding",
+            None,
+            {"label": None},
+        ),
+        ("a.tsv", table(None, TEXTS, ["2,8", "8", "2"] * 10), "", "multi-label-classification", {"labels": ["2", "8"]}),
+        (
+            "a.jsonl",
+            table(["text", "label"], TEXTS, [["a", "b"], ["a"], []] * 10),
+            "",
+            "multi-label-classification",
+            {"labels": ["a", "b"]},
+        ),
+        (
+            "a.jsonl",
+            table(["text", "tags"], TEXTS, [["a", "b"], ["a"], []] * 10),
+            "",
+            "multi-label-classification",
+            {"labels": ["a", "b"]},
+        ),
+        ("a.csv", FLAGS, "", "multi-label-classification", {"labels": ["spam"]}),
+        ("a.csv", FLAGS, "--column labels=rude,long", "multi-label-classification", {"labels": []}),
+        ("a.parquet", table(["tokens", "ner_tags"], WORDS, TAGS), "", "token-classification", {"labels": TAGS[0]}),
+        (
+            "a.jsonl",
+            table(["text", "label"], TEXTS, [[[12, 18, "kind"]]] * 30),
+            "",
+            "token-classification",
+            {"ends": [18]},
+        ),
+        ("a.conll", CONLL, "", "token-classification", {"labels": TAGS[0]}),
+        ("a.txt", CONLL, "", "token-classification", {"labels": TAGS[0]}),
+    ],
+)
+def test_the_other_tasks_are_found(name, rows, options, task, first):
+    Path(name).write_text(rows) if isinstance(rows, str) else write(name, rows)
+    job, _ = job_for(name, *options.split())
+    read = trained_on(job)
+    assert job.spec.recipe.task == (task or options.split()[1])
+    assert [row.text for row in read] == TEXTS
+    assert {key: getattr(read[0], key) for key in first} == first
+
+
+def test_a_task_that_was_named_is_not_replaced():
+    file = write("a.csv", table(["text", "label"], TEXTS, SCORES))
+    assert "set task: text-regression" in refusal(file, "--task", "text-classification")
+
+
 def test_questions_with_yes_or_no_are_classified():
     job, _ = job_for(write("a.jsonl", table(["question", "passage", "answer"], QUESTIONS, CONTEXTS, map(bool, BITS))))
     assert job.spec.recipe.data.columns.as_written() == {"text": "question", "textPair": "passage", "label": "answer"}
@@ -246,9 +319,7 @@ def test_utf_8_with_a_stray_byte_is_not_taken_for_a_code_page():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (table(None, TEXTS, CONTEXTS, [n / 7 for n in range(30)]), "text regression, which no task"),
-        (table(["text", "label"], TEXTS, ["2", "8", "2,8"] * 10), "multi-label classification, which no task"),
-        (table(["question", "answer"], QUESTIONS, CONTEXTS), "no task of this release fits it"),
+        (table(["question", "answer"], QUESTIONS, CONTEXTS), "--task embedding instead"),
         (table(["text", "label"], TEXTS, ["good", "Good", "bad"] * 10), "differ only in letter case"),
     ],
 )

@@ -62,7 +62,8 @@ def watching(channel, on_progress):
 
 def examples_of(location, task="text-classification", training=None, check=True, **data):
     """Reads the data, and applies the rules that hold for every task."""
-    written = {"task": task, "model": "none", "data": {"train": str(location), **data}, "training": training or {}}
+    data |= {"train": str(location)} if location else {}
+    written = {"task": task, "model": "none", "data": data, "training": training or {}}
     recipe, reader = parse(Recipe, written), task_type(task).reader
     with tempfile.TemporaryDirectory() as scratch:
         files = find_files(recipe, Downloads(Cache(None)))
@@ -70,6 +71,12 @@ def examples_of(location, task="text-classification", training=None, check=True,
     if check:
         fitness.check(examples.facts, lambda _: ())
     return examples
+
+
+def problems_of(location, task, training=None, **data):
+    """Applies the task's own rules too, and returns the warnings."""
+    facts = examples_of(location, task, training, check=False, **data).facts
+    return fitness.check(facts, task_type(task).reader.rules)
 
 
 def warnings_of(folder, recipe, output="out"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finetune_api.base import JsonObject, is_bucket_url
-from finetune_api.recipe import Recipe
+from finetune_api.recipe import Recipe, TaskName
 from finetune_api.status import JobWarning
 from finetune_api.validation import InvalidResource, M, parse
 from finetune_trainer.data import fitness
@@ -37,6 +37,14 @@ class Checked:
     warnings: Sequence[JobWarning]
     guesses: Sequence[fitness.Problem]
     """Each was settled by its first fix."""
+
+
+class OtherTask(InvalidInput):
+    """The labels are those of another task."""
+
+    def __init__(self, message: str, task: TaskName) -> None:
+        super().__init__(message)
+        self.task = task
 
 
 def open_model(name: str | None) -> "ModelSource | None":
@@ -71,6 +79,8 @@ def check_data(
             if list(map(normalised, ours.values())) != list(map(normalised, theirs.values())):
                 raise InvalidInput("Its columns have other names.")
             return checked
+        except OtherTask:
+            raise
         except InvalidInput as error:
             if isinstance(error, Undecodable) and not (
                 given.encoding or any(map(is_unmarked_utf8, filter(is_text, files)))
@@ -94,6 +104,8 @@ def _check(data: JsonObject, task: str, files: Files, source: "ModelSource | Non
             warnings = fitness.check(source.facts_with(examples, reader) if source else examples.facts, reader.rules)
             return Checked(data, examples, warnings, guesses)
         except fitness.Unfit as unfit:
+            if other := next((problem.task for problem in unfit.problems if problem.task), None):
+                raise OtherTask(str(unfit), other) from None
             # One at a time, since the others may only follow from it.
             guess = next((p for p in unfit.problems if p.fixes and p.can_guess and p not in guesses), None)
             if guess is None:

@@ -1,9 +1,10 @@
 """Writes the job, and the findings that it is based on."""
 
 import logging
+import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.kubectl_yaml import dump_documents, dump_line
 from finetune_api.messages import one_line
+from finetune_api.recipe import TaskName
 from finetune_api.runs import JOB_VARIABLE, RUN_VARIABLE
 from finetune_trainer.data import fitness
 from finetune_trainer.data.columns import listed, shown
@@ -21,7 +23,7 @@ from finetune_trainer.data.locations import find_files
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.suggest import encoding
-from finetune_trainer.suggest.check import Checked, check_data, open_model, parsed, without_none
+from finetune_trainer.suggest.check import Checked, OtherTask, check_data, open_model, parsed, without_none
 from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for
 from finetune_trainer.suggest.roles import is_english, tokens_in
 from finetune_trainer.suggest.sample import READERS
@@ -32,9 +34,18 @@ if TYPE_CHECKING:
     from finetune_trainer.models.source import ModelSource
 
 
-ENGLISH_MODEL = "distilbert/distilbert-base-uncased"
-MULTILINGUAL_MODEL = "FacebookAI/xlm-roberta-base"
-_LENGTHS = {"question-answering": (128, 256, 384), "text-classification": (64, 128, 256, 512)}
+# For English, and for other text. Capitals help to find names.
+_XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+_USUAL_MODELS = ("distilbert/distilbert-base-uncased", _XLM_ROBERTA)
+_MODELS = {
+    "token-classification": ("google-bert/bert-base-cased", _XLM_ROBERTA),
+    "embedding": (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ),
+}
+_USUAL_LENGTHS = (64, 128, 256, 512)
+_LENGTHS = {"question-answering": (128, 256, 384)}
 _TEXTS_MEASURED = 2000
 _LONGEST_MEASURED = 10_000
 
@@ -50,14 +61,20 @@ def suggest(location: str, given: Given) -> Suggestion:
     """`location` is a file, a folder or a glob."""
     if "://" in location:
         raise InvalidInput(f"{location} is not on this machine. Run this on a copy, then put the URL in data.train.")
-    runs, decoded = Path.cwd() / "runs", None
+    runs, decoded, task = Path.cwd() / "runs", None, given.task
     files, source = find_files(location, "train", [runs]), open_model(given.model)
     while True:
         try:
             with collected_logs() as logged, tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
                 layout = infer_layout(location, files, given)
+                if task and task != layout.task:
+                    layout = replace(layout, task=task, are_usual=False)
                 checked = check_data(location, files, layout, given, source, Path(scratch))
             break
+        except OtherTask as error:
+            if task:
+                raise
+            task = error.task
         except Undecodable as error:
             if given.encoding or not (found := encoding.detect(error.path)):
                 advice = "Try another --encoding." if given.encoding else "The rest of it is, so fix that line."
@@ -84,13 +101,14 @@ def _suggestion(
     notes: list[str],
 ) -> Suggestion:
     facts = checked.examples.facts
-    texts = _texts(checked.examples, READERS[layout.task].inputs)
+    texts = _texts(checked.examples, layout.task)
     english = is_english(texts)
     max_length, on_length = _length(layout, [tokens_in(text, english=english) for text in texts])
     held_out, fraction = checked.data.get("eval"), checked.data.get("evalFraction")
     train = _absolute(location)
     name = given.name or name_for(train)
-    model = given.model or (ENGLISH_MODEL if english else MULTILINGUAL_MODEL)
+    model = given.model or _MODELS.get(layout.task, _USUAL_MODELS)[not english]
+    longest = min(_LENGTHS.get(layout.task, _USUAL_LENGTHS)[-1], source.max_length if source else math.inf)
     found = {role: column for role, column in facts.first.columns.items() if role in ROLES}
     columns = (found if layout.are_usual else {}) | checked.data["columns"]
     paths = {"train": str(train), "eval": held_out and str(_absolute(held_out))}
@@ -100,12 +118,10 @@ def _suggestion(
         | {"columns": columns}
     )
     training = {
-        # The default can make the larger model diverge.
-        "learningRate": 2e-5 if model == MULTILINGUAL_MODEL else None,
+        # The default can make the larger model diverge, and makes an embedding model forget what it knew.
+        "learningRate": 2e-5 if model == _XLM_ROBERTA or layout.task == "embedding" else None,
         # Left unset, it adapts to a model with fewer positions.
-        "maxLength": None
-        if given.model and max_length >= min(_LENGTHS[layout.task][-1], source.max_length if source else max_length + 1)
-        else max_length,
+        "maxLength": None if given.model and max_length >= longest else max_length,
     }
     recipe = {
         "task": layout.task,
@@ -144,20 +160,22 @@ def _absolute(location: str) -> Path:
     return Path(os.path.abspath(location))  # noqa: PTH100  # resolve() would follow a link to a name with no format
 
 
-def _texts(examples: Examples[Any], inputs: Sequence[str]) -> list[str]:
+def _texts(examples: Examples[Any], task: TaskName) -> list[str]:
+    """One for each row that the model would read."""
     spread = examples.known.select(slice(None, None, 1 + len(examples.known) // _TEXTS_MEASURED))
-    return [" ".join((getattr(row, name) or "")[:_LONGEST_MEASURED] for name in inputs) for row in spread]
+    parts = [[(getattr(row, name) or "")[:_LONGEST_MEASURED] for name in READERS[task].inputs] for row in spread]
+    return [text for own in parts for text in own] if task == "embedding" else list(map(" ".join, parts))
 
 
 def _length(layout: Layout, tokens: list[int]) -> tuple[int, str]:
     def beyond(length: int) -> float:
         return sum(count > length for count in tokens) / len(tokens)
 
-    lengths = _LENGTHS[layout.task]
+    lengths = _LENGTHS.get(layout.task, _USUAL_LENGTHS)
     length = next((length for length in lengths if beyond(length) <= 0.005), lengths[-1])
     if beyond(length) <= 0.005:
         return length, f"nearly all rows fit in {length} tokens"
-    fate = "read in windows" if layout.task == "question-answering" else "cut"
+    fate = "read in windows" if layout.task in ("question-answering", "token-classification") else "cut"
     return length, f"about {beyond(length):.0%} of the rows have over {length} tokens, and are {fate}"
 
 
@@ -167,10 +185,11 @@ def _volumes(data: Path, runs: Path) -> list[JsonObject]:
     return [{"name": name, "claimName": name, "mountPath": str(at)} for name, at in folders.items() if at != at.parent]
 
 
-def _about_data(layout: Layout, columns: Mapping[str, int | str], facts: fitness.Facts) -> Iterator[str]:
+def _about_data(layout: Layout, columns: Mapping[str, object], facts: fitness.Facts) -> Iterator[str]:
     counts = facts.first
     yield f"Read {counts.total:,} rows of {counts.name}" + ", which has no header" * (layout.header is False)
-    yield f"Task: {layout.task}"
+    is_for_pairs = layout.task == "text-regression" and "textPair" in counts.columns
+    yield f"Task: {layout.task}" + " (--task embedding learns a vector for each text instead)" * is_for_pairs
     unused = f" (not used: {listed(counts.unused_columns)})" if counts.unused_columns else ""
     yield f"Columns: {', '.join(f'{role}={shown(str(column))}' for role, column in columns.items())}{unused}"
     if labels := counts.class_names or in_order(facts.labels_in(counts)):

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -44,7 +44,7 @@ class Given:
 @dataclass(frozen=True)
 class Layout:
     task: TaskName
-    columns: Choices
+    columns: Mapping[str, int | str | list[int | str]]
     header: bool | None
     are_usual: bool = False
     """The columns were found by their names, as a job would find them."""
@@ -52,11 +52,24 @@ class Layout:
 
 def infer_layout(location: str, files: Sequence[Path], given: Given) -> Layout:
     with start_of(location, files, given.encoding) as start:
-        task = _task_of(given)
-        return _by_names(start, task, given) or _by_values(start, task, given)
+        if "labels" in given.columns:
+            return _with_flags(start, given)
+        tasks = _possible_tasks(given)
+        return _by_names(start, tasks, given) or _by_values(start, tasks, given)
 
 
-def _task_of(given: Given) -> TaskName | None:
+def _with_flags(start: Start, given: Given) -> Layout:
+    """`--column labels=a,b` names a column for each label. The first stands in for all while the text is looked for."""
+    if given.task not in (None, roles.MULTI_LABEL):
+        raise InvalidInput(f"--column labels is for the task {roles.MULTI_LABEL}.")
+    flags = [int(name) if name.isdecimal() else name for name in str(given.columns["labels"]).split(",")]
+    others = {role: at for role, at in given.columns.items() if role != "labels"}
+    given = replace(given, task=roles.MULTI_LABEL, columns=others | {"label": flags[0]})
+    layout = _by_values(start, _possible_tasks(given), given)
+    return replace(layout, columns={r: at for r, at in layout.columns.items() if r != "label"} | {"labels": flags})
+
+
+def _possible_tasks(given: Given) -> list[TaskName]:
     tasks = [given.task] if given.task else list(READERS)
     for role in given.columns:
         fitting = [task for task in tasks if role in _roles_of(task)]
@@ -64,21 +77,22 @@ def _task_of(given: Given) -> TaskName | None:
             known = "; ".join(f"{task} has {', '.join(_roles_of(task))}" for task in tasks)
             raise InvalidInput(f"--column {role}: there is no such role. The task {known}.")
         tasks = fitting
-    return tasks[0] if len(tasks) == 1 else None
+    return tasks
 
 
 def _roles_of(task: TaskName) -> list[str]:
     return [column.role for column in (*READERS[task].columns, ID) if column.role in ROLES]
 
 
-def _by_names(start: Start, only: TaskName | None, given: Given) -> Layout | None:
+def _by_names(start: Start, tasks: Sequence[TaskName], given: Given) -> Layout | None:
     """Without names to go by, the first row may be data, which only its values can tell."""
-    for task in [only] if only else READERS:
+    for task in tasks:
         wanted = wanted_for(task, given.columns, given.header, start.encoding)
         with suppress(InvalidInput):  # if it is the file that is broken, the survey says so
             head = first_values(start, wanted)
             found = wanted.find(list(head), start.name)
-            if not wanted.needs_names or (not only and roles.are_yes_or_no(head.get(found.get("answers", ""), []))):
+            is_positional = not wanted.needs_names and task != "token-classification"
+            if is_positional or (tasks[1:] and not roles.confirms(task, found, head)):
                 continue
             columns = {role: found[role] for role in found if role in ROLES} | dict(given.columns)
             return Layout(task, columns, given.header, are_usual=True)
@@ -87,12 +101,12 @@ def _by_names(start: Start, only: TaskName | None, given: Given) -> Layout | Non
 
 def _named(names: list[str], task: TaskName, given: Given, file: str) -> dict[str, str]:
     wanted = wanted_for(task, {role: at for role, at in given.columns.items() if role in _roles_of(task)}, given.header)
-    return replace(wanted, columns=[replace(column, required=False) for column in wanted.columns]).find(names, file)
+    return replace(wanted, columns=[replace(c, required=False, form="") for c in wanted.columns]).find(names, file)
 
 
-def _by_values(start: Start, task: TaskName | None, given: Given) -> Layout:
+def _by_values(start: Start, tasks: Sequence[TaskName], given: Given) -> Layout:
     found = survey(start, given.columns, given.header)
-    guess = roles.guess(found, task, {t: _named(list(found.values), t, given, start.name) for t in READERS}, start.name)
+    guess = roles.guess(found, tasks, {t: _named(list(found.values), t, given, start.name) for t in tasks}, start.name)
     label = guess.columns.get("label")
     if label and not found.has_names and given.header is None and roles.may_be_header(found, label):
         first = ", ".join(shown(str(values[0])) for values in found.values.values())
@@ -102,8 +116,13 @@ def _by_values(start: Start, task: TaskName | None, given: Given) -> Layout:
     if guess.other_labels:
         others = " or ".join(map(shown, guess.other_labels))
         log.warning("Column %s could also be the label. --column label=COLUMN chooses.", others)
-    columns = {role: name if found.has_names else int(name) for role, name in guess.columns.items() if role in ROLES}
-    return Layout(guess.task, columns | dict(given.columns), found.has_names if start.is_delimited else None)
+
+    def chosen(name: str) -> int | str:
+        return name if found.has_names else int(name)
+
+    columns = {role: chosen(name) for role, name in guess.columns.items() if role in ROLES} | dict(given.columns)
+    flags = {"labels": list(map(chosen, guess.flags))} if guess.flags else {}
+    return Layout(guess.task, {**columns, **flags}, found.has_names if start.is_delimited else None)
 
 
 def neighbours(location: str, files: Sequence[Path], output: Path) -> Iterator[tuple[str, Sequence[Path]]]:

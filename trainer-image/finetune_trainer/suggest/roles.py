@@ -8,21 +8,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.recipe import TaskName
-from finetune_trainer.data.columns import shown
+from finetune_trainer.data.columns import match, shown
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
 from finetune_trainer.tasks.labels import label_key
 from finetune_trainer.tasks.text_classification.fitness import looks_like_score
+from finetune_trainer.tasks.texts import UNSPACED
 
+MULTI_LABEL = "multi-label-classification"
 _MOST = 0.8
 _MOST_CLASSES = 1000
 _LONGEST_LABEL = 60
 _FEW_ROWS = 10
 _ANSWER_CELL = re.compile(r"""\s*\[?\s*\{.*["']text["']""", re.DOTALL)
-# These scripts have no spaces between words, and come to about a token for each character.
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
-_PIECE = re.compile(f"[{_UNSPACED}]|[^\\W{_UNSPACED}]+|\\S")
-_TWO_WORDS = re.compile(f"\\S\\s+\\S|[{_UNSPACED}]{{4}}")
+_SPAN_CELL = re.compile(r"""\s*(\{["']entities["']:\s*)?\[\s*([\[(]\s*[0-9]+\s*,|\{.*["'](start|begin))""", re.DOTALL)
+_NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
+# A script with no spaces comes to about a token for each character.
+_PIECE = re.compile(f"[{UNSPACED}]|[^\\W{UNSPACED}]+|\\S")
+_TWO_WORDS = re.compile(f"\\S\\s+\\S|[{UNSPACED}]{{4}}")
 # Frequent in English, and rare in its neighbours, which also have `a`, `in`, `is` and `was`.
 _ENGLISH = frozenset(
     re.findall(
@@ -42,18 +45,49 @@ class RoleGuess:
     columns: dict[str, str]
     other_labels: Sequence[str] = ()
     """Columns that also look like classes."""
+    flags: Sequence[str] = ()
+    """Columns with a 0 or a 1 for one label each."""
 
 
-def guess(survey: Survey, task: TaskName | None, known: Mapping[TaskName, Mapping[str, str]], file: str) -> RoleGuess:
-    """`known` has, for each task, the columns that the user or their names have settled."""
-    if task != "text-classification":
+def guess(
+    survey: Survey, tasks: Sequence[TaskName], known: Mapping[TaskName, Mapping[str, str]], file: str
+) -> RoleGuess:
+    """`known` has, for each of the possible tasks, the columns that the user or their names have settled."""
+    if "question-answering" in tasks:
         columns = _for_questions(survey, known["question-answering"])
         missing = [role for role in ("question", "context", "answers") if role not in columns]
         if not missing:
             return RoleGuess("question-answering", columns)
-        if task:
+        if not tasks[1:]:
             raise _cannot_tell(survey, file, f"the {missing[0]} column", _options(missing))
-    return _for_classes(survey, dict(known["text-classification"]), file, is_task_open=task is None)
+    task = "text-classification" if "text-classification" in tasks else tasks[0]
+    if task == "token-classification":
+        options = f"{_options(['tokens', 'tags'])}, or {_options(['text', 'entities'])}"
+        raise _cannot_tell(survey, file, "the words, and which their tags", options)
+    if task == "embedding":
+        return _for_pairs(survey, dict(known[task]), file)
+    return _for_labels(survey, task, dict(known[task]), file, is_task_open=bool(tasks[1:]))
+
+
+def confirms(task: TaskName, found: Mapping[str, str], head: Mapping[str, Sequence[Any]]) -> bool:
+    """Whether columns with a task's usual names show that it is that task, and none of the others."""
+    values = {role: head[name] for role, name in found.items()}
+    match task:
+        case "question-answering":
+            return not are_yes_or_no(values["answers"])
+        case "token-classification" if "tags" in values:
+            return any(isinstance(tags, list) or " " in str(tags).strip() for tags in values["tags"][1:])
+        case "token-classification":
+            return any(_SPAN_CELL.match(_as_cell(value)) for value in values["entities"])
+        case "embedding":
+            return bool(match(["anchor", "positive", "pos"], found.values())) and is_prose(values["textPair"])
+        case "multi-label-classification":
+            return bool(match(["labels", "label"], found.values()))
+    return task == "text-classification"
+
+
+def _as_cell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def may_be_header(survey: Survey, label: str) -> bool:
@@ -90,14 +124,34 @@ def _for_questions(survey: Survey, known: Mapping[str, str]) -> dict[str, str]:
 
 def _are_answers(values: Sequence[Any], contexts: Sequence[Any]) -> bool:
     pairs = [(value, context) for value, context in zip(values[:1000], contexts, strict=False) if value]
-    cells = [value if isinstance(value, str) else json.dumps(value, default=str) for value, _ in pairs]
+    cells = [_as_cell(value) for value, _ in pairs]
     if _share([bool(_ANSWER_CELL.match(cell)) for cell in cells]):
         return True
     found = [str(value[0] if isinstance(value, list) else value) in str(context) for value, context in pairs]
     return _share(found) and len(set(cells)) > len(cells) / 3
 
 
-def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_open: bool) -> RoleGuess:
+def _for_pairs(survey: Survey, columns: dict[str, str], file: str) -> RoleGuess:
+    """Takes the texts in their order. A column of numbers beside them is the label only in a file with no names."""
+    free = {name: values for name, values in survey.values.items() if name not in columns.values()}
+    texts, missing = (
+        [name for name in free if is_prose(free[name])],
+        [r for r in ("text", "textPair") if r not in columns],
+    )
+    others = [name for name in free if name not in texts and _are_numbers(free[name])] * ("label" not in columns)
+    if missing and len(texts) != len(missing):
+        raise _cannot_tell(survey, file, "the text, and which the one that belongs to it", _options(missing))
+    scores = [
+        name for name in others if len({*map(str, free[name])}) < len(free[name]) or _are_scores_or_lists(free[name])
+    ]
+    if scores[1:]:
+        raise _cannot_tell(survey, file, "the label", _options(["label"]))
+    return RoleGuess(
+        "embedding", columns | dict(zip(missing, texts, strict=False)) | dict(zip(["label"], scores, strict=False))
+    )
+
+
+def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: str, *, is_task_open: bool) -> RoleGuess:
     free = {name: values for name, values in survey.values.items() if name not in columns.values()}
     classes = {name: found for name in free if (found := _classes(free[name], is_whole=survey.is_whole))}
     texts = [name for name in free if is_prose(free[name])]
@@ -108,6 +162,14 @@ def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_
     labels = [name for name in labels if len(classes[name]) > 1] or labels
     numbered = [name for name in labels if classes[name] == set(map(str, range(len(classes[name]))))]
     choice = numbered if len(numbered) == 1 else labels
+    flags = [name for name in labels if classes[name] <= {"0", "1", "false", "true"}] if "label" not in columns else []
+    if flags[1:] and (task == MULTI_LABEL or (is_task_open and flags[2:] and flags == labels)):
+        task, choice = MULTI_LABEL, flags[:1]
+    else:
+        flags = []
+    if task == "text-regression":
+        numbers = [name for name in free if name not in texts and _are_numbers(free[name])]
+        choice = [name for name in numbers if _are_scores_or_lists(free[name])] or numbers
     missing = ["text"] * ("text" not in columns and len(texts) not in ((1,) if "textPair" in columns else (1, 2)))
     missing += ["label"] * ("label" not in columns and len(choice) != 1)
     if missing == ["label"] and not choice:
@@ -115,15 +177,14 @@ def _for_classes(survey: Survey, columns: dict[str, str], file: str, *, is_task_
         choice = [name for name in free if name not in texts and _are_scores_or_lists(free[name])]
         missing *= len(choice) != 1
     if missing:
-        other = ", or for question answering --task question-answering" * (is_task_open and len(texts) > 1)
+        tasks = ". If it has no labels, add --task question-answering or --task embedding instead"
+        other = tasks * (is_task_open and len(texts) > 1)
         raise _cannot_tell(survey, file, f"the {' and the '.join(missing)}", _options(missing) + other)
     if "text" not in columns:
         columns |= dict(zip(("text", "textPair"), texts, strict=False))
-    if "label" in columns:
-        return RoleGuess("text-classification", columns)
-    return RoleGuess(
-        "text-classification", columns | {"label": choice[0]}, [name for name in labels if name != choice[0]]
-    )
+    if "label" in columns or flags:
+        return RoleGuess(task, columns, flags=flags)
+    return RoleGuess(task, columns | {"label": choice[0]}, [name for name in labels if name != choice[0]])
 
 
 def _classes(values: Sequence[Any], *, is_whole: bool) -> set[str]:
@@ -139,6 +200,10 @@ def _classes(values: Sequence[Any], *, is_whole: bool) -> set[str]:
 
 def _are_scores_or_lists(values: Sequence[Any]) -> bool:
     return any(isinstance(value, list) or looks_like_score(label_key(value)) for value in values[:1000])
+
+
+def _are_numbers(values: Sequence[Any]) -> bool:
+    return _share([bool(_NUMBER.fullmatch(str(value).strip())) for value in values[:1000]])
 
 
 def _share(facts: Sequence[bool]) -> bool:
@@ -158,8 +223,7 @@ def _cannot_tell(survey: Survey, file: str, what: str, options: str) -> InvalidI
             f"  {shown(name)}: " + (f"{len(different):,} different, such as {such_as}" if different else "empty")
         )
     hint = "" if survey.has_names else " If its first row has the names of the columns, add --header."
-    tasks = "If it has neither classes nor answers that lie in a context, no task of this release fits it."
-    return InvalidInput("\n".join([*lines, f"Add {options}.{hint}", tasks]))
+    return InvalidInput("\n".join([*lines, f"Add {options}.{hint}"]))
 
 
 def is_prose(values: Sequence[Any]) -> bool:

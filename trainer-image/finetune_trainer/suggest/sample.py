@@ -15,14 +15,23 @@ from finetune_trainer.data.formats import format_of, read_table
 from finetune_trainer.data.formats.delimited import MAX_ROW_CHARACTERS
 from finetune_trainer.data.reader import Reader
 from finetune_trainer.runtime.errors import InvalidInput
+from finetune_trainer.tasks.embedding import examples as embedding
+from finetune_trainer.tasks.multi_label_classification import examples as multi_label
 from finetune_trainer.tasks.question_answering import examples as question_answering
 from finetune_trainer.tasks.text_classification import examples as classification
+from finetune_trainer.tasks.text_regression import examples as regression
+from finetune_trainer.tasks.token_classification import examples as tokens
 
 Choices = Mapping[str, int | str]
 
+# In the order in which they are tried on the names of the columns.
 READERS: dict[TaskName, Reader[Any]] = {
     "question-answering": question_answering.READER,
+    "token-classification": tokens.READER,
     "text-classification": classification.READER,
+    "multi-label-classification": multi_label.READER,
+    "text-regression": regression.READER,
+    "embedding": embedding.READER,
 }
 MAX_ROWS = 20_000
 MAX_CHARACTERS = 20_000_000
@@ -92,8 +101,9 @@ def wanted_for(task: TaskName, chosen: Choices, header: bool | None, encoding: s
 
 def survey(start: Start, chosen: Choices, header: bool | None) -> Survey:
     """Reads every column, for when their names do not say what they are."""
+    # Other tasks have names such as `positive`, which in a first row may as well be a label.
+    usual = [*question_answering.READER.columns, *classification.READER.columns]
     # Two are required, so that a separator is looked for.
-    usual = [column for reader in READERS.values() for column in reader.columns]
     columns = [replace(column, required=i < 2) for i, column in enumerate(usual)]
     wanted = _AllColumns.by_options(columns, chosen, header, start.encoding)
     for file in start.files:
