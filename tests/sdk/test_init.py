@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
+from finetune_api.tasks import TASKS
 from finetune_client.backends.local.backend import adapt
 from finetune_client.cli.local_commands import init, render
 from finetune_client.job_input import read_job_file
@@ -183,6 +184,11 @@ def test_the_other_tasks_are_found(name, rows, options, task, first):
     assert job.spec.recipe.task == (task or options.split()[1])
     assert [row.text for row in read] == TEXTS
     assert {key: getattr(read[0], key) for key in first} == first
+
+
+def test_every_task_can_be_named():
+    (option,) = (option for option in init.params if option.name == "task")
+    assert {*option.type.choices} == {*TASKS} == {*sample.READERS}
 
 
 def test_a_task_that_was_named_is_not_replaced():

@@ -117,5 +117,9 @@ def predictions(output):
     return [json.loads(line) for line in (output / "predictions.jsonl").read_text().splitlines()]
 
 
+def answers_in(lines):
+    return [{"id": line["id"], "prediction": line["prediction"]} for line in lines]
+
+
 def finetune(*arguments, **options):
     return subprocess.run([*FINETUNE, *map(str, arguments)], capture_output=True, text=True, check=False, **options)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
 from jobs import reviews, write_lines
 from training import (
+    answers_in,
     changed,
     checkpoints,
     history,
@@ -200,6 +201,13 @@ def test_early_stopping(tmp_path, worsening):
         shutil.rmtree(tmp_path / "out/model")
 
 
+def assert_same_history(output, expected):
+    """Later releases have more metrics."""
+    for line, then in zip(history(output), expected, strict=True):
+        now, before = line.get("metrics", line), then.get("metrics", then)
+        assert {name: now[name] for name in before} == pytest.approx(before, abs=1e-5)
+
+
 def test_format_1_resumes_as_it_did_when_it_was_written(tmp_path, monkeypatch, caplog):
     """Checkpoints like these exist. Never write the folder anew."""
     stored = Path(__file__).with_name("format-1")
@@ -209,8 +217,7 @@ def test_format_1_resumes_as_it_did_when_it_was_written(tmp_path, monkeypatch, c
     assert "Resuming from step 4" in caplog.text
     assert "Skipping" not in caplog.text
     expected = map(json.loads, (stored / "expected-history.jsonl").read_text().splitlines())
-    for line, then in zip(history(tmp_path / "out"), expected, strict=True):
-        assert line.get("metrics", line) == pytest.approx(then.get("metrics", then), abs=1e-5)
+    assert_same_history(tmp_path / "out", expected)
 
 
 def test_format_1_resumes_with_the_rows_that_eval_fraction_held_out(tmp_path, monkeypatch, caplog):
@@ -219,9 +226,8 @@ def test_format_1_resumes_with_the_rows_that_eval_fraction_held_out(tmp_path, mo
     output, then = shutil.copytree("held-out/stopped", tmp_path / "out"), Path("held-out/finished")
     run_here(tmp_path, json.loads(Path("held-out/recipe.json").read_text()))
     assert "Resuming from step 4" in caplog.text
-    assert predictions(output) == predictions(then)
-    for line, expected in zip(history(output), history(then), strict=True):
-        assert line.get("metrics", line) == pytest.approx(expected.get("metrics", expected), abs=1e-5)
+    assert answers_in(predictions(output)) == predictions(then)
+    assert_same_history(output, history(then))
     assert "on 6 examples, in fp32 from step 5." in (output / "model/README.md").read_text()
 
 
@@ -240,8 +246,7 @@ def test_format_1_resumes_with_rows_that_a_new_run_would_not_use(earlier_rows, t
     assert ("Resuming from step 2" in caplog.text, "Resuming from step 4" in caplog.text) == (True, True)
     assert (result.train_examples, result.positive_label) == (6, "ok")
     expected = map(json.loads, Path("expected-history.jsonl").read_text().splitlines())
-    for line, then in zip(history(tmp_path / "out"), expected, strict=True):
-        assert line.get("metrics", line) == pytest.approx(then.get("metrics", then), abs=1e-5)
+    assert_same_history(tmp_path / "out", expected)
     assert (
         "1 row of train.csv is also in the evaluation data" in warnings_of(tmp_path, earlier_rows)["EvaluationOverlap"]
     )

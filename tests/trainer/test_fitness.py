@@ -74,10 +74,14 @@ AMBIGUOUS = {
         "differ only in letter case.*: Spam, spam",
         [["Spam", "ham", "spam"]],
     ),
-    "scores": (texts([1.5, 2.0, 4.25]), "scores, such as 1.5. That is text regression", [["1.5", "2", "4.25"]]),
+    "scores": (
+        texts([1.5, 2.0, 4.25]),
+        "scores, such as 1.5. For those, set task: text-regression",
+        [["1.5", "2", "4.25"]],
+    ),
     "joined": (
         texts(["a", "b", "a|b"]),
-        r"20 rows with several labels .* a\|b. That is multi-label",
+        r"20 rows with several labels .* a\|b. For that, set task: multi-label",
         [["a", "a|b", "b"]],
     ),
     "a rival by its name": (

@@ -15,7 +15,7 @@ from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import InvalidInput
 from jobs import questions, reviews, write_lines
 from shrunk_models import FAMILIES, OTHERS, shrink
-from training import predictions, recipe_for, run_here, warnings_of
+from training import answers_in, predictions, recipe_for, run_here, warnings_of
 
 
 @pytest.fixture(scope="module", params=[*FAMILIES, *OTHERS])
@@ -40,8 +40,8 @@ def test_question_answering(model, tmp_path):
     result = run_here(tmp_path, recipe)
     assert result.metrics["exact_match"] > 75  # a guess would score about 1
     answers = Predictor(Path(result.model)).for_file(InputFile(recipe["data"]["train"]))
-    predicted = [{"id": answer["id"], "prediction": answer["prediction"]} for answer in answers]
-    assert [line for line in predictions(tmp_path / "out") if line not in predicted] == []
+    predicted = answers_in(answers)
+    assert [line for line in answers_in(predictions(tmp_path / "out")) if line not in predicted] == []
 
 
 CODE = """

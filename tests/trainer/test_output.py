@@ -65,7 +65,8 @@ def test_a_finished_job_that_runs_again_changes_nothing_and_says_so(finished, ca
     assert state_of(finished) == before
     assert "has already finished" in caplog.text
     assert (result.model, result.step, result.eval_examples) == (str(finished / "model"), 6, 2)
-    assert result.metrics == pytest.approx(history(finished)[-1]["metrics"], abs=1e-5)
+    stored = history(finished)[-1]["metrics"]  # release 0.3.0 had fewer
+    assert {name: result.metrics[name] for name in stored} == pytest.approx(stored, abs=1e-5)
 
 
 def test_files_that_appear_during_training_stay(tmp_path):

@@ -1,3 +1,5 @@
+from unittest.mock import ANY
+
 import pytest
 import torch
 from hypothesis import given
@@ -47,7 +49,12 @@ def test_exactly_the_windows_that_hold_the_answer_are_labelled_with_it(task, wor
         assert (row.targets != [0, 0], row.length <= 48) == (holds_answer, True)
         if holds_answer:
             span = best_span(*(peak(row.length, target) for target in row.targets), row.offsets, 30)
-            assert task.decode(example, [span]) == {"prediction": answer, "start": start, "end": example.end}
+            assert task.decode(example, [span]) == {
+                "prediction": answer,
+                "start": start,
+                "end": example.end,
+                "score": ANY,
+            }
 
 
 def test_a_long_question_is_shortened_and_reported(task):
@@ -61,7 +68,7 @@ def test_an_empty_context_gives_no_answer(task):
     example = Question("0", "Who?", "", [], 0, 0)
     (row,) = task.encode([example], 0).rows
     span = best_span(torch.zeros(row.length), torch.zeros(row.length), row.offsets, 30)
-    assert task.decode(example, [span]) == {"prediction": ""}
+    assert task.decode(example, [span]) == {"prediction": "", "score": ANY}
 
 
 def test_the_stride_adapts_or_is_refused(task):

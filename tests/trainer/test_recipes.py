@@ -15,13 +15,14 @@ from matplotlib.image import imread
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification, AutoTokenizer
 
+from finetune_api.tasks import TASKS
 from finetune_client import Client
 from finetune_client.cli import main
 from finetune_client.errors import Unusable
 from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput
 from jobs import questions, reviews, write_lines
-from training import history, predictions, recipe_for, run_here, weights_digest
+from training import answers_in, history, predictions, recipe_for, run_here, weights_digest
 
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 QA = "question-answering"
@@ -54,7 +55,7 @@ def answerer(tmp_path_factory, tiny):
 def test_a_classifier_learns_and_plain_transformers_agrees_with_its_predictions(classifier):
     result, output = classifier
     assert (result.train_examples + result.eval_examples, result.metrics["accuracy"]) == (200, 1)
-    assert list(result.metrics) == ["loss", "accuracy", "f1", "matthews_correlation"]
+    assert list(result.metrics) == ["loss", *TASKS["text-classification"].metrics]
     lines = predictions(output)
     assert [line["id"] for line in lines] == sorted(line["id"] for line in lines)
 
@@ -71,7 +72,13 @@ def test_answers_are_found_across_windows(answerer):
     result, output = answerer
     assert (result.metrics["exact_match"], result.metrics["f1"]) == (100, 100)
     assert predictions(output) == [
-        {"id": q["id"], "prediction": q["answers"]["text"][0]} for q in questions(20, seed=1)
+        {
+            "id": q["id"],
+            "prediction": q["answers"]["text"][0],
+            "label": q["answers"]["text"],
+            "score": pytest.approx(0.75, abs=0.25),
+        }
+        for q in questions(20, seed=1)
     ]
     _, report = AutoModelForQuestionAnswering.from_pretrained(result.model, output_loading_info=True)
     assert not report["missing_keys"]
@@ -81,6 +88,7 @@ def test_predict(classifier, answerer):
     assert predict(classifier[1] / "model", {"text": "the film was awful"})["label"] == "negative"
     context = "It rained all day. " * 30 + "She lives in Oslo."
     answer = predict(answerer[1] / "model", {"question": "Where does she live?", "context": context})
+    assert 0.5 < answer.pop("score") <= 1
     assert answer == {"prediction": "Oslo", "start": len(context) - 5, "end": len(context) - 1}
     with pytest.raises(InvalidInput, match="Give it --question and --context"):
         predict(answerer[1] / "model", {"text": "a"})
@@ -128,7 +136,7 @@ def test_a_file_is_predicted_as_it_was_evaluated(answerer, classifier, tmp_path)
     _, output = answerer
     unanswered = [{key: row[key] for key in ("id", "question", "context")} for row in questions(20, seed=1)]
     answers = Predictor(output / "model").for_file(InputFile(str(write_lines(tmp_path / "new.jsonl", unanswered))))
-    assert [{"id": answer["id"], "prediction": answer["prediction"]} for answer in answers] == predictions(output)
+    assert answers_in(answers) == answers_in(predictions(output))
 
     (tmp_path / "texts.csv").write_text('text\nthe film was superb\n"awful, dull"\nthe cast, sadly, was awful\n')
     with pytest.raises(InvalidInput, match=r"line 4: expected 1 cell"):
@@ -204,7 +212,12 @@ def test_a_second_export_leaves_nothing_of_the_first(tmp_path, classifier):
     run_here(tmp_path, recipe_for(tmp_path, model, reviews(8), data={"evalFraction": 0.5}, epochs=0))
     (tmp_path / f"out/.export-{uuid4().hex}").mkdir()  # as a killed attempt leaves it
     run_here(tmp_path, recipe_for(tmp_path, model, reviews(8), epochs=0), overwrite=True)
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [".finetune-run.json", "model"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        ".finetune-run.json",
+        "model",
+        "report.html",
+        "report.json",
+    ]
 
 
 def test_the_output_and_the_cache_may_lie_among_the_data(tmp_path, small):
@@ -322,7 +335,7 @@ def test_predict_takes_an_encoding_and_only_strings(classifier, tmp_path):
     with pytest.raises(InvalidInput, match=r"line 2: the byte 0xBF is not UTF-8 text.* set --encoding"):
         list(Predictor(Path(classifier[0].model)).for_file(InputFile(arguments[-1])))
     assert CliRunner().invoke(main, [*arguments, "--encoding", "cp1250"]).stdout == "negative\n"
-    with pytest.raises(Unusable, match="text must be one string, but is of the type int"):
+    with pytest.raises(Unusable, match="text must be a string or a list of them, but is of the type int"):
         Client.predict(classifier[0].model, text=5)
 
 

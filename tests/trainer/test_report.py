@@ -51,7 +51,7 @@ def cells(browser, section):
 
 def test_two_classes_have_a_matrix_and_texts_stay_text(browser, tmp_path, small):
     rows = [
-        {"text": f"{row['text']} " * 9 + MARKUP, "label": MARKUP if row["label"] else "b"}
+        {"text": f"{row['text']} " * 5 + MARKUP, "label": MARKUP if row["label"] else "b"}
         for row in distinct_reviews(60)
     ]
     report = opened(browser, tmp_path, small, rows)

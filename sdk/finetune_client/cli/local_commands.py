@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from finetune_api.tasks import TASKS
 from finetune_client.cli.options import data_options, print_json, runtime_option
 from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
 
@@ -25,6 +24,15 @@ if TYPE_CHECKING:
     from finetune_client.job_input import JobFile
 
 _REPEAT_SECONDS = 1
+# Importing them from finetune_api would slow `--help` down.
+_TASKS = [
+    "text-classification",
+    "multi-label-classification",
+    "text-regression",
+    "token-classification",
+    "embedding",
+    "question-answering",
+]
 
 
 @click.command()
@@ -33,7 +41,7 @@ _REPEAT_SECONDS = 1
     "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the job here, and not to stdout."
 )
 @click.option("--force", is_flag=True, help="Replace that file if it exists.")
-@click.option("--task", type=click.Choice(list(TASKS)), help="What the model learns.")
+@click.option("--task", type=click.Choice(_TASKS), help="What the model learns.")
 @data_options
 @click.option("--model", help="The model to start from.")
 @click.option("--name", help="The job's name.")

@@ -39,7 +39,7 @@ _BESIDE_SPLITS = re.compile(
     r"(\..*|[-_][0-9].*|/.*)"
 )
 _OF_AN_OUTPUT = re.compile(
-    r"/(checkpoints|model|tensorboard)/|/((predictions|scored)\.jsonl|history\.(jsonl|png)|report\.json)$"
+    r"/(checkpoints|model|tensorboard)/|/((predictions|scored)\.jsonl|history\.(jsonl|png)|report\.(json|html))$"
 )
 _READ_TO_CHOOSE = ("dataset_dict.json", "state.json")
 _WILDCARD = re.compile(r"[*?\[]")

@@ -207,6 +207,7 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
             tokenizer = location.fetch(AutoTokenizer.from_pretrained, do_lower_case=False)
     if location.wants_prefix_space and _is_byte_level(tokenizer):
         tokenizer = location.fetch(AutoTokenizer.from_pretrained, add_prefix_space=True)
+        tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True  # ModernBERT's class ignores the argument
     if tokenizer.pad_token_id is None:  # as with most decoders
         if not (tokenizer.eos_token or tokenizer.unk_token):
             raise InvalidInput(f"The tokenizer of {name} has no padding token, and no end token to use as one.")
