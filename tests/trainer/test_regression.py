@@ -6,7 +6,7 @@ from finetune_api.recipe import Recipe
 from finetune_api.validation import InvalidResource, parse
 from finetune_trainer.runtime.errors import InvalidInput
 from jobs import priced_reviews
-from training import predictions, problems_of, recipe_for, run_here
+from training import examples_of, predictions, problems_of, recipe_for, run_here
 
 TASK = "text-regression"
 
@@ -16,6 +16,11 @@ def test_a_label_that_is_no_number_is_refused_with_its_line(tmp_path, label):
     (tmp_path / "a.tsv").write_text(f"text\tlabel\none\t1.5\ntwo\t{label}\n")
     with pytest.raises(InvalidInput, match=r"a\.tsv, line 3: the label"):
         problems_of(tmp_path / "a.tsv", TASK)
+
+
+def test_the_total_under_a_table_is_no_example(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"item {n},{n}\n" for n in range(20)) + "Total,190\n")
+    assert [one.label for one in examples_of(tmp_path / "a.csv", TASK).known] == list(range(20))
 
 
 def test_a_metric_of_another_task_is_refused():

@@ -116,6 +116,18 @@ def test_bad_tags_are_refused_with_their_line(tmp_path, tags, message):
         read(write_lines(tmp_path / "a.jsonl", rows))
 
 
+def test_a_broken_list_is_not_split_at_its_spaces(tmp_path):
+    (tmp_path / "a.tsv").write_text("tokens\ttags\n['Ada',\xa0'left']\tB-PER O\n")
+    with pytest.raises(InvalidInput, match="line 2: the list of tokens is neither"):
+        read(tmp_path / "a.tsv")
+
+
+def test_spans_in_html_are_not_taken_for_none(tmp_path):
+    result = {"type": "hypertextlabels", "from_name": "a", "value": {"start": "/p[1]", "hypertextlabels": ["PER"]}}
+    with pytest.raises(InvalidInput, match="has hypertextlabels"):
+        read(write_lines(tmp_path / "a.jsonl", [label_studio([result])]))
+
+
 def test_a_conll_line_with_no_tag_is_refused(tmp_path):
     (tmp_path / "a.conll").write_text(conll("{} {}").replace("left O", "left"))
     with pytest.raises(InvalidInput, match="line 3: expected 2 columns"):

@@ -49,8 +49,10 @@ class Numbers:
     """Apart from -1, which may mean that there is no label."""
     most: float = -math.inf
     minus_ones: int = 0
+    total: float = 0
 
     def add(self, number: float) -> None:
+        self.total += number
         if number == -1:
             self.minus_ones += 1
         else:

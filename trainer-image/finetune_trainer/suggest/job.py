@@ -120,8 +120,8 @@ def _suggestion(
     training = {
         # The default can make the larger model diverge, and makes an embedding model forget what it knew.
         "learningRate": 2e-5 if model == _XLM_ROBERTA or layout.task == "embedding" else None,
-        # Left unset, it adapts to a model with fewer positions.
-        "maxLength": None if given.model and max_length >= longest else max_length,
+        # Left unset, it adapts to a model with fewer positions. An embedding model keeps its own, for long texts.
+        "maxLength": None if layout.task == "embedding" or (given.model and max_length >= longest) else max_length,
     }
     recipe = {
         "task": layout.task,

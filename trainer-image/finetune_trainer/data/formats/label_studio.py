@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune_api.base import JsonObject
-from finetune_trainer.data.columns import ColumnSpec, Record, listed, match
+from finetune_trainer.data.columns import ColumnSpec, Record, listed, match, shown
 from finetune_trainer.runtime.errors import InvalidInput
 
 # The column that each kind of result fills, besides the one that is named after its control.
@@ -19,7 +19,10 @@ def is_task(item: JsonObject) -> bool:
 def record_of(task: JsonObject, wanted: ColumnSpec, path: Path, place: str, size: int) -> Record:
     try:
         done = [one for one in task.get("annotations") or task.get("completions") or [] if not one.get("was_cancelled")]
-        results = [_by_control(one["result"]) for one in [one for one in done if one.get("ground_truth")] or done]
+        results = [
+            _by_control(one["result"], f"{path}, {place}")
+            for one in [one for one in done if one.get("ground_truth")] or done
+        ]
         are_same = len({json.dumps(sorted(one.items()), sort_keys=True) for one in results}) == 1
     except (AttributeError, LookupError, TypeError):
         raise InvalidInput(f"{path}, {place}: the annotations are not as Label Studio exports them.") from None
@@ -50,12 +53,17 @@ def record_of(task: JsonObject, wanted: ColumnSpec, path: Path, place: str, size
     return Record(place, fields, size, unlabelled=None if are_same else cause)
 
 
-def _by_control(results: list[JsonObject]) -> dict[tuple[str, str], list[Any]]:
+def _by_control(results: list[JsonObject], where: str) -> dict[tuple[str, str], list[Any]]:
     """By the control's name and its column. A choice that has offsets is about a span, and not about the text."""
     found: dict[tuple[str, str], list[Any]] = {}
     for result in results:
-        kind, value = str(result.get("type")).lower(), result.get("value", {})
-        if kind not in _COLUMNS or ("start" in value) != (kind == "labels"):
+        value = result.get("value", {})
+        kind = next((key for key in value if key in _COLUMNS or key.endswith("labels")), None)
+        if kind and kind not in _COLUMNS:
+            raise InvalidInput(
+                f"{where}: has {shown(kind)}. Only spans in plain text, from the Labels tag, can be read."
+            )
+        if not kind or ("start" in value) != (kind == "labels"):
             continue
         if kind == "labels":
             items: Any = [{name: value.get(name) for name in ("start", "end", "text", "labels")}]

@@ -153,7 +153,7 @@ def _about_values(facts: Facts) -> Iterator[Problem]:
         yield Problem(
             f"{counts.name} has labels such as {shown(joined[0])}, which may be several. "
             f"data.labelSeparator says what stands between them.{otherwise}",
-            [Fix(f"that is {separator!r}", {"labelSeparator": separator}), *fixes],
+            [Fix(f"{separator!r} separates them", {"labelSeparator": separator}), *fixes],
         )
     elif fractions := list(filter(_FRACTION.fullmatch, keys)):
         yield Problem(

@@ -1,5 +1,7 @@
 """Reads texts with a number each, and has the rules of `data.fitness` for them."""
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,8 +11,10 @@ import pyarrow as pa
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column
 from finetune_trainer.data.fitness import Facts, Finding, Problem, about_blank_labels, warning
-from finetune_trainer.data.reader import Parsing, Reader
+from finetune_trainer.data.reader import Parsing, Reader, UnusableRow
 from finetune_trainer.tasks.texts import TEXT, TEXT_PAIR, about_numbers, about_pairs, number_of, texts_of
+
+_TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,10 @@ class ScoredText:
 def _parse(name: str, values: JsonObject, parsing: Parsing) -> ScoredText:
     label = number_of(values["label"], parsing)
     example = ScoredText(name, *texts_of(values), label)
-    parsing.counts.numbers.add(label)
+    numbers = parsing.counts.numbers
+    if _TOTAL.fullmatch(example.text.strip()) and math.isclose(label, numbers.total, rel_tol=1e-3):
+        raise UnusableRow("with the total of the rows above")
+    numbers.add(label)
     return example
 
 

@@ -1,6 +1,5 @@
 """Reads words with their tags, or texts with spans of characters."""
 
-import contextlib
 import itertools
 import json
 import re
@@ -26,6 +25,7 @@ from finetune_trainer.tasks.token_classification.tags import OUTSIDE, conflict, 
 MAX_CHARACTERS = 2**20
 _UNSPACED = re.compile(f"[{UNSPACED}]")
 _LIST = re.compile(r"""\s*[\[({]\s*(["'\[({\])}]|-?[0-9]+\.?[\s,\]]|np\.)""")
+_QUOTED_ITEMS = re.compile(r"""\[["']\S*["'],""")
 _STARTS, _ENDS = ("start", "startoffset", "startchar", "begin"), ("end", "endoffset", "endchar")
 _LABELS = ("label", "labels", "type", "entity", "entitygroup", "entitytype", "tag")
 
@@ -73,8 +73,11 @@ def are_of_one_word(pair: str) -> bool:
 
 def _as_list(value: Any, role: str) -> list[Any]:
     if isinstance(value, str) and _LIST.match(value):
-        with contextlib.suppress(ValueError):  # a sentence can begin with a bracket too
+        try:
             value = parse_cell(value)
+        except ValueError:  # a sentence can begin with a bracket too
+            if _QUOTED_ITEMS.search(value):
+                raise BadValue(f"the list of {role} is neither JSON nor Python: {shown(value)}") from None
     if isinstance(value, dict) and isinstance(value.get("entities"), list):  # as spaCy has them
         value = value["entities"]
     return value if isinstance(value, list) else (as_text(value, role) or "").split()
