@@ -124,6 +124,7 @@ TAGS = [["O"] * 6 + ["B-film"] + ["O"] * 5] * 30
 CONLL = "".join(
     "".join(f"{w} {t}\n" for w, t in zip(*row, strict=True)) + "\n" for row in zip(WORDS, TAGS, strict=True)
 )
+STUDIO_NUMBERS = [[{"result": [{"type": "number", "from_name": "n", "value": {"number": n}}]}] for n in SCORES]
 FLAGS = table(["comment", "rude", "spam", "long"], TEXTS, BITS, [1, 0, 0] * 10, [0] * 25 + [1] * 5)
 
 
@@ -162,6 +163,33 @@ FLAGS = table(["comment", "rude", "spam", "long"], TEXTS, BITS, [1, 0, 0] * 10, 
             "",
             "multi-label-classification",
             {"labels": ["a", "b"]},
+        ),
+        (
+            "a.jsonl",
+            table(
+                ["text", "topic", "annotator", "lead_time"],
+                TEXTS,
+                [{"choices": ["a", "b"]}, "a", "b"] * 10,
+                BITS,
+                SCORES,
+            ),
+            "",
+            "multi-label-classification",
+            {"labels": ["a", "b"]},
+        ),
+        (
+            "a.jsonl",
+            table(["data", "annotations"], [{"text": text} for text in TEXTS], STUDIO_NUMBERS),
+            "",
+            "text-regression",
+            {"label": 0},
+        ),
+        (
+            "a.csv",
+            table(["text", "tokens", "label"], TEXTS, [12] * 30, ["card arrival", "top up"] * 15),
+            "",
+            "text-classification",
+            {"label": "card arrival"},
         ),
         ("a.csv", FLAGS, "", "multi-label-classification", {"labels": ["spam"]}),
         ("a.csv", FLAGS, "--column labels=rude,long", "multi-label-classification", {"labels": []}),

@@ -8,10 +8,13 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from equivalence import small_model
 from finetune_trainer.data.fitness import Unfit
+from finetune_trainer.models.packing.model import FAMILIES
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.labels import Label, head_rows, label_key
+from finetune_trainer.tasks.task import output_layer
 from finetune_trainer.tasks.text_classification.task import classification_metrics
 from jobs import distinct_reviews, questions, reviews, write_lines
 from training import recipe_for, run_here, warnings_of
@@ -141,3 +144,11 @@ def test_the_exported_tokenizer_cuts_where_training_did_and_a_later_job_may_go_f
     assert ours["label"] == "0"
     longer = run_here(tmp_path, recipe_for(tmp_path, numbered, reviews(4), maxSteps=1, maxLength=64)).model
     assert transformers.AutoTokenizer.from_pretrained(longer).model_max_length == 64
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "deberta-v2"])
+def test_the_output_layer_is_the_one_that_gives_the_logits(family):
+    model = small_model(family, "classification", num_labels=3, pooler_hidden_size=32).eval()
+    with torch.no_grad():
+        output_layer(model).weight.zero_()
+        assert torch.equal(model(torch.tensor([[3, 4]])).logits[0], output_layer(model).bias)

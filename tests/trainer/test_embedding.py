@@ -14,7 +14,7 @@ from finetune_trainer.tasks.embedding.examples import Pair
 from finetune_trainer.tasks.embedding.modules import POOLINGS, read_modules
 from finetune_trainer.tasks.embedding.task import Embedding
 from jobs import queries_with_documents, write_lines
-from training import recipe_for, run_here
+from training import problems_of, recipe_for, run_here
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +77,15 @@ def test_the_metrics_of_ranks_are_those_of_scikit_learn(task):
             "ndcg_at_10": metrics.ndcg_score(truth, cosines, k=10),
         }
     )
+
+
+def test_pairs_that_are_marked_irrelevant_are_not_taken_for_positives(tmp_path):
+    path = write_lines(
+        tmp_path / "a.jsonl", [row | {"relevance": n % 2} for n, row in enumerate(queries_with_documents(8))]
+    )
+    with pytest.raises(InvalidInput, match="the column relevance"):
+        problems_of(path, "embedding")
+    assert problems_of(path, "embedding", columns={"label": "relevance"}) == []
 
 
 def test_a_module_that_would_be_dropped_is_refused():

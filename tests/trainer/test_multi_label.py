@@ -38,6 +38,8 @@ def read(path, **data):
     [
         (json.dumps, {}),
         (str, {}),
+        (lambda own: f"[{', '.join(own)}]", {}),
+        (lambda own: "{" + ",".join(own) + "}", {"labelSeparator": ","}),
         (", ".join, {"labelSeparator": ","}),
         ("#".join, {"labelSeparator": "#"}),
         (lambda own: json.dumps({"choices": own}) if own[1:] else own[0], {}),
@@ -52,6 +54,17 @@ def test_a_column_for_each_label(tmp_path, marks):
     names = ["bill", "late fee", "spam"]
     path = table(tmp_path / "a.csv", lambda own: [marks[name in own] for name in names], names)
     assert read(path, columns={"labels": names}) == LABELS
+
+
+@pytest.mark.parametrize("spell", ["[{}, {}, {}]", "{},{},{}", "{} {} {}", "[{}. {}. {}.]"])
+def test_a_vector_of_zeros_and_ones(tmp_path, spell):
+    path = table(tmp_path / "a.csv", lambda own: [spell.format(*(int(x in own) for x in ("bill", "late fee", "spam")))])
+    assert read(path) == [["0", "1"], ["0"], ["2"]]
+
+
+def test_a_vector_of_two_does_not_give_every_row_both_labels(tmp_path):
+    with pytest.raises(InvalidInput, match=r"Every row .* has the labels 0, 1"):
+        read(table(tmp_path / "a.csv", lambda own: ["[0, 1]" if own[1:] else "[1, 0]"]))
 
 
 def test_label_studio_leaves_out_tasks_that_were_skipped(tmp_path):

@@ -100,6 +100,15 @@ def test_a_column_of_the_input_keeps_its_name(trained, tmp_path):
     assert (list(row), row["score"]) == (["text", "score", "model_prediction", "model_score"], 7)
 
 
+def test_a_task_of_label_studio_keeps_its_data_and_annotations(trained, tmp_path):
+    results = [{"type": "choices", "from_name": name, "value": {"choices": ["a"]}} for name in ("topic", "tone")]
+    task = {"id": 1, "annotations": [{"result": results}], "meta": {}}
+    source = write_lines(tmp_path / "in.jsonl", [task | {"data": {"text": "it", "label": "mine"}}])
+    ask(trained, "--file", source, "-o", tmp_path / "out.jsonl")
+    assert (task | {"label": "mine"}).items() < read(tmp_path / "out.jsonl")[0].items()
+    assert "meta has empty objects" in ask(trained, "--file", source, "-o", tmp_path / "out.parquet").stderr
+
+
 def test_the_top_k(trained):
     answer = json.loads(ask(trained, "--text", "dull", "--top-k", 5, "--json").stdout)
     first, second = answer["top"]

@@ -8,8 +8,11 @@ from seqeval import metrics as seqeval
 from seqeval.metrics.sequence_labeling import get_entities
 from transformers import AutoTokenizer
 
+from finetune_trainer.data.columns import ColumnSpec
+from finetune_trainer.data.formats.conll import is_conll
+from finetune_trainer.data.reader import BadValue
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.tasks.token_classification.examples import TaggedText
+from finetune_trainer.tasks.token_classification.examples import READER, TaggedText
 from finetune_trainer.tasks.token_classification.tags import as_iob, entities_of
 from finetune_trainer.tasks.token_classification.task import TaggedWord, TokenClassification
 from finetune_trainer.tasks.token_classification.windows import IGNORED
@@ -48,6 +51,9 @@ def read(path, **data):
         ("a.conll", conll("{}\t{}")),
         ("a.txt", conll("{} NN B-NP {}", "-DOCSTART- -X- -X- O\n\n")),
         ("a.tsv", conll("{}\t{}", "\ufeff", "\r\n")),
+        ("a.bio", conll("{1}\t{0}")),
+        ("a.conll", conll("doc1\t{n}\t{}\t{}")),
+        ("a.conll", conll("7\t{n}\t{}\t{}")),
         ("a.iob2", conll("{n}\t{}\t{}\t-", "# sent_id = 1\n")),
         ("a.conll", conll("{} -X- _ {}").replace("\n\n", "\n\t\n\n")),
         ("a.jsonl", "".join(json.dumps({"tokens": w, "ner_tags": t}) + "\n" for w, t in SENTENCES)),
@@ -126,6 +132,17 @@ def test_spans_in_html_are_not_taken_for_none(tmp_path):
     result = {"type": "hypertextlabels", "from_name": "a", "value": {"start": "/p[1]", "hypertextlabels": ["PER"]}}
     with pytest.raises(InvalidInput, match="has hypertextlabels"):
         read(write_lines(tmp_path / "a.jsonl", [label_studio([result])]))
+
+
+def test_sentences_of_one_length_are_not_conll():
+    wanted = ColumnSpec(READER.columns, {})
+    assert not is_conll(["great film\n", "bad plot\n", "\n", "lovely cast\n"], wanted)
+    assert is_conll(["dogs NOUN\n", "bark VERB\n", "\n"] * 3, wanted)
+
+
+def test_a_count_of_words_is_not_tagged():
+    with pytest.raises(BadValue, match="the tokens are a number"):
+        TokenClassification(None, 0, TAGS, 0, True).example_from({"tokens": "4"})
 
 
 def test_a_conll_line_with_no_tag_is_refused(tmp_path):

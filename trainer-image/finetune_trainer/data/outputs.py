@@ -78,6 +78,9 @@ def _write_parquet(path: Path, rows: Iterable[JsonObject], header: Header) -> No
                 types[name] = _widened(types[name], name, _array(name, chunk, None).type)
             pickle.dump(chunk, spool)
         spool.seek(0)
+        for name, kind in types.items():
+            if "struct<>" in str(kind):
+                raise InvalidInput(f"The column {shown(name)} has empty objects, which Parquet lacks. Write .jsonl.")
         with pq.ParquetWriter(path, schema := pa.schema(types)) as writer:
             for chunk in (pickle.load(spool) for _ in range(count)):
                 writer.write(pa.record_batch([_array(name, chunk, kind) for name, kind in types.items()], schema))

@@ -8,18 +8,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune_api.recipe import TaskName
-from finetune_trainer.data.columns import match, shown
+from finetune_trainer.data.columns import match, normalised, shown
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
 from finetune_trainer.tasks.labels import label_key
 from finetune_trainer.tasks.text_classification.fitness import looks_like_score
-from finetune_trainer.tasks.texts import UNSPACED
+from finetune_trainer.tasks.texts import UNSPACED, unwrapped
 
 MULTI_LABEL = "multi-label-classification"
 _MOST = 0.8
 _MOST_CLASSES = 1000
 _LONGEST_LABEL = 60
 _FEW_ROWS = 10
+_OF_LABEL_STUDIO = ("annotator", "annotationid", "leadtime", "createdat", "updatedat")
 _ANSWER_CELL = re.compile(r"""\s*\[?\s*\{.*["']text["']""", re.DOTALL)
 _SPAN_CELL = re.compile(r"""\s*(\{["']entities["']:\s*)?\[\s*([\[(]\s*[0-9]+\s*,|\{.*["'](start|begin))""", re.DOTALL)
 _NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
@@ -76,7 +77,7 @@ def confirms(task: TaskName, found: Mapping[str, str], head: Mapping[str, Sequen
         case "question-answering":
             return not are_yes_or_no(values["answers"])
         case "token-classification" if "tags" in values:
-            return any(isinstance(tags, list) or " " in str(tags).strip() for tags in values["tags"][1:])
+            return all(any(map(_has_several, values[role][1:])) for role in ("tokens", "tags"))
         case "token-classification":
             return any(_SPAN_CELL.match(_as_cell(value)) for value in values["entities"])
         case "embedding":
@@ -84,6 +85,10 @@ def confirms(task: TaskName, found: Mapping[str, str], head: Mapping[str, Sequen
         case "multi-label-classification":
             return bool(match(["labels", "label"], found.values()))
     return task == "text-classification"
+
+
+def _has_several(value: Any) -> bool:
+    return isinstance(value, list) or " " in str(value).strip()
 
 
 def _as_cell(value: Any) -> str:
@@ -153,6 +158,7 @@ def _for_pairs(survey: Survey, columns: dict[str, str], file: str) -> RoleGuess:
 
 def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: str, *, is_task_open: bool) -> RoleGuess:
     free = {name: values for name, values in survey.values.items() if name not in columns.values()}
+    free = {name: values for name, values in free.items() if normalised(name) not in _OF_LABEL_STUDIO}
     classes = {name: found for name in free if (found := _classes(free[name], is_whole=survey.is_whole))}
     texts = [name for name in free if is_prose(free[name])]
     # A label may have several words, and a file may have the same text again and again.
@@ -199,7 +205,7 @@ def _classes(values: Sequence[Any], *, is_whole: bool) -> set[str]:
 
 
 def _are_scores_or_lists(values: Sequence[Any]) -> bool:
-    return any(isinstance(value, list) or looks_like_score(label_key(value)) for value in values[:1000])
+    return any(isinstance(one, list) or looks_like_score(label_key(one)) for one in map(unwrapped, values[:1000]))
 
 
 def _are_numbers(values: Sequence[Any]) -> bool:

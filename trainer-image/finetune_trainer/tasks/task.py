@@ -208,5 +208,7 @@ AnyTask = Task[Any, Any]
 
 
 def output_layer(model: PreTrainedModel) -> torch.nn.Linear:
-    """The head's last layer, which has a row for each output."""
-    return [module for module in model.modules() if isinstance(module, torch.nn.Linear)][-1]
+    """The head's last layer, which has a row for each output. XLM-R lists its head before its encoder."""
+    body = set() if model.base_model is model else set(model.base_model.modules())
+    head = [module for module in model.modules() if isinstance(module, torch.nn.Linear) and module not in body]
+    return [layer for layer in head if layer.out_features == model.config.num_labels][-1]

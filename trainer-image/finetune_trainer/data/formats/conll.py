@@ -30,11 +30,12 @@ class _Layout:
     width: int
     is_numbered: bool
     """Its first column counts a sentence's words."""
+    words: int
     tags: int | None
 
     @property
     def names(self) -> list[str]:
-        named = {self.tags: "tags", int(self.is_numbered): "tokens"}
+        named = {self.tags: "tags", self.words: "tokens"}
         return [named.get(position, str(position)) for position in range(self.width)]
 
 
@@ -53,25 +54,39 @@ def _layout_of(head: Sequence[str]) -> _Layout:
     split = [_cells(line, separator) for line in lines]
     width = Counter(map(len, split)).most_common(1)[0][0] if split else 1
     columns = list(zip(*(cells for cells in split if len(cells) == width), strict=True)) or [()]
-    is_numbered = width > 1 and all(cell.isdecimal() or _NO_WORD.fullmatch(cell) for cell in columns[0])
-    others = range(1 + is_numbered, width)
-    entities = [i for i in others if sum(map(bool, map(_ENTITY_TAG.fullmatch, columns[i]))) > 0.9 * len(columns[i])]
+    numbers = [i for i, own in enumerate(columns) if all(cell.isdecimal() or _NO_WORD.fullmatch(cell) for cell in own)]
+    tagged = [i for i, own in enumerate(columns) if _are_entity_tags(own)]
+    # A document's name or the tags may come before the words, and have far fewer different values.
+    variety = {i: len(set(own)) for i, own in enumerate(columns) if i not in (*numbers, *tagged)}
+    words = next(
+        (i for i, count in variety.items() if count > max(1, max(variety.values()) / 4)), min(variety, default=0)
+    )
+    is_numbered = words == 1 and 0 in numbers
+    others = [*range(words + 1, width)] or [i for i in range(words) if i not in numbers]
     if is_numbered:  # GermEval has nested entities in a later column
-        tags = next(iter(entities), _CONLL_U_TAG if width == _CONLL_U_WIDTH else max(others, default=None))
+        tags = next(iter(tagged), _CONLL_U_TAG if width == _CONLL_U_WIDTH else max(others, default=None))
     else:  # CoNLL-2003 has chunks in an earlier one
-        tags = max(entities or others, default=None)
-    return _Layout(separator, width, is_numbered, tags)
+        tags = max({*tagged} - {words} or others, default=None)
+    return _Layout(separator, width, is_numbered, words, tags)
+
+
+def _are_entity_tags(cells: Sequence[str]) -> bool:
+    return sum(map(bool, map(_ENTITY_TAG.fullmatch, cells))) > 0.9 * len(cells)
 
 
 def is_conll(head: Sequence[str], wanted: ColumnSpec) -> bool:
     """For a file named `.txt` or `.tsv`, which may also be a table with a sentence in each row."""
     lines = [line for line in head if not (_is_break(line) or line.startswith("#"))]
-    if not (lines and any(column.role == "tokens" for column in wanted.columns)) or wanted.header:
+    wants_words = any(column.role == "tokens" for column in wanted.columns) and "text" not in wanted.chosen
+    if not (lines and wants_words) or wanted.header or (layout := _layout_of(head)).tags is None:
         return False
-    layout = _layout_of(head)
     split = [_cells(line, layout.separator) for line in lines]
-    fitting = sum(len(cells) == layout.width and not any(" " in cell.strip() for cell in cells) for cells in split)
-    return layout.tags is not None and fitting > 0.9 * len(lines) and wanted.names_among(split[0]) < 2
+    fitting = [
+        cells for cells in split if len(cells) == layout.width and not any(" " in cell.strip() for cell in cells)
+    ]
+    tags = [cells[layout.tags] for cells in fitting]
+    are_tags = _are_entity_tags(tags) or (any(map(_is_break, head)) and len(set(tags)) < len(tags) / 2)
+    return are_tags and len(fitting) > 0.9 * len(lines) and wanted.names_among(split[0]) < 2
 
 
 def read_conll(path: Path, wanted: ColumnSpec) -> Table:
@@ -81,12 +96,12 @@ def read_conll(path: Path, wanted: ColumnSpec) -> Table:
 def records(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     lines = (line for _, line in read_lines(path, wanted, _LONGEST_LINE))
     layout = _layout_of(take_chunk(lines, len, _HEAD_LINES, _HEAD_CHARACTERS))
-    if layout.width > 2 + layout.is_numbered and "tags" not in wanted.chosen:
-        setting = wanted.column_setting.format("tags")
-        log.info("%s: the tags are taken from column %s, counted from 0; %s overrides that", path, layout.tags, setting)
+    if (layout.words, layout.width) != (0, 2) and "tags" not in wanted.chosen:
+        columns = f"the words are taken from column {layout.words} and the tags from {layout.tags}, counted from 0"
+        log.info("%s: %s; %s overrides that", path, columns, wanted.column_setting.format("tags"))
     for number, rows in _sentences(read_lines(path, wanted, _LONGEST_LINE), layout, path):
-        columns = map(list, zip(*rows, strict=True))
-        yield Record(f"line {number}", dict(zip(layout.names, columns, strict=True)), 8 * layout.width * len(rows))
+        cells = map(list, zip(*rows, strict=True))
+        yield Record(f"line {number}", dict(zip(layout.names, cells, strict=True)), 8 * layout.width * len(rows))
 
 
 def _sentences(lines: Iterable[tuple[int, str]], layout: _Layout, path: Path) -> Iterator[tuple[int, list[list[str]]]]:

@@ -17,6 +17,9 @@ def is_task(item: JsonObject) -> bool:
 
 
 def record_of(task: JsonObject, wanted: ColumnSpec, path: Path, place: str, size: int) -> Record:
+    if wanted.keeps_everything:
+        rest = {key: value for key, value in task.items() if key != "data" and key not in task["data"]}
+        return Record(place, {"id": task.get("id")} | task["data"] | rest, size)
     try:
         done = [one for one in task.get("annotations") or task.get("completions") or [] if not one.get("was_cancelled")]
         results = [
@@ -32,7 +35,8 @@ def record_of(task: JsonObject, wanted: ColumnSpec, path: Path, place: str, size
     labels: JsonObject = {}
     for column in dict.fromkeys(_COLUMNS.values()):
         names = [name for name, own in found if own == column]
-        if wanted.wants(column):
+        is_the_label = column == "score" and names and labels.get("label") == []
+        if wanted.wants(column) or is_the_label:
             if names[1:] and not match(chosen, by_control):
                 raise InvalidInput(
                     f"{path}, {place}: has answers to several controls, {listed(names)}. "

@@ -1,5 +1,6 @@
 """Reads pairs of texts, and has the rules of `data.fitness` for them."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,14 +8,15 @@ from typing import ClassVar
 import pyarrow as pa
 
 from finetune_api.base import JsonObject
-from finetune_trainer.data.columns import Column
+from finetune_trainer.data.columns import Column, shown
 from finetune_trainer.data.counts import Tally
-from finetune_trainer.data.fitness import Facts, Finding, Problem, about_blank_labels
+from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, about_blank_labels
 from finetune_trainer.data.reader import Parsing, Reader, UnusableRow, as_text
 from finetune_trainer.tasks.embedding.modules import read_modules
 from finetune_trainer.tasks.texts import about_numbers, number_of, texts_of
 
 UNSCORED = "as pairs that belong together"
+_JUDGEMENT = re.compile(r"relev|^rel$|label|score|rating|grade|match|simil|duplic|entail|correct|select", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,15 @@ def rules(facts: Facts) -> Iterator[Finding]:
             yield Problem(f"{own.name} has a column of labels and a column of negatives. Remove one of them.")
         elif "label" in own.columns and UNSCORED in own.noted:
             yield Problem(f"{own.name} has scores, but not in its first rows. Give all pairs a label, or none.")
+        judgement = next(filter(_JUDGEMENT.search, own.unused_columns), None)
+        if judgement and "label" not in own.columns and "textPair" not in facts.recipe.data.columns.as_written():
+            yield Problem(
+                f"{own.name} has the column {shown(judgement)}, so some of its pairs may not belong together.",
+                [
+                    Fix("it says how well they do", {"columns": {"label": judgement}}),
+                    Fix("they all do", {"columns": {"textPair": own.columns["textPair"]}}),
+                ],
+            )
 
 
 READER = Reader(

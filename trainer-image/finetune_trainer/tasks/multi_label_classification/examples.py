@@ -18,6 +18,8 @@ from finetune_trainer.tasks.labels import classes_of, in_order, key_of_name, lab
 from finetune_trainer.tasks.texts import TEXT, TEXT_PAIR, about_pairs, texts_of, unwrapped
 
 _STRUCTURE = re.compile(r"""\s*([\[({]\s*(["'0-9\])}]|np\.|True|False)|set\(\)\s*$)""")
+_FLAGS_IN_A_ROW = re.compile(r"[01]([,;| ] ?[01]){2,}")
+_IN_BRACKETS = re.compile(r"\[[^\[\]\n]*\]|\{[^{}\n]*\}")
 _FLAGS = dict.fromkeys(("0", "false", "no", "n", ""), False) | dict.fromkeys(("1", "true", "yes", "y", "x"), True)
 _FRACTION = re.compile(r"[-+]?[0-9]*\.[0-9]+")
 _UNSPLIT = "whose label is one text"
@@ -68,6 +70,10 @@ def _listed(value: Any, parsing: Parsing) -> Sequence[Any]:
             value = parse_cell(value)
         except ValueError:
             raise BadValue(f"the labels are neither a list nor plain text: {shown(value)}") from None
+    elif isinstance(value, str) and _IN_BRACKETS.fullmatch(value.strip()):  # as YAML and PostgreSQL write a list
+        value = [item.strip(' "') for item in value.strip()[1:-1].split(parsing.data.label_separator or ",")]
+    elif isinstance(value, str) and _FLAGS_IN_A_ROW.fullmatch(value.strip()):
+        value = re.findall("[01]", value)
     value = unwrapped(value)
     if isinstance(value, dict):
         return _flagged(value, parsing) if value else []
@@ -142,6 +148,11 @@ def _about_values(facts: Facts) -> Iterator[Problem]:
     if vectors and (len(vectors) > 1 or counts.noted.count(*vectors) < counts.kept):
         yield Problem(
             f"{counts.name} has {' and '.join(counts.noted.described())}. Write the labels of all rows alike."
+        )
+    if counts.kept > 1 and set(counts.labels.values()) == {counts.kept}:
+        yield Problem(
+            f"Every row of {counts.name} has the labels {listed(keys)}. If those are a 0 or a 1 for each of two "
+            "labels, put them in two columns, and name those in data.columns.labels."
         )
     if names >= set(keys):
         return

@@ -17,6 +17,7 @@ from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.columns import Column, listed, shown
 from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.reader import BadValue
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, to_device
@@ -112,6 +113,8 @@ class TokenClassification(Task[TaggedText, Window]):
 
     def example_from(self, inputs: JsonObject) -> TaggedText:
         if inputs.keys() == {"tokens"}:
+            if not isinstance(given := inputs["tokens"], list) and str(given).removesuffix(".0").isdecimal():
+                raise BadValue("the tokens are a number. If their column counts words, name the column of the text")
             return TaggedText.of_words("0", words := words_of(inputs["tokens"]), [OUTSIDE] * len(words))
         if inputs.keys() != {"text"}:
             raise InvalidInput(f"This model is for {self.name}. Give it --text alone.")
