@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
+from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
 from jobs import reviews, write_lines
 from training import (
@@ -229,6 +230,22 @@ def test_format_1_resumes_with_the_rows_that_eval_fraction_held_out(tmp_path, mo
     assert answers_in(predictions(output)) == predictions(then)
     assert_same_history(output, history(then))
     assert "on 6 examples, in fp32 from step 5." in (output / "model/README.md").read_text()
+
+
+@pytest.mark.parametrize("task", ["token-classification", "multi-label-classification", "text-regression", "embedding"])
+def test_format_1_of_the_later_tasks_resumes_and_predicts(tmp_path, monkeypatch, caplog, task):
+    """Release 0.4.0 wrote `tasks`, with the rows that a run keeps. Never write it anew."""
+    monkeypatch.chdir(Path(__file__).with_name("format-1") / "tasks")
+    stored, recipe = Path(task), json.loads(Path(task, "recipe.json").read_text())
+    output = shutil.copytree(stored / "stopped", tmp_path / "out")
+    run_here(tmp_path, recipe)
+    assert f"Resuming from step {max(checkpoints(stored / 'stopped'))}" in caplog.text
+    assert history(output)[-1]["metrics"] == pytest.approx(history(stored)[-1]["metrics"], rel=1e-3, abs=1e-5)
+    answers = Predictor(stored / "model").for_file(InputFile(recipe["data"]["train"]))
+    for answer, then in zip(answers, map(json.loads, (stored / "answers.jsonl").read_text().splitlines()), strict=True):
+        for key, value in then.items():
+            is_number = key == "score" or (key == "prediction" and "classification" not in task)
+            assert answer[key] == (pytest.approx(value, rel=1e-4, abs=1e-5) if is_number else value)
 
 
 @pytest.fixture
