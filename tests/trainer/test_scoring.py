@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 from sklearn import metrics
 
+from finetune_client import Client
 from finetune_client.cli.local_commands import predict
 from finetune_trainer.runtime.errors import InvalidInput
 from jobs import distinct_reviews, write_lines
@@ -114,6 +115,14 @@ def test_the_top_k(trained):
     first, second = answer["top"]
     assert first == {"label": answer["label"], "score": answer["score"]}
     assert math.isclose(first["score"] + second["score"], 1, abs_tol=1e-5)
+
+
+def test_the_client_takes_a_list_of_texts(trained):
+    answers = Client.predict(trained[0].model, text=["dull", "", "the film was great"])
+    assert answers[1] == {"prediction": None}
+    assert answers[::2] == [
+        pytest.approx(Client.predict(trained[0].model, text=text)) for text in ("dull", "the film was great")
+    ]
 
 
 def test_lists_of_files_are_read_in_order(tmp_path):
