@@ -178,7 +178,7 @@ def test_an_unknown_alert_cannot_be_disabled():
 
 def test_the_page_has_every_metric_and_alert_and_no_others(objects, tmp_path):
     channel = WorkerChannel(tmp_path)
-    numbers = {name: 1 for name in Progress.model_fields if name != "summary"}
+    numbers = {name: 1 for name in Progress.model_fields if name not in ("summary", "metrics")}
     channel.send_progress(Progress(**numbers), tokens_per_second=1)
     of_trainer = generate_latest(NodeCollector(channel, 1, has_output=True)).decode()
     ours = [family for family in REGISTRY.collect() if family.name.startswith("finetune_")]
