@@ -134,7 +134,7 @@ QUALITY_CHECKS = {
         read=_reviews("train", 8000),
     ),
     "wnut": _check("wnut", "f1", 5e-4, lambda: wnut("test"), steps=530),
-    "goemotions": _check("goemotions", "f1", 1e-3, lambda: goemotions("test"), steps=2700),
+    "goemotions": _check("goemotions", "f1", 5e-4, lambda: goemotions("test"), steps=5400),
     "stsb": _check("stsb", "spearman", 3e-4, lambda: stsb("test"), steps=540),
     "stsb-embedding": _check("stsb-embedding", "spearman", 2e-5, lambda: stsb("test"), model=_MINILM, steps=180),
 }
