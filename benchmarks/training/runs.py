@@ -90,7 +90,7 @@ class Memory(NamedTuple):
 class Run:
     examples_per_second: float
     peak_bytes: int
-    """The peak of the largest process, and the most that each other one had to itself."""
+    """The peak of the largest process, and the most anonymous memory that each other one had."""
     seconds_to_first_step: float
     metrics: dict[str, float]
 
@@ -132,8 +132,10 @@ def run(trainer: str, job: Job) -> Run:
     if process.returncode or job.steps not in step_ends:
         raise SystemExit(f"{''.join(log)}\n{trainer} failed on {job.workload.name}.")
     result = json.loads(printed)["status"]["result"]
-    epochs = job.epochs_in_our_timed_steps() if trainer == "ours" else 1
-    rate = epochs * job.workload.steps * job.workload.batch_size / (step_ends[job.steps] - step_ends[1])
+    examples: float = job.workload.steps * job.workload.batch_size
+    if trainer == "ours":
+        examples = job.epochs_in_our_timed_steps() * len(job.lengths)
+    rate = examples / (step_ends[job.steps] - step_ends[1])
     largest, *others = sorted(peaks.values(), reverse=True)
     peak = largest.whole + sum(other.private for other in others)
     return Run(rate, peak, step_ends[1], result.get("metrics", {}))
