@@ -1,13 +1,16 @@
+import os
 import re
 
 import pytest
 
-from finetune_api.messages import Outcome
+from finetune_api.job import Script
+from finetune_api.messages import Assignment, Outcome
 from finetune_api.status import Progress
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, worker_environment
+from finetune_trainer.launcher.script_launchers import script_launcher
 from finetune_trainer.launcher.watchdog import Limits, Rank, Stall, find_stall
 from finetune_trainer.runtime.channel import WorkerChannel
-from finetune_trainer.runtime.errors import explain
+from finetune_trainer.runtime.errors import InvalidInput, explain
 from finetune_trainer.runtime.heartbeat import State
 
 
@@ -74,6 +77,20 @@ def test_the_first_real_fault_is_reported(tmp_path):
     channel.send_fault("rank-1", "TrainerError", "exited")
     channel.send_fault("rank-2", "TrainerError", "later")
     assert channel.first_fault().message == "first line"
+
+
+@pytest.mark.parametrize("times", [(10, 30), (30, 10)])
+def test_a_refusal_is_the_cause_though_one_rank_exits_before_another_is_refused(tmp_path, monkeypatch, times):
+    for name, value in {"FINETUNE_JOB": "job", "FINETUNE_OUTPUT": "", "FINETUNE_ATTEMPT": "1", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    channel = WorkerChannel(tmp_path)
+    channel.send_fault("rank-0", "TrainerError", "exited", at=20)
+    for process, at in enumerate(times):
+        (path := tmp_path / f"refused-{process}").write_text("refused")
+        os.utime(path, (at, at))
+    with pytest.raises(InvalidInput):
+        script_launcher(Assignment(), Script(command=["true"]), channel).poll()
+    assert (channel.first_fault().reason, channel.first_fault().message) == ("InvalidInput", "refused")
 
 
 @pytest.mark.parametrize("character", ['"', "\\", "語", "\x01", "\udc80"], ids=ascii)

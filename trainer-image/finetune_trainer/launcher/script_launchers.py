@@ -153,12 +153,15 @@ class PlainLauncher(Launcher):
 
     def _raise_for(self, *kinds: str) -> None:
         """For a message that the hooks in the script's own processes have left."""
-        for path in (path for kind in kinds for path in self._channel.folder.glob(f"{kind}*")):
-            with contextlib.suppress(FileNotFoundError):
-                # Dated, since the exit that it caused may have been reported already.
-                self._channel.send_fault(
-                    "launcher", INVALID_INPUT, message := path.read_text(), at=path.stat().st_mtime
-                )
+        for kind in kinds:
+            left = []
+            for path in self._channel.folder.glob(f"{kind}*"):
+                with contextlib.suppress(FileNotFoundError):
+                    left.append((path.stat().st_mtime, path.read_text()))
+            if left:
+                # Dated, and the earliest, since the exit that it caused may have been reported already.
+                at, message = min(left)
+                self._channel.send_fault("launcher", INVALID_INPUT, message, at=at)
                 raise InvalidInput(message)
 
     def _code_files(self) -> set[tuple[str, object]]:
