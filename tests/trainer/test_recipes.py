@@ -68,19 +68,35 @@ def test_a_classifier_learns_and_plain_transformers_agrees_with_its_predictions(
     assert result.metrics["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, truth).item(), abs=1e-5)
 
 
+def probability_of_answer(model, tokenizer, row):
+    """By plain transformers, in the window that gives the true answer the highest logits."""
+    cutting = {"truncation": "only_second", "max_length": 32, "stride": 10, "return_overflowing_tokens": True}
+    windows = tokenizer(row["question"], row["context"], **cutting)
+    (start,), (text,) = row["answers"]["answer_start"], row["answers"]["text"]
+    found = []
+    for window in windows.encodings:
+        first, last = window.char_to_token(start, 1), window.char_to_token(start + len(text) - 1, 1)
+        if first and last:
+            output = model(torch.tensor([window.ids]), token_type_ids=torch.tensor([window.type_ids]))
+            starts, ends = output.start_logits[0], output.end_logits[0]
+            found.append((starts[first] + ends[last], starts.softmax(0)[first] * ends.softmax(0)[last]))
+    return max(found)[1].item()
+
+
 def test_answers_are_found_across_windows(answerer):
     result, output = answerer
+    model, report = AutoModelForQuestionAnswering.from_pretrained(result.model, output_loading_info=True)
+    tokenizer = AutoTokenizer.from_pretrained(result.model)
     assert (result.metrics["exact_match"], result.metrics["f1"]) == (100, 100)
     assert predictions(output) == [
         {
             "id": q["id"],
             "prediction": q["answers"]["text"][0],
             "label": q["answers"]["text"],
-            "score": pytest.approx(0.75, abs=0.25),
+            "score": pytest.approx(probability_of_answer(model, tokenizer, q), abs=1e-4),
         }
         for q in questions(20, seed=1)
     ]
-    _, report = AutoModelForQuestionAnswering.from_pretrained(result.model, output_loading_info=True)
     assert not report["missing_keys"]
 
 
