@@ -55,6 +55,10 @@ def write_lines(path, rows):
     return path
 
 
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 def reviews(count, seed=0):
     pick = random.Random(seed).choice
     moods = {0: ["awful", "dull", "terrible", "boring"], 1: ["great", "lovely", "wonderful", "superb"]}

@@ -1,7 +1,6 @@
 """Runs recipes: in this process, or through the `finetune` command."""
 
 import hashlib
-import json
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,7 @@ from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.lock import Writer
 from finetune_trainer.tasks import task_type
 from finetune_trainer.training.preparation import find_files
-from jobs import write_lines
+from jobs import read_lines, write_lines
 
 FINETUNE = [sys.executable, "-m", "finetune_client"]
 
@@ -110,11 +109,11 @@ def weights_digest(output):
 
 
 def history(output):
-    return [json.loads(line) for line in (output / "history.jsonl").read_text().splitlines()]
+    return read_lines(output / "history.jsonl")
 
 
 def predictions(output):
-    return [json.loads(line) for line in (output / "predictions.jsonl").read_text().splitlines()]
+    return read_lines(output / "predictions.jsonl")
 
 
 def answers_in(lines):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
-from jobs import reviews, write_lines
+from jobs import read_lines, reviews, write_lines
 from training import (
     answers_in,
     changed,
@@ -217,7 +217,7 @@ def test_format_1_resumes_as_it_did_when_it_was_written(tmp_path, monkeypatch, c
     run_here(tmp_path, json.loads((stored / "recipe.json").read_text()))
     assert "Resuming from step 4" in caplog.text
     assert "Skipping" not in caplog.text
-    expected = map(json.loads, (stored / "expected-history.jsonl").read_text().splitlines())
+    expected = read_lines(stored / "expected-history.jsonl")
     assert_same_history(tmp_path / "out", expected)
 
 
@@ -242,7 +242,7 @@ def test_format_1_of_the_later_tasks_resumes_and_predicts(tmp_path, monkeypatch,
     assert f"Resuming from step {max(checkpoints(stored / 'stopped'))}" in caplog.text
     assert history(output)[-1]["metrics"] == pytest.approx(history(stored)[-1]["metrics"], rel=1e-3, abs=1e-5)
     answers = Predictor(stored / "model").for_file(InputFile(recipe["data"]["train"]))
-    for answer, then in zip(answers, map(json.loads, (stored / "answers.jsonl").read_text().splitlines()), strict=True):
+    for answer, then in zip(answers, read_lines(stored / "answers.jsonl"), strict=True):
         for key, value in then.items():
             is_number = key == "score" or (key == "prediction" and "classification" not in task)
             assert answer[key] == (pytest.approx(value, rel=1e-4, abs=1e-5) if is_number else value)
@@ -262,7 +262,7 @@ def test_format_1_resumes_with_rows_that_a_new_run_would_not_use(earlier_rows, t
     result = run_here(tmp_path, earlier_rows, overwrite=overwrite)
     assert ("Resuming from step 2" in caplog.text, "Resuming from step 4" in caplog.text) == (True, True)
     assert (result.train_examples, result.positive_label) == (6, "ok")
-    expected = map(json.loads, Path("expected-history.jsonl").read_text().splitlines())
+    expected = read_lines(Path("expected-history.jsonl"))
     assert_same_history(tmp_path / "out", expected)
     assert (
         "1 row of train.csv is also in the evaluation data" in warnings_of(tmp_path, earlier_rows)["EvaluationOverlap"]

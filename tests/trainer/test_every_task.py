@@ -11,7 +11,7 @@ from finetune_api.tasks import TASKS
 from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import BadExport
 from finetune_trainer.tasks.task import Task, output_layer
-from jobs import EXAMPLES, GOALS, distinct_reviews
+from jobs import EXAMPLES, GOALS, distinct_reviews, read_lines
 from local_runs import job_file
 from shrunk_models import shrink
 from training import finetune, predictions, recipe_for, run_here, run_until_checkpoint, weights_digest
@@ -24,10 +24,6 @@ def recipe(folder, model, task, rows=None, data=None, **changes):
     return recipe_for(
         folder, model, rows or EXAMPLES[task](160), task, {"evalFraction": 0.2} | (data or {}), **settings
     )
-
-
-def lines(path):
-    return list(map(json.loads, path.read_text().splitlines()))
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -77,8 +73,8 @@ def test_three_processes_train_and_score_as_one_does(tmp_path, small, case):
     status = json.loads(run.stdout)["status"]
     assert status["result"]["metrics"]["loss"] == pytest.approx(one.metrics["loss"], rel=1e-4)
     assert status["progress"]["metrics"] == status["result"]["metrics"]
-    scored = (lines(tmp_path / name / "scored.jsonl") for name in ("out", "one"))
-    for given, ours, theirs in zip(lines(tmp_path / "train.jsonl"), *scored, strict=True):
+    scored = (read_lines(tmp_path / name / "scored.jsonl") for name in ("out", "one"))
+    for given, ours, theirs in zip(read_lines(tmp_path / "train.jsonl"), *scored, strict=True):
         assert given.items() <= ours.items()
         assert ours == {
             key: pytest.approx(x, rel=1e-3, abs=1e-4) if isinstance(x, float) else x for key, x in theirs.items()

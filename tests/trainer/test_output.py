@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from bucket_files import files_in, fill
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
-from jobs import reviews, write_lines
+from jobs import read_lines, reviews, write_lines
 from training import (
     changed,
     checkpoints,
@@ -51,9 +51,9 @@ def state_of(output):
 
 
 def test_a_stored_export_predicts(finished):
-    rows = [json.loads(line) for line in Path("train.jsonl").read_text().splitlines()]
+    rows = read_lines(Path("train.jsonl"))
     predictor = Predictor(finished / "model")
-    for line in map(json.loads, (finished / "predictions.jsonl").read_text().splitlines()):
+    for line in read_lines(finished / "predictions.jsonl"):
         assert predictor.for_inputs([{"text": rows[line["id"]]["text"]}])[0]["prediction"] == line["prediction"]
 
 

@@ -19,7 +19,7 @@ from finetune_trainer.storage import lock
 from finetune_trainer.storage.bucket import Bucket
 from finetune_trainer.storage.lock import Lease, OutputLock, Writer
 from finetune_trainer.storage.model_download import download_model
-from jobs import queries_with_documents, reviews
+from jobs import queries_with_documents, read_lines, reviews
 from local_runs import job_file, started, workers
 from training import checkpoints, history, new_channel, run_here, run_until_checkpoint, watching, weights_digest
 
@@ -128,9 +128,7 @@ def test_an_export_with_folders_its_report_and_scored_rows_are_uploaded(bucket, 
     run_into(bucket / "out", tmp_path, {"task": "embedding", "model": small, "data": data, "training": {"maxSteps": 1}})
     copy = fetched(bucket / "out", tmp_path / "copy")
     assert {"report.html", "report.json"} <= {path.name for path in copy.iterdir()}
-    assert [json.loads(line)["anchor"] for line in (copy / "scored.jsonl").read_text().splitlines()] == [
-        row["anchor"] for row in rows
-    ]
+    assert [row["anchor"] for row in read_lines(copy / "scored.jsonl")] == [row["anchor"] for row in rows]
     download_model(f"{bucket}/out/model", tmp_path / "model")
     assert (tmp_path / "model/1_Pooling/config.json").is_file()
 
