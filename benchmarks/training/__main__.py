@@ -62,9 +62,10 @@ def quality(job: Job, metric: str) -> list[str]:
 
 
 def _options() -> argparse.Namespace:
+    on_gpu = ", ".join(gpu.WORKLOAD_NAMES)
     parser = argparse.ArgumentParser("python -m benchmarks.training", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all, or on a GPU only speed")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default all, or on a GPU the first three")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help=f"by default all, or on a GPU {on_gpu}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, choices=range(2, GROUPED_BATCHES + 1), metavar="2..50", help="of a run")
     parser.add_argument(
@@ -72,9 +73,9 @@ def _options() -> argparse.Namespace:
     )
     options = parser.parse_args()
     options.parts = options.parts or (["speed"] if options.gpu else PARTS)
-    options.workloads = options.workloads or list(WORKLOADS)[: 3 if options.gpu else None]
-    if options.gpu and "speed" in options.parts and not {*options.workloads} <= {*list(WORKLOADS)[:3]}:
-        parser.error("on a GPU, speed is measured for squad, imdb and cola")
+    options.workloads = options.workloads or list(gpu.WORKLOAD_NAMES if options.gpu else WORKLOADS)
+    if options.gpu and "speed" in options.parts and not {*options.workloads} <= {*gpu.WORKLOAD_NAMES}:
+        parser.error(f"on a GPU, speed is measured for {on_gpu}")
     if "FINETUNE_DATA" not in os.environ and not (options.gpu and options.parts == ["speed"]):
         parser.error("set FINETUNE_DATA to the folder of the data sets that docs/recipes.md lists")
     if options.gpu and not torch.cuda.is_available():
@@ -123,10 +124,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     if "quality" in options.parts:
         rows = []
         for check in (QUALITY_CHECKS[name] for name in options.workloads if name in QUALITY_CHECKS):
-            job, test = (
-                job_on(check.workload, check.workload.read()),
-                write_examples(check.read_test(), folder / "test.jsonl"),
-            )
+            job = job_on(check.workload, check.workload.read())
+            test = write_examples(check.read_test(), folder / "test.jsonl")
             rows.append(quality(replace(job, learning_rate=check.learning_rate, evaluate_on=test), check.metric))
         print(report.table([f"data, in {fastest}", "metric", "the peer, with three seeds", "ours"], rows))
 
