@@ -159,7 +159,7 @@ class PlainLauncher(Launcher):
                 with contextlib.suppress(FileNotFoundError):
                     left.append((path.stat().st_mtime, path.read_text()))
             if left:
-                # Dated, and the earliest, since the exit that it caused may have been reported already.
+                # The earliest timestamp makes this fault precede every exit that the hooks caused.
                 at, message = min(left)
                 self._channel.send_fault("launcher", INVALID_INPUT, message, at=at)
                 raise InvalidInput(message)

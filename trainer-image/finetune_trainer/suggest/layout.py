@@ -53,20 +53,20 @@ class Layout:
 def infer_layout(location: str, files: Sequence[Path], given: Given) -> Layout:
     with start_of(location, files, given.encoding) as start:
         if "labels" in given.columns:
-            return _with_flags(start, given)
+            return _with_multi_hot_labels(start, given)
         tasks = _possible_tasks(given)
         return _by_names(start, tasks, given) or _by_values(start, tasks, given)
 
 
-def _with_flags(start: Start, given: Given) -> Layout:
+def _with_multi_hot_labels(start: Start, given: Given) -> Layout:
     """`--column labels=a,b` names a column for each label. The first stands in for all while the text is looked for."""
     if given.task not in (None, roles.MULTI_LABEL):
         raise InvalidInput(f"--column labels is for the task {roles.MULTI_LABEL}.")
-    flags = [int(name) if name.isdecimal() else name for name in str(given.columns["labels"]).split(",")]
+    multi_hot = [int(name) if name.isdecimal() else name for name in str(given.columns["labels"]).split(",")]
     others = {role: at for role, at in given.columns.items() if role != "labels"}
-    given = replace(given, task=roles.MULTI_LABEL, columns=others | {"label": flags[0]})
+    given = replace(given, task=roles.MULTI_LABEL, columns=others | {"label": multi_hot[0]})
     layout = _by_values(start, _possible_tasks(given), given)
-    return replace(layout, columns={r: at for r, at in layout.columns.items() if r != "label"} | {"labels": flags})
+    return replace(layout, columns={r: at for r, at in layout.columns.items() if r != "label"} | {"labels": multi_hot})
 
 
 def _possible_tasks(given: Given) -> list[TaskName]:
@@ -121,8 +121,8 @@ def _by_values(start: Start, tasks: Sequence[TaskName], given: Given) -> Layout:
         return name if found.has_names else int(name)
 
     columns = {role: chosen(name) for role, name in guess.columns.items() if role in ROLES} | dict(given.columns)
-    flags = {"labels": list(map(chosen, guess.flags))} if guess.flags else {}
-    return Layout(guess.task, {**columns, **flags}, found.has_names if start.is_delimited else None)
+    multi_hot = {"labels": list(map(chosen, guess.multi_hot))} if guess.multi_hot else {}
+    return Layout(guess.task, {**columns, **multi_hot}, found.has_names if start.is_delimited else None)
 
 
 def neighbours(location: str, files: Sequence[Path], output: Path) -> Iterator[tuple[str, Sequence[Path]]]:

@@ -20,7 +20,7 @@ _MOST = 0.8
 _MOST_CLASSES = 1000
 _LONGEST_LABEL = 60
 _FEW_ROWS = 10
-_OF_LABEL_STUDIO = ("annotator", "annotationid", "leadtime", "createdat", "updatedat")
+_LABEL_STUDIO_METADATA = ("annotator", "annotationid", "leadtime", "createdat", "updatedat")
 _ANSWER_CELL = re.compile(r"""\s*\[?\s*\{.*["']text["']""", re.DOTALL)
 _SPAN_CELL = re.compile(r"""\s*(\{["']entities["']:\s*)?\[\s*([\[(]\s*[0-9]+\s*,|\{.*["'](start|begin))""", re.DOTALL)
 _NUMBER = re.compile(r"-?[0-9]*\.?[0-9]+")
@@ -46,7 +46,7 @@ class RoleGuess:
     columns: dict[str, str]
     other_labels: Sequence[str] = ()
     """Columns that also look like classes."""
-    flags: Sequence[str] = ()
+    multi_hot: Sequence[str] = ()
     """Columns with a 0 or a 1 for one label each."""
 
 
@@ -137,17 +137,15 @@ def _are_answers(values: Sequence[Any], contexts: Sequence[Any]) -> bool:
 
 
 def _for_pairs(survey: Survey, columns: dict[str, str], file: str) -> RoleGuess:
-    """Takes the texts in their order. A column of numbers beside them is the label only in a file with no names."""
+    """Takes the texts in their order. A column of numbers is the label, unless it holds unique integers, as ids do."""
     free = {name: values for name, values in survey.values.items() if name not in columns.values()}
-    texts, missing = (
-        [name for name in free if is_prose(free[name])],
-        [r for r in ("text", "textPair") if r not in columns],
-    )
-    others = [name for name in free if name not in texts and _are_numbers(free[name])] * ("label" not in columns)
+    texts = [name for name in free if is_prose(free[name])]
+    missing = [role for role in ("text", "textPair") if role not in columns]
+    numbers = [] if "label" in columns else _numeric_columns(free, texts)
     if missing and len(texts) != len(missing):
         raise _cannot_tell(survey, file, "the text, and which the one that belongs to it", _options(missing))
     scores = [
-        name for name in others if len({*map(str, free[name])}) < len(free[name]) or _are_scores_or_lists(free[name])
+        name for name in numbers if len({*map(str, free[name])}) < len(free[name]) or _are_scores_or_lists(free[name])
     ]
     if scores[1:]:
         raise _cannot_tell(survey, file, "the label", _options(["label"]))
@@ -158,7 +156,7 @@ def _for_pairs(survey: Survey, columns: dict[str, str], file: str) -> RoleGuess:
 
 def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: str, *, is_task_open: bool) -> RoleGuess:
     free = {name: values for name, values in survey.values.items() if name not in columns.values()}
-    free = {name: values for name, values in free.items() if normalised(name) not in _OF_LABEL_STUDIO}
+    free = {name: values for name, values in free.items() if normalised(name) not in _LABEL_STUDIO_METADATA}
     classes = {name: found for name in free if (found := _classes(free[name], is_whole=survey.is_whole))}
     texts = [name for name in free if is_prose(free[name])]
     # A label may have several words, and a file may have the same text again and again.
@@ -168,13 +166,12 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
     labels = [name for name in labels if len(classes[name]) > 1] or labels
     numbered = [name for name in labels if classes[name] == set(map(str, range(len(classes[name]))))]
     choice = numbered if len(numbered) == 1 else labels
-    flags = [name for name in labels if classes[name] <= {"0", "1", "false", "true"}] if "label" not in columns else []
-    if flags[1:] and (task == MULTI_LABEL or (is_task_open and flags[2:] and flags == labels)):
-        task, choice = MULTI_LABEL, flags[:1]
-    else:
-        flags = []
+    binary = [] if "label" in columns else [name for name in labels if classes[name] <= {"0", "1", "false", "true"}]
+    multi_hot = []
+    if len(binary) > 1 and (task == MULTI_LABEL or (is_task_open and len(binary) > 2 and binary == labels)):
+        task, choice, multi_hot = MULTI_LABEL, binary[:1], binary
     if task == "text-regression":
-        numbers = [name for name in free if name not in texts and _are_numbers(free[name])]
+        numbers = _numeric_columns(free, texts)
         choice = [name for name in numbers if _are_scores_or_lists(free[name])] or numbers
     missing = ["text"] * ("text" not in columns and len(texts) not in ((1,) if "textPair" in columns else (1, 2)))
     missing += ["label"] * ("label" not in columns and len(choice) != 1)
@@ -188,8 +185,8 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
         raise _cannot_tell(survey, file, f"the {' and the '.join(missing)}", _options(missing) + other)
     if "text" not in columns:
         columns |= dict(zip(("text", "textPair"), texts, strict=False))
-    if "label" in columns or flags:
-        return RoleGuess(task, columns, flags=flags)
+    if "label" in columns or multi_hot:
+        return RoleGuess(task, columns, multi_hot=multi_hot)
     return RoleGuess(task, columns | {"label": choice[0]}, [name for name in labels if name != choice[0]])
 
 
@@ -208,8 +205,12 @@ def _are_scores_or_lists(values: Sequence[Any]) -> bool:
     return any(isinstance(one, list) or looks_like_score(label_key(one)) for one in map(unwrapped, values[:1000]))
 
 
-def _are_numbers(values: Sequence[Any]) -> bool:
-    return _share([bool(_NUMBER.fullmatch(str(value).strip())) for value in values[:1000]])
+def _numeric_columns(columns: Mapping[str, Sequence[Any]], texts: Sequence[str]) -> list[str]:
+    return [
+        name
+        for name, values in columns.items()
+        if name not in texts and _share([bool(_NUMBER.fullmatch(str(value).strip())) for value in values[:1000]])
+    ]
 
 
 def _share(facts: Sequence[bool]) -> bool:
