@@ -13,7 +13,13 @@ from script_runs import run_script
 from waiting import eventually
 
 STEPS = "import torch\nweight = torch.ones(1, requires_grad=True)\ntorch.optim.SGD([weight]).step()\n"
-JOIN = "import torch.distributed as dist\ndist.init_process_group('gloo')\nprint('world', dist.get_world_size())\n"
+# Without the barrier, a rank can leave while its peer is still connecting, which gloo reports as a crash.
+JOIN = """\
+import torch.distributed as dist
+dist.init_process_group('gloo')
+dist.barrier()
+print('world', dist.get_world_size())
+"""
 ACCELERATE = """\
 import torch
 from accelerate import Accelerator
