@@ -103,11 +103,18 @@ def test_answers_are_found_across_windows(answerer):
 def test_predict(classifier, answerer):
     assert predict(classifier[1] / "model", {"text": "the film was awful"})["label"] == "negative"
     context = "It rained all day. " * 30 + "She lives in Oslo."
-    answer = predict(answerer[1] / "model", {"question": "Where does she live?", "context": context})
-    assert 0.5 < answer.pop("score") <= 1
-    assert answer == {"prediction": "Oslo", "start": len(context) - 5, "end": len(context) - 1}
+    folder, start = answerer[1] / "model", len(context) - 5
+    row = {"question": "Where does she live?", "context": context}
+    plain = AutoModelForQuestionAnswering.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    score = probability_of_answer(*plain, row | {"answers": {"answer_start": [start], "text": ["Oslo"]}})
+    assert predict(folder, row) == {
+        "prediction": "Oslo",
+        "score": pytest.approx(score, abs=1e-4),
+        "start": start,
+        "end": start + 4,
+    }
     with pytest.raises(InvalidInput, match="Give it --question and --context"):
-        predict(answerer[1] / "model", {"text": "a"})
+        predict(folder, {"text": "a"})
     with pytest.raises(InvalidInput, match=r"Did you mean .*model\?"):
         predict(answerer[1], {"text": "a"})
 
