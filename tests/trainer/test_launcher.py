@@ -1,6 +1,10 @@
 import os
 import re
+import subprocess
+import sys
+import time
 
+import psutil
 import pytest
 
 from finetune_api.job import Script
@@ -8,10 +12,11 @@ from finetune_api.messages import Assignment, Outcome
 from finetune_api.status import Progress
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, worker_environment
 from finetune_trainer.launcher.script_launchers import script_launcher
-from finetune_trainer.launcher.watchdog import Limits, Rank, Stall, find_stall
+from finetune_trainer.launcher.watchdog import Limits, Rank, Stall, Watchdog, find_stall
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.errors import InvalidInput, explain
 from finetune_trainer.runtime.heartbeat import State
+from waiting import eventually
 
 
 @pytest.mark.parametrize(
@@ -59,7 +64,8 @@ STALLED, LATE = "Stalled", "StartupDeadlineExceeded"
         ([Rank(0, JOINING, 90), Rank(1, LOADING, 90)], 101, False, Stall(LATE, 1)),
         ([Rank(0, WAITING, 55), Rank(1, WORKING, 49)], 999, True, None),
         ([Rank(0, WAITING, 55), Rank(1, WORKING, 51)], 999, True, Stall(STALLED, 1)),
-        ([Rank(0, WAITING, 51), Rank(1, WAITING, 51, is_frozen=True)], 999, True, Stall(STALLED, 1)),
+        ([Rank(0, WAITING, 51), Rank(1, WAITING, 51, frozen_seconds=51)], 999, True, Stall(STALLED, 1)),
+        ([Rank(0, WORKING, 1), Rank(1, WAITING, 900, frozen_seconds=49)], 999, False, None),
         ([Rank(2, WAITING, 155), Rank(3, WAITING, 155)], 999, True, None),
         ([Rank(2, WAITING, 161), Rank(3, WAITING, 161)], 999, True, Stall(STALLED, None)),
         ([Rank(2, WAITING, 900), Rank(3, WAITING, 900)], 999, False, None),
@@ -68,6 +74,36 @@ STALLED, LATE = "Stalled", "StartupDeadlineExceeded"
 )
 def test_a_stall_is_blamed_on_the_rank_that_does_not_wait(ranks, age, is_training, expected):
     assert find_stall(ranks, LIMITS, age, is_training=is_training) == expected
+
+
+WAITS_FOR_PEERS = """
+import pathlib, sys
+from finetune_trainer.runtime.heartbeat import State, heartbeat
+heartbeat.start(pathlib.Path(sys.argv[1]), 1, State.WAITING)
+print(flush=True)
+input()
+"""
+
+
+def test_a_waiting_rank_may_be_paused_for_a_moment_but_not_stay_stopped(tmp_path):
+    channel = WorkerChannel(tmp_path)
+    watchdog = Watchdog(channel, Limits(processes=1, startup_seconds=100, stall_seconds=1))
+    command = [sys.executable, "-c", WAITS_FOR_PEERS, tmp_path]
+    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as rank:
+        try:
+            rank.stdout.readline()
+            for _ in range(2):
+                rank.resume()
+                eventually(lambda: rank.status() != psutil.STATUS_STOPPED)
+                assert not watchdog.has_stalled()
+                time.sleep(1.1)
+                rank.suspend()
+                eventually(lambda: rank.status() == psutil.STATUS_STOPPED)
+                assert not watchdog.has_stalled()
+            eventually(watchdog.has_stalled)
+        finally:
+            rank.kill()
+    assert channel.first_fault().message.startswith("rank 1 made no progress for 1 s: its process was stopped")
 
 
 def test_the_first_real_fault_is_reported(tmp_path):

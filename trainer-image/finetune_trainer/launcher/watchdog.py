@@ -44,7 +44,12 @@ class Rank:
     number: int
     state: State
     idle_seconds: float
-    is_frozen: bool = False
+    frozen_seconds: float | None = None
+    """How long its process has been stopped. A profiler such as py-spy stops it for a moment."""
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.frozen_seconds is not None
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,8 @@ def find_stall(ranks: Sequence[Rank], limits: Limits, age_seconds: float, *, is_
         is_late = age_seconds > limits.startup_seconds + (_GRACE_SECONDS if culprit is None else 0)
         return Stall(messages.STARTUP_DEADLINE_EXCEEDED, culprit) if is_late else None
     for rank in sorted(ranks, key=lambda rank: not rank.is_frozen):
-        if rank.idle_seconds > limits.stall_seconds and (rank.is_frozen or rank.state == State.WORKING):
+        stalled_seconds = rank.idle_seconds if rank.state == State.WORKING else rank.frozen_seconds or 0
+        if stalled_seconds > limits.stall_seconds:
             return Stall(messages.STALLED, rank.number)
     if not ranks:
         return None
@@ -93,11 +99,12 @@ class Watchdog:
         self._limits = limits
         self._started = time.monotonic()
         self._last_progress: dict[int, tuple[int, int, float]] = {}
+        self._frozen_since: dict[int, float] = {}
 
     def has_stalled(self) -> bool:
         """If it returns True, it has also logged the stacks and sent the fault."""
         heartbeats = read_heartbeats(self._channel.folder)
-        ranks = [Rank(h.rank, h.state, self._idle_seconds(h), _is_frozen(h.pid)) for h in heartbeats]
+        ranks = [Rank(h.rank, h.state, self._idle_seconds(h), self._frozen_seconds(h)) for h in heartbeats]
         age = time.monotonic() - self._started
         if self._is_script:
             # A script has joined once it runs, and has a heartbeat only if it reports.
@@ -132,6 +139,13 @@ class Watchdog:
             return now - since
         self._last_progress[heartbeat.rank] = heartbeat.beats, moved, now
         return 0
+
+    def _frozen_seconds(self, heartbeat: Heartbeat) -> float | None:
+        if not _is_frozen(heartbeat.pid):
+            self._frozen_since.pop(heartbeat.rank, None)
+            return None
+        now = time.monotonic()
+        return now - self._frozen_since.setdefault(heartbeat.rank, now)
 
 
 def _place(stall: Stall, stacks: dict[int, str], frozen: set[int]) -> str:
