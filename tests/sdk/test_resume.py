@@ -134,6 +134,7 @@ assert any("step 1/" in line for line in client.get_job_logs(name, follow=True))
     assert list((tmp_path / "tmp").iterdir()) == []
 
 
+@pytest.mark.integration
 def test_a_run_with_no_output_keeps_its_model_and_only_overwrite_replaces_it(tmp_path, small):
     recipe = recipe_for(tmp_path, small, reviews(8), maxSteps=1)
 

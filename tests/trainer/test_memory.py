@@ -67,6 +67,7 @@ def outcomes(tmp_path_factory, small):
     return dict(map(json.loads, printed.splitlines()))
 
 
+@pytest.mark.integration
 def test_long_texts_are_read_and_files_past_a_limit_are_refused_in_little_memory(outcomes):
     refusals = {
         "wide.csv.zst": "16,384 cells",

@@ -18,7 +18,11 @@ from shrunk_models import FAMILIES, OTHERS, shrink
 from training import answers_in, predictions, recipe_for, run_here, warnings_of
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *OTHERS])
+# XLM-R's vocabulary of 250,000 tokens makes its tests take a minute.
+MODELS = [pytest.param(name, marks=[pytest.mark.integration] * ("xlm" in name)) for name in (*FAMILIES, *OTHERS)]
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     return shrink(request.param, tmp_path_factory.mktemp("model"))
 
