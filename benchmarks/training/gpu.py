@@ -26,7 +26,7 @@ from benchmarks.training.workloads import Example, Workload, write_examples
 BATCH_SIZE, STEPS_PER_EPOCH = 32, 200
 PEERS = ("tuned", "compiled")
 WORKLOAD_NAMES = ("squad", "imdb", "cola")
-"""Those that made-up data can stand in for."""
+"""The workloads that can run on synthetic data."""
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _QUESTION_WORDS = 12
 _ARCHITECTURES = {

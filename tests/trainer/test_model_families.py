@@ -18,7 +18,7 @@ from shrunk_models import FAMILIES, OTHERS, shrink
 from training import answers_in, predictions, recipe_for, run_here, warnings_of
 
 # XLM-R's vocabulary of 250,000 tokens makes its tests take a minute.
-MODELS = [pytest.param(name, marks=[pytest.mark.integration] * ("xlm" in name)) for name in (*FAMILIES, *OTHERS)]
+MODELS = [pytest.param(name, marks=pytest.mark.integration) if "xlm" in name else name for name in (*FAMILIES, *OTHERS)]
 
 
 @pytest.fixture(scope="module", params=MODELS)

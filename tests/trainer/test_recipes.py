@@ -70,8 +70,8 @@ def test_a_classifier_learns_and_plain_transformers_agrees_with_its_predictions(
 
 def probability_of_answer(model, tokenizer, row):
     """By plain transformers, in the window that gives the true answer the highest logits."""
-    cutting = {"truncation": "only_second", "max_length": 32, "stride": 10, "return_overflowing_tokens": True}
-    windows = tokenizer(row["question"], row["context"], **cutting)
+    windowing = {"truncation": "only_second", "max_length": 32, "stride": 10, "return_overflowing_tokens": True}
+    windows = tokenizer(row["question"], row["context"], **windowing)
     (start,), (text,) = row["answers"]["answer_start"], row["answers"]["text"]
     found = []
     for window in windows.encodings:
