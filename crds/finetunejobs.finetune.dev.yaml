@@ -73,9 +73,10 @@ spec:
                     - text-regression
                     - token-classification
                     - embedding
+                    - text-generation
                     type: string
                   model:
-                    description: 'The model to start from: its name on the Hugging Face hub, a folder, or a bucket URL.'
+                    description: 'The model to start from: its name on the Hugging Face hub, or a folder or bucket URL with it or an adapter.'
                     maxLength: 1024
                     minLength: 1
                     type: string
@@ -87,6 +88,11 @@ spec:
                   trustRemoteCode:
                     description: 'Runs the Python code that comes with the model. Pin `revision` with it. Default: False.'
                     type: boolean
+                  chatTemplate:
+                    maxLength: 32768
+                    minLength: 1
+                    type: string
+                    description: 'Generation: the text of a Jinja chat template, in place of the model''s own. The export has it.'
                   data:
                     properties:
                       train:
@@ -164,7 +170,7 @@ spec:
                             minimum: 0
                             maxLength: 253
                             minLength: 1
-                            description: 'Classification, multi-label, regression, token classification, embedding: the text.'
+                            description: 'Classification, multi-label, regression, token classification, embedding: the text. Generation: a text to learn in full.'
                           textPair:
                             x-kubernetes-int-or-string: true
                             minimum: 0
@@ -211,6 +217,42 @@ spec:
                             maxLength: 253
                             minLength: 1
                             description: 'Embedding: a text that does not belong with the first.'
+                          messages:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Generation: the turns of a conversation.'
+                          tools:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Generation: the tools that the assistant may call.'
+                          system:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Generation: the system prompt.'
+                          prompt:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Generation: what the model is asked.'
+                          input:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Generation: a text that follows the prompt, as in Alpaca.'
+                          completion:
+                            x-kubernetes-int-or-string: true
+                            minimum: 0
+                            maxLength: 253
+                            minLength: 1
+                            description: 'Generation: the answer to the prompt.'
                           id:
                             x-kubernetes-int-or-string: true
                             minimum: 0
@@ -259,6 +301,11 @@ spec:
                         maxLength: 253
                         minLength: 1
                         description: 'Classification: the class of a binary F1. Unset: 1, true, yes, pos, the second name, or else the rarer.'
+                      systemPrompt:
+                        maxLength: 16384
+                        minLength: 1
+                        type: string
+                        description: 'Generation: the system prompt of the rows that have none.'
                       cacheDir:
                         maxLength: 1024
                         minLength: 1
@@ -312,7 +359,7 @@ spec:
                         type: integer
                         description: The most rows in one pass of one process. It changes the memory needed, not the gradient.
                       learningRate:
-                        description: 'The peak learning rate of AdamW. Default: 5e-05.'
+                        description: 'The peak learning rate of AdamW. With `lora`, the default is 0.0002. Default: 5e-05.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
@@ -340,7 +387,7 @@ spec:
                         maximum: 1000000
                         minimum: 16
                         type: integer
-                        description: 'Tokens in a row. Unset: 384 for question answering, else 512, or the model''s own limit if lower.'
+                        description: 'Tokens in a row. Unset: 384 for question answering, 2048 for generation, else 512, or the model''s limit.'
                       docStride:
                         maximum: 1000000
                         minimum: 0
@@ -370,12 +417,22 @@ spec:
                         description: Replaces every dropout probability of the model.
                         maximum: 1
                       precision:
-                        description: 'Of the training passes. `auto` is the fastest that the hardware has natively. Weights stay in fp32. Default: auto.'
+                        description: 'Of the training passes. `auto` is the fastest that the hardware has natively. Trained weights stay in fp32. Default: auto.'
                         enum:
                         - auto
                         - fp32
                         - bf16
                         - fp16
+                        type: string
+                      gradientCheckpointing:
+                        type: boolean
+                        description: Computes activations again in the backward pass, to save memory. Unset, it is on when memory needs it.
+                      sharding:
+                        description: "`none` is DDP and `full` is FSDP2. `auto` shards when the model and its optimizer do not fit one device. Default: auto."
+                        enum:
+                        - auto
+                        - none
+                        - full
                         type: string
                       seed:
                         description: 'Seeds the split, the samples, the order of rows, the new head and dropout. Default: 42.'
@@ -422,8 +479,11 @@ spec:
                         - recall_at_1
                         - mrr_at_10
                         - ndcg_at_10
+                        - perplexity
+                        - token_accuracy
+                        - rouge_l
                         type: string
-                        description: 'Exports the model that scored best on this: for `loss`, `mse` and `mae`, lowest. Unset, it is the last model.'
+                        description: 'Exports the model that scored best on this: for `perplexity` and errors, lowest. Unset, the last model.'
                       earlyStoppingPatience:
                         maximum: 2147483647
                         minimum: 1
@@ -440,13 +500,63 @@ spec:
                     - message: earlyStoppingPatience needs bestMetric
                       rule: "!has(self.earlyStoppingPatience) || has(self.bestMetric)"
                     description: The settings of the optimizer and the batches.
+                  lora:
+                    properties:
+                      rank:
+                        description: 'The rank of each layer''s update. Default: 16.'
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                      alpha:
+                        description: 'The update is scaled by `alpha` over `rank`. Default: 32.'
+                        exclusiveMinimum: true
+                        maximum: 1000000.0
+                        type: number
+                        minimum: 0
+                      dropout:
+                        description: 'Of the adapters'' inputs. Default: 0.'
+                        exclusiveMaximum: true
+                        minimum: 0
+                        type: number
+                        maximum: 1
+                      targetModules:
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 100
+                        minItems: 1
+                        type: array
+                        description: 'The linear layers to adapt, by the ends of their names, such as `q_proj`. Unset: all but a head and a router.'
+                    type: object
+                    description: 'Freezes the model, and trains low-rank adapters and any head. `lora: {}` is enough.'
+                  quantization:
+                    type: string
+                    description: Holds the frozen linear layers in 4 bits (QLoRA).
+                    enum:
+                    - nf4
+                  generation:
+                    properties:
+                      maxNewTokens:
+                        description: 'The most tokens in an answer. Default: 256.'
+                        maximum: 1000000
+                        minimum: 1
+                        type: integer
+                    type: object
+                    description: 'Generation: each evaluation also generates answers, greedily, for `exact_match` and `rouge_l`.'
                   export:
                     properties:
                       onnx:
                         description: 'Also writes `model/onnx/model.onnx`, and checks it in onnxruntime. Default: False.'
                         type: boolean
+                      merge:
+                        description: 'With `lora`, writes the merged `model/` beside `adapter/`. Default: True.'
+                        type: boolean
                     type: object
-                    description: What the output's `model/` holds besides the model.
+                    x-kubernetes-validations:
+                    - message: onnx needs the merged model
+                      rule: "!(has(self.onnx) && self.onnx && has(self.merge) && !self.merge)"
+                    description: The forms in which the model is written to the output.
                 required:
                 - task
                 - model
@@ -461,6 +571,12 @@ spec:
                   rule: has(self.data.eval) || has(self.data.evalFiles) || has(self.data.evalFraction) || !has(self.training) || !(has(self.training.bestMetric) || has(self.training.evalEverySteps))
                 - message: set data.columns.label or data.columns.labels, not both
                   rule: "!(has(self.data.columns) && has(self.data.columns.label) && has(self.data.columns.labels))"
+                - message: 'quantization and export.merge: false need lora'
+                  rule: has(self.lora) || !(has(self.quantization) || has(self.export) && has(self.export.merge) && !self.export.merge)
+                - message: 'a quantized model cannot be sharded: leave out quantization or training.sharding'
+                  rule: "!(has(self.quantization) && has(self.training) && has(self.training.sharding) && self.training.sharding == 'full')"
+                - message: export.onnx is for encoders, and not for the task text-generation
+                  rule: "!(self.task == 'text-generation' && has(self.export) && has(self.export.onnx) && self.export.onnx)"
                 - message: training.bestMetric for question-answering must be one of loss, exact_match, f1, character_f1
                   rule: self.task != 'question-answering' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'exact_match', 'f1', 'character_f1']
                 - message: training.bestMetric for text-classification must be one of loss, accuracy, f1, matthews_correlation, precision, recall, macro_f1, roc_auc, average_precision
@@ -473,6 +589,8 @@ spec:
                   rule: self.task != 'token-classification' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'f1', 'precision', 'recall', 'accuracy']
                 - message: training.bestMetric for embedding must be one of loss, recall_at_1, mrr_at_10, ndcg_at_10, spearman, pearson
                   rule: self.task != 'embedding' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'recall_at_1', 'mrr_at_10', 'ndcg_at_10', 'spearman', 'pearson']
+                - message: training.bestMetric for text-generation must be one of loss, perplexity, token_accuracy, exact_match, rouge_l
+                  rule: self.task != 'text-generation' || !(has(self.training) && has(self.training.bestMetric)) || self.training.bestMetric in ['loss', 'perplexity', 'token_accuracy', 'exact_match', 'rouge_l']
                 - message: data.blankAnswers is only for the task question-answering
                   rule: self.task in ['question-answering'] || !(has(self.data) && has(self.data.blankAnswers))
                 - message: training.docStride is only for the task question-answering or token-classification
@@ -495,8 +613,8 @@ spec:
                   rule: self.task in ['text-classification', 'multi-label-classification'] || !(has(self.training) && has(self.training.balanceClasses))
                 - message: training.classWeights is only for the task text-classification or multi-label-classification
                   rule: self.task in ['text-classification', 'multi-label-classification'] || !(has(self.training) && has(self.training.classWeights))
-                - message: data.columns.text is only for the task text-classification or multi-label-classification or text-regression or token-classification or embedding
-                  rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'token-classification', 'embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
+                - message: data.columns.text is only for the task text-classification or multi-label-classification or text-regression or token-classification or embedding or text-generation
+                  rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'token-classification', 'embedding', 'text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.text))
                 - message: data.columns.textPair is only for the task text-classification or multi-label-classification or text-regression or embedding
                   rule: self.task in ['text-classification', 'multi-label-classification', 'text-regression', 'embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.textPair))
                 - message: data.columns.label is only for the task text-classification or multi-label-classification or text-regression or embedding
@@ -513,6 +631,24 @@ spec:
                   rule: self.task in ['token-classification'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.entities))
                 - message: data.columns.negative is only for the task embedding
                   rule: self.task in ['embedding'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.negative))
+                - message: data.systemPrompt is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.systemPrompt))
+                - message: chatTemplate is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.chatTemplate))
+                - message: generation is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.generation))
+                - message: data.columns.messages is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.messages))
+                - message: data.columns.tools is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.tools))
+                - message: data.columns.system is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.system))
+                - message: data.columns.prompt is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.prompt))
+                - message: data.columns.input is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.input))
+                - message: data.columns.completion is only for the task text-generation
+                  rule: self.task in ['text-generation'] || !(has(self.data) && has(self.data.columns) && has(self.data.columns.completion))
                 description: The task, the model, the data and the training settings.
               script:
                 properties:

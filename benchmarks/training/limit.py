@@ -19,7 +19,9 @@ from benchmarks.training import multiplies
 from finetune_api.recipe import Recipe
 from finetune_trainer.models import source as models
 from finetune_trainer.models.loading import load_model
+from finetune_trainer.models.memory import MemoryPlan
 from finetune_trainer.models.packing.model import batch_model
+from finetune_trainer.models.placement import place
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
@@ -55,11 +57,12 @@ def measure(recipe: Recipe, folder: Path) -> Limit:
     source = models.open_source(models.ModelLocation(recipe.model))
     preparation.prepare(recipe, preparation.find_files(recipe, Downloads(Cache(None))), source, Cache(None), folder)
     data = preparation.PreparedData.open(folder, recipe.task, source.tokenizer)
-    model, lengths = load_model(source, data.task).model, data.train_rows.numbers("length")
-    sampler = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
     world = World(0, 1, torch.device("cpu"))
+    placed = place(load_model(source, data.task), data.task, MemoryPlan(), world)
+    model, lengths = placed.model, data.train_rows.numbers("length")
+    sampler = BatchSampler(len(lengths), settings.global_batch_size, settings.seed, _WARM_UP_STEPS + _TIMED_STEPS + 1)
     train_step = TrainStep(
-        model, batch_model(model, data.task), data.task, data.train_rows, sampler, settings, settings.precision, world
+        placed, batch_model(model, data.task), data.task, data.train_rows, sampler, settings, settings.precision, world
     )
 
     def necessary(step: int) -> Counter[multiplies.Multiply]:

@@ -12,7 +12,7 @@ JOB_UID_LABEL = f"{GROUP}/job-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 NODE_LABEL = f"{GROUP}/node"
 
-MODEL_FOLDER = "model"
+MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
 SETTINGS_FILE = "finetune.json"
 # No cluster has it. `finetune run --device auto` asks for it on a Mac.
 APPLE_GPU = "apple.com/gpu"

@@ -4,7 +4,7 @@ The trainer applies these defaults, not the API server. A stored job therefore h
 user wrote, and an older trainer is never sent a field that it does not know.
 """
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, create_model
 from pydantic.alias_generators import to_snake
@@ -15,6 +15,7 @@ from finetune_api.tasks import LISTS_OF_COLUMNS, METRICS, TASKS
 Schedule = Literal["linear", "cosine", "constant"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 HUB_SCHEME = "hf://"
+LORA_LEARNING_RATE = 2e-4
 ColumnChoice = Annotated[int, Field(ge=0)] | ShortText
 LabelValue = int | Annotated[str, Field(max_length=253)]
 Locations = Annotated[list[Location], Field(min_length=1, max_length=100)]
@@ -99,6 +100,8 @@ class Data(Model):
     """Multi-label: what stands between the labels in a text such as `billing,refund`."""
     positive_label: int | ShortText | None = None
     """Classification: the class of a binary F1. Unset: 1, true, yes, pos, the second name, or else the rarer."""
+    system_prompt: Annotated[str, Field(min_length=1, max_length=16_384)] | None = None
+    """Generation: the system prompt of the rows that have none."""
     cache_dir: Location | None = None
     """A folder on a volume that keeps hub downloads and tokenised data, for restarts and for other jobs."""
 
@@ -150,7 +153,7 @@ class Training(Model):
     micro_batch_size: Count | None = None
     """The most rows in one pass of one process. It changes the memory needed, not the gradient."""
     learning_rate: Annotated[float, Field(gt=0)] = 5e-5
-    """The peak learning rate of AdamW."""
+    """The peak learning rate of AdamW. With `lora`, the default is 0.0002."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """AdamW's weight decay. Biases and normalisation weights have none."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
@@ -160,7 +163,7 @@ class Training(Model):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1
     """Gradients are clipped to this norm. 0 turns clipping off."""
     max_length: Annotated[int, Field(ge=16, le=1_000_000)] | None = None
-    """Tokens in a row. Unset: 384 for question answering, else 512, or the model's own limit if lower."""
+    """Tokens in a row. Unset: 384 for question answering, 2048 for generation, else 512, or the model's limit."""
     doc_stride: Annotated[int, Field(ge=0, le=1_000_000)] | None = None
     """Tokens that two windows of a long text share. Unset: 128, or a third of a shorter row."""
     max_answer_length: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
@@ -172,7 +175,11 @@ class Training(Model):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Replaces every dropout probability of the model."""
     precision: Precision = "auto"
-    """Of the training passes. `auto` is the fastest that the hardware has natively. Weights stay in fp32."""
+    """Of the training passes. `auto` is the fastest that the hardware has natively. Trained weights stay in fp32."""
+    gradient_checkpointing: bool | None = None
+    """Computes activations again in the backward pass, to save memory. Unset, it is on when memory needs it."""
+    sharding: Literal["auto", "none", "full"] = "auto"
+    """`none` is DDP and `full` is FSDP2. `auto` shards when the model and its optimizer do not fit one device."""
     seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 42
     """Seeds the split, the samples, the order of rows, the new head and dropout."""
     log_every_steps: Count | None = None
@@ -184,7 +191,7 @@ class Training(Model):
     keep_checkpoints: Annotated[int, Field(ge=1, le=1000)] = 3
     """How many of the latest checkpoints stay. The best one is kept besides."""
     best_metric: Metric | None = None
-    """Exports the model that scored best on this: for `loss`, `mse` and `mae`, lowest. Unset, it is the last model."""
+    """Exports the model that scored best on this: for `perplexity` and errors, lowest. Unset, the last model."""
     early_stopping_patience: Count | None = None
     """Ends training after this many evaluations in a row that do not improve `bestMetric`."""
 
@@ -250,23 +257,57 @@ def _task_rules() -> list[Rule]:
 class Export(Model):
     onnx: bool = False
     """Also writes `model/onnx/model.onnx`, and checks it in onnxruntime."""
+    merge: bool = True
+    """With `lora`, writes the merged `model/` beside `adapter/`."""
+
+    rules = (
+        Rule(
+            "onnx needs the merged model",
+            "!(has(self.onnx) && self.onnx && has(self.merge) && !self.merge)",
+            lambda export: export.merge or not export.onnx,
+        ),
+    )
+
+
+class Lora(Model):
+    rank: Annotated[int, Field(ge=1, le=1024)] = 16
+    """The rank of each layer's update."""
+    alpha: Annotated[float, Field(gt=0, le=1e6)] = 32
+    """The update is scaled by `alpha` over `rank`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Of the adapters' inputs."""
+    target_modules: Annotated[list[ShortText], Field(min_length=1, max_length=100)] | None = None
+    """The linear layers to adapt, by the ends of their names, such as `q_proj`. Unset: all but a head and a router."""
+
+
+class Generation(Model):
+    max_new_tokens: Annotated[int, Field(ge=1, le=1_000_000)] = 256
+    """The most tokens in an answer."""
 
 
 class Recipe(Model):
     task: TaskName
     """What the model learns."""
     model: Location
-    """The model to start from: its name on the Hugging Face hub, a folder, or a bucket URL."""
+    """The model to start from: its name on the Hugging Face hub, or a folder or bucket URL with it or an adapter."""
     revision: ShortText | None = None
     """A branch, tag or commit of the model on the hub."""
     trust_remote_code: bool = False
     """Runs the Python code that comes with the model. Pin `revision` with it."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=32_768)] | None = None
+    """Generation: the text of a Jinja chat template, in place of the model's own. The export has it."""
     data: Data
     """The examples to train and evaluate on."""
     training: Training = Field(default_factory=Training)
     """The settings of the optimizer and the batches."""
+    lora: Lora | None = None
+    """Freezes the model, and trains low-rank adapters and any head. `lora: {}` is enough."""
+    quantization: Literal["nf4"] | None = None
+    """Holds the frozen linear layers in 4 bits (QLoRA)."""
+    generation: Generation | None = None
+    """Generation: each evaluation also generates answers, greedily, for `exact_match` and `rouge_l`."""
     export: Export = Field(default_factory=Export)
-    """What the output's `model/` holds besides the model."""
+    """The forms in which the model is written to the output."""
 
     rules = (
         no_url("model", but=BUCKET_SCHEMES),
@@ -293,5 +334,29 @@ class Recipe(Model):
             "!(has(self.data.columns) && has(self.data.columns.label) && has(self.data.columns.labels))",
             lambda recipe: not {"label", "labels"} <= recipe.data.columns.as_written().keys(),
         ),
+        Rule(
+            "quantization and export.merge: false need lora",
+            "has(self.lora) || !(has(self.quantization) || has(self.export) && has(self.export.merge)"
+            " && !self.export.merge)",
+            lambda recipe: recipe.lora is not None or (recipe.export.merge and not recipe.quantization),
+        ),
+        Rule(
+            "a quantized model cannot be sharded: leave out quantization or training.sharding",
+            "!(has(self.quantization) && has(self.training) && has(self.training.sharding)"
+            " && self.training.sharding == 'full')",
+            lambda recipe: not (recipe.quantization and recipe.training.sharding == "full"),
+        ),
+        Rule(
+            "export.onnx is for encoders, and not for the task text-generation",
+            "!(self.task == 'text-generation' && has(self.export) && has(self.export.onnx) && self.export.onnx)",
+            lambda recipe: not (recipe.task == "text-generation" and recipe.export.onnx),
+        ),
         *_task_rules(),
     )
+
+    def with_learning_rate(self) -> Self:
+        """Adapters start from zero, and learn too slowly at the rate that suits all weights."""
+        if self.lora is None or "learning_rate" in self.training.model_fields_set:
+            return self
+        training = self.training.model_copy(update={"learning_rate": LORA_LEARNING_RATE})
+        return self.model_copy(update={"training": training})

@@ -76,6 +76,20 @@ TASKS = {
         metrics=_highest("recall_at_1", "mrr_at_10", "ndcg_at_10", "spearman", "pearson"),
         fields=("data.unlabelled",),
     ),
+    "text-generation": TaskSchema(
+        "Generation",
+        columns={
+            "messages": "the turns of a conversation",
+            "tools": "the tools that the assistant may call",
+            "system": "the system prompt",
+            "prompt": "what the model is asked",
+            "input": "a text that follows the prompt, as in Alpaca",
+            "completion": "the answer to the prompt",
+            "text": "a text to learn in full",
+        },
+        metrics={"perplexity": "min", **_highest("token_accuracy", "exact_match", "rouge_l")},
+        fields=("data.systemPrompt", "chatTemplate", "generation"),
+    ),
 }
 
 METRICS: dict[str, Direction] = {"loss": "min"}

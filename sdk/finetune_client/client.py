@@ -311,6 +311,9 @@ class Client:
         context: Texts | None = None,
         text: Texts | None = None,
         text_pair: Texts | None = None,
+        prompt: Texts | None = None,
+        system: Texts | None = None,
+        max_new_tokens: int | None = None,
         top_k: int | None = None,
         device: str = "auto",
         trust_remote_code: bool = False,
@@ -320,12 +323,16 @@ class Client:
         Given a list of texts, it returns a list of those.
         """
         given = {"question": question, "context": context, "text": text, "text_pair": text_pair}
+        given |= {"prompt": prompt, "system": system}
         rows = models.input_rows(**given)
         if all(value is None for value in given.values()):
-            raise Unusable("Give text, or question and context.")
-        if top_k is not None and top_k < 1:
-            raise Unusable("top_k must be at least 1.")
-        with models.opened(os.fspath(model), trust_remote_code=trust_remote_code, device=device) as predictor:
+            raise Unusable("Give text, or prompt, or question and context.")
+        for name, count in {"top_k": top_k, "max_new_tokens": max_new_tokens}.items():
+            if count is not None and count < 1:
+                raise Unusable(f"{name} must be at least 1.")
+        with models.opened(
+            os.fspath(model), trust_remote_code=trust_remote_code, device=device, max_new_tokens=max_new_tokens
+        ) as predictor:
             answers = predictor.for_inputs(rows, top_k)
         return answers[0] if all(isinstance(value, str | None) for value in given.values()) else answers
 

@@ -84,7 +84,7 @@ def input_rows(**given: Texts | None) -> list[dict[str, object]]:
 
 
 @contextlib.contextmanager
-def opened(model: str, *, trust_remote_code: bool, device: str) -> Iterator["Predictor"]:
+def opened(model: str, *, trust_remote_code: bool, device: str, max_new_tokens: int | None) -> Iterator["Predictor"]:
     """`model` is a folder or a bucket URL."""
     if not is_bucket_url(model) and not Path(model).expanduser().is_dir():
         raise Unusable(f"The model {model} does not exist, or is not a folder.")
@@ -97,7 +97,7 @@ def opened(model: str, *, trust_remote_code: bool, device: str) -> Iterator["Pre
         from finetune_trainer.client_api import ExplainedError, InvalidInput, Predictor
 
         try:
-            yield Predictor(folder, trust_remote_code=trust_remote_code, device=device)
+            yield Predictor(folder, trust_remote_code=trust_remote_code, device=device, max_new_tokens=max_new_tokens)
         except InvalidInput as error:
             raise Unusable(str(error)) from None
         except ExplainedError as error:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 from uuid import uuid4
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 
 from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
+from finetune_trainer.checkpoints.manager import CheckpointManager
 from finetune_trainer.data import fitness
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.run_recipe import RunConfig, run_recipe
@@ -86,14 +88,17 @@ def warnings_of(folder, recipe, output="out"):
 
 
 def run_until_checkpoint(folder, recipe, step, output="out", channel=None, **options):
-    """Asks the job to stop, as a launcher would, once it has saved the step."""
+    """Asks the job to stop, as a launcher would, once it has begun to save the step."""
 
-    def stop(channel, progress):
-        if progress.checkpoint_step == step:
+    channel, save = channel or new_channel(folder), CheckpointManager.save
+
+    def save_and_stop(manager, saved, *arguments, **how):
+        save(manager, saved, *arguments, **how)
+        if saved == step:
             channel.send(StopRequested())
 
-    with pytest.raises(Stopped):
-        run_here(folder, recipe, output, watching(channel or new_channel(folder), stop), **options)
+    with pytest.raises(Stopped), mock.patch.object(CheckpointManager, "save", save_and_stop):
+        run_here(folder, recipe, output, channel, **options)
 
 
 def changed(recipe, **training):

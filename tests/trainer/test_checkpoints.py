@@ -145,8 +145,8 @@ def test_data_and_model_may_move_and_change_format(runs, stopped, tmp_path, capl
 
 
 def test_a_checkpoint_of_a_later_release_is_not_taken_for_a_damaged_one(runs, stopped):
-    (checkpoints(stopped)[5] / "manifest.json").write_text(json.dumps({"formatVersion": 2}))
-    with pytest.raises(InvalidInput, match="has format 2, and this release reads 1"):
+    (checkpoints(stopped)[5] / "manifest.json").write_text(json.dumps({"formatVersion": 3}))
+    with pytest.raises(InvalidInput, match="has format 3, and this release reads 2"):
         run_here(stopped.parent, runs[0])
 
 

@@ -2,9 +2,9 @@
 
 import json
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -19,14 +19,14 @@ from finetune_trainer.data.locations import find_files
 from finetune_trainer.data.reader import BadValue, Values
 from finetune_trainer.export.model import read_settings
 from finetune_trainer.models.loading import load_model
-from finetune_trainer.models.packing.model import batch_model
-from finetune_trainer.models.source import ModelLocation, open_source
+from finetune_trainer.models.source import ADAPTER_CONFIG, ModelLocation, open_source
 from finetune_trainer.runtime.devices import best_device
 from finetune_trainer.runtime.errors import InvalidInput, first_line
+from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.tasks import task_type
+from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.tasks.task import AnyTask
 from finetune_trainer.training.inference import Inference, with_answer
-from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.unlabelled import UnlabelledFiles, example_of
 
 __all__ = ["InputFile", "InvalidInput", "Predictor"]
@@ -45,26 +45,68 @@ class InputFile:
 class Predictor:
     """Runs a model that a recipe exported, or that a script saved with `save_pretrained`."""
 
-    def __init__(self, model_folder: Path, *, trust_remote_code: bool = False, device: str = "auto") -> None:
-        is_plain = (model_folder / "config.json").is_file() and not (model_folder / SETTINGS_FILE).exists()
+    def __init__(
+        self,
+        model_folder: Path,
+        *,
+        trust_remote_code: bool = False,
+        device: str = "auto",
+        max_new_tokens: int | None = None,
+    ) -> None:
+        has_config = any((model_folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
+        is_plain = has_config and not (model_folder / SETTINGS_FILE).exists()
         self._settings = None if is_plain else read_settings(model_folder)
         if self._settings and (name := self._settings.get("task")) not in TASKS:
             raise InvalidInput(f"{model_folder} is for the task {name}, which needs a later release.")
-        self._source = open_source(ModelLocation(str(model_folder), trust_remote_code=trust_remote_code))
-        loaded = load_model(self._source, task := self._task_for(()))
-        if loaded.new_weights:
-            raise InvalidInput(
-                f"{model_folder} lacks the weight {min(loaded.new_weights)}, so its answers would be chance. "
-                "A model of a class of your own needs that class to load it."
-            )
-        self._device = _device_named(device)
-        self._batcher = MicroBatcher(batch_model(loaded.model.to(self._device), task), self._device)
+        self._max_new_tokens = max_new_tokens
+        with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
+
+            def download(url: str, name: str) -> Path:
+                download_model(url, Path(scratch, name), with_subfolders=False)
+                return Path(scratch, name)
+
+            location = ModelLocation(str(model_folder), trust_remote_code=trust_remote_code).on_disk(download)
+            self._source = open_source(location)
+            loaded = load_model(self._source, task := self._task_for(()))
+            if missing := loaded.untrained_weights if loaded.adapter else loaded.new_weights:
+                raise InvalidInput(
+                    f"{model_folder} lacks the weight {min(missing)}, so its answers would be chance. "
+                    "A model of a class of your own needs that class to load it."
+                )
+            is_quantized = bool(self._source.export.get("quantization"))
+            self._inference = Inference.of(loaded, task, _device_named(device), is_quantized=is_quantized)
+
+    def stream(self, inputs: JsonObject, write: Callable[[str], object], top_k: int | None = None) -> bool:
+        """Writes a generated answer piece by piece. Returns False, and does nothing, for a model of another task."""
+        inference = self._inference_for(inputs, top_k)
+        if not isinstance(task := inference.task, GenerativeTask):
+            return False
+        generator, written, text = inference.generator(task), "", ""
+        if not (example := self._example_of(task, inputs)):
+            raise InvalidInput("The prompt is empty.")
+        if len(prompt := task.prompt_tokens([example])[0]) >= generator.positions:
+            raise InvalidInput(f"The prompt has {len(prompt):,} tokens, and the model takes {generator.positions:,}.")
+
+        def on_answer(tokens: list[int]) -> None:
+            nonlocal written, text
+            # A character can take several tokens.
+            if not (text := task.text_of(tokens)).endswith("\ufffd"):
+                write(text[len(written) :])
+                written = text
+
+        generator.stream(prompt, on_answer)
+        write(text[len(written) :])
+        return True
 
     def for_inputs(self, rows: Sequence[JsonObject], top_k: int | None = None) -> list[JsonObject]:
         """Each row has the same keys of `data.columns`, such as `text`, or `question` and `context`."""
         inference = self._inference_for(rows[0] if rows else (), top_k)
+        return inference.answers([self._example_of(inference.task, row) for row in rows])
+
+    @staticmethod
+    def _example_of(task: AnyTask, inputs: JsonObject) -> object:
         try:
-            return inference.answers([example_of(inference.task, row) for row in rows])
+            return example_of(task, inputs)
         except BadValue as error:
             raise InvalidInput(f"The input cannot be used: {error}.") from None
 
@@ -108,7 +150,12 @@ class Predictor:
             yield found, self._inference_for(found.counts.columns, top_k)
 
     def _inference_for(self, roles: Collection[str], top_k: int | None) -> Inference:
-        return Inference(self._task_for(roles).for_inputs(roles, top_k), self._batcher, self._device)
+        task = self._task_for(roles).for_inputs(roles, top_k)
+        if self._max_new_tokens:
+            if not isinstance(task, GenerativeTask):
+                raise InvalidInput(f"Only a model that generates text has new tokens, and this one is for {task.name}.")
+            task = replace(task, max_new_tokens=self._max_new_tokens)
+        return replace(self._inference, task=task)
 
     def _task_for(self, roles: Collection[str]) -> AnyTask:
         source = self._source

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from finetune_api.base import JsonObject
-from finetune_api.names import MODEL_FOLDER
+from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER
 from finetune_api.recipe import Recipe
 from finetune_api.status import JobWarning, Progress, Result
 from finetune_trainer.checkpoints.manager import CheckpointManager, differences, fingerprint_of
@@ -18,16 +18,28 @@ from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.columns import shown
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.export.checks import check_before_training
-from finetune_trainer.export.model import HISTORY, PLOT, PREDICTIONS, REPORT, REPORT_PAGE, SCORED, write_export
+from finetune_trainer.export.model import (
+    HISTORY,
+    PLOT,
+    PREDICTIONS,
+    REPORT,
+    REPORT_PAGE,
+    SCORED,
+    write_export,
+    write_weights,
+)
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.export.report import FinishedRun
 from finetune_trainer.models.loading import LoadedModel, load_model
+from finetune_trainer.models.memory import Hardware
 from finetune_trainer.models.packing.model import batch_model
+from finetune_trainer.models.placement import place
 from finetune_trainer.models.source import ModelLocation, open_source
 from finetune_trainer.runtime.channel import HandlesStop, RunResult, RunWarnings, StopRequested, WorkerChannel
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import ExplainedError, FinalError, InvalidInput
+from finetune_trainer.runtime.memory import device_memory
 from finetune_trainer.storage import open_storage, run_record
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.lock import OutputLock, Writer
@@ -35,8 +47,9 @@ from finetune_trainer.storage.volume import restoring_umask
 from finetune_trainer.tasks.analysis import Baseline
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator
+from finetune_trainer.training.history import History
 from finetune_trainer.training.inference import Inference, scored_lines
-from finetune_trainer.training.inputs import load_inputs
+from finetune_trainer.training.inputs import load_inputs, memory_plan
 from finetune_trainer.training.kept_data import KeptData
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.micro_batches import MicroBatcher
@@ -74,6 +87,7 @@ class RunConfig:
 
 
 def run_recipe(config: RunConfig, world: World, channel: WorkerChannel) -> None:
+    config = replace(config, recipe=config.recipe.with_learning_rate())
     folder = open_storage(config.output) if config.output else None
     if config.recipe.data.predict and not folder:
         raise InvalidInput(f"data.predict needs spec.output, where {SCORED} is written.")
@@ -137,11 +151,17 @@ def _run(
     """Only rank 0 has `kept`."""
     recipe, settings, prepared = config.recipe, config.recipe.training, channel.folder / "prepared"
     store, origin = CheckpointStore(folder) if folder else None, Origin()
+    precision = agree_on_precision(settings.precision, world)
+    hardware = Hardware(
+        world.device.type, min(world.gather(device_memory(world.device))), world.size, DTYPES[precision]
+    )
     if folder and store and kept:
         store.scan()
         kept.restore(prepared)
         origin = kept.origin or _origin_of(config, folder, store, world, channel.folder)
-    data, loaded = load_inputs(recipe, origin, folder, world, prepared, is_kept=bool(kept and kept.origin))
+    is_kept = bool(kept and kept.origin)
+    data, loaded = load_inputs(recipe, origin, folder, world, prepared, is_kept=is_kept, hardware=hardware)
+    plan = memory_plan(recipe, data, loaded.model, hardware)
     check_before_training(recipe, loaded.model)
     sampler = data.sampler(settings)
     warn = functools.partial(_warn, channel=channel if world.is_rank_zero else None)
@@ -155,7 +175,7 @@ def _run(
         fingerprint = _fingerprint(recipe, data, loaded) | origin.fingerprint()
         output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
         writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
-        writes += [REPORT, REPORT_PAGE] + [SCORED] * bool(recipe.data.predict)
+        writes += [REPORT, REPORT_PAGE] + [SCORED] * bool(recipe.data.predict) + [ADAPTER_FOLDER] * bool(recipe.lora)
         stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
         if not stored:
             kept.save(prepared, origin)
@@ -166,9 +186,18 @@ def _run(
     if world.broadcast_object(lambda: stored is not None):
         return
 
-    precision = agree_on_precision(settings.precision, world)
-    model = batch_model(loaded.model.to(world.device), data.task, DTYPES[precision])
-    train_step = TrainStep(loaded.model, model, data.task, data.train_rows, sampler, settings, precision, world)
+    placed = place(
+        loaded, data.task, plan, world, recipe.lora, is_quantized=bool(recipe.quantization), seed=settings.seed
+    )
+    if placed.adapter and placed.adapter.trainable_token_indices:
+        message = (
+            f"{recipe.model} has not learnt the tokens of the chat template, so the adapter also has their embeddings. "
+            "vLLM ignores those in an adapter, and the model would never stop. Serve the merged model there."
+        )
+        warnings = warn([warning("AdapterHasEmbeddings", message)], warnings)
+    with placed.in_lockstep():
+        model = batch_model(placed.model, data.task, DTYPES[precision])
+    train_step = TrainStep(placed, model, data.task, data.train_rows, sampler, settings, precision, world)
     if config.micro_batch_limit:
         train_step.batcher.lower_limit(config.micro_batch_limit)
     lengths = data.train_rows.numbers("length")
@@ -178,8 +207,10 @@ def _run(
         warnings = warn([too_small], warnings)
     train_step.wrap_in_ddp()
     metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
-    checkpoints = CheckpointManager(store, fingerprint, train_step, settings, world, metrics.log_checkpoint)
-    evaluator = Evaluator(MicroBatcher(model, world.device, settings.micro_batch_size), data, world)
+    checkpoints = CheckpointManager(store, fingerprint, train_step.state, settings, world, metrics.log_checkpoint)
+    evaluator = Evaluator(placed, MicroBatcher(model, world.device, settings.micro_batch_size, plan), data, world)
+    if config.micro_batch_limit and plan.is_sharded:  # whose evaluation cannot shrink its own
+        evaluator.batcher.lower_limit(config.micro_batch_limit)
     trainer = Trainer(train_step, evaluator, checkpoints, metrics, sampler, settings, world, channel)
     trainer.resume()
     channel.send(HandlesStop())
@@ -191,34 +222,45 @@ def _run(
         warnings = warn([warning("BestModelLost", f"{message} Train again in another output.")], warnings)
     baseline = data.task.baseline(data.eval_examples) if scores and world.is_rank_zero else None
     if scores and baseline:
-        warnings = warn(list(_about_baseline(data, baseline, scores.metrics)), warnings)
+        warnings = warn(list(_about_scores(data, baseline, trainer.history, scores.metrics)), warnings)
 
     result = counts.replace(
-        model=str(folder / MODEL_FOLDER) if folder else None,
+        model=str(folder / (MODEL_FOLDER if recipe.export.merge else ADAPTER_FOLDER)) if folder else None,
         metrics=scores.metrics if scores else None,
         step=step,
         train_seconds=round(trainer.history.train_seconds, 2),
     )
-    inference = Inference(data.task, evaluator.batcher, world.device)
+    inference = Inference(data.task, placed, evaluator.batcher)
     scored = scored_lines(inference, data, world, lambda: channel.has(StopRequested)) if recipe.data.predict else None
     if output:
-        with output.publishing(result, warnings) as draft:
+        with output.publishing(result, warnings) as folders:
             if scored:
-                with (draft / SCORED).open("w", encoding="utf-8") as file:
+                with (folders[0] / SCORED).open("w", encoding="utf-8") as file:
                     file.writelines(scored)
+            expected = write_weights(folders, inference, data, recipe, world)
             job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
             made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
             run = FinishedRun(
                 recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, baseline, warnings, made_by
             )
-            write_export(draft, loaded.model, inference, run)
-    elif scored:
-        collections.deque(scored, maxlen=0)
+            write_export(folders[0], inference, expected, run)
+    else:
+        collections.deque(scored or (), maxlen=0)
+        if folder and plan.is_sharded:
+            write_weights(None, inference, data, recipe, world)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
 
 
-def _about_baseline(data: PreparedData, baseline: Baseline, metrics: dict[str, float]) -> Iterator[JobWarning]:
+def _about_scores(
+    data: PreparedData, baseline: Baseline, history: History, metrics: dict[str, float]
+) -> Iterator[JobWarning]:
+    if history.base and metrics["loss"] >= (before := history.base.metrics["loss"]):
+        yield warning(
+            "NoBetterThanBase",
+            f"The evaluation loss is {metrics['loss']:.3f}, and that of the base model was {before:.3f}. "
+            "Train for fewer steps, lower training.learningRate, or set training.bestMetric: loss.",
+        )
     if name := data.task.unbeaten_metric(baseline, metrics, len(data.eval_examples)):
         yield warning(
             "NoBetterThanBaseline",
@@ -246,7 +288,8 @@ def _warn(new: Sequence[JobWarning], earlier: Sequence[JobWarning], channel: Wor
 
 def _fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> JsonObject:
     steps = data.sampler(recipe.training).total_steps
-    return fingerprint_of(recipe.training, loaded.fingerprint() | data.fingerprint(recipe.training), steps)
+    method = {"lora": recipe.lora and recipe.lora.model_dump(exclude_none=True), "quantization": recipe.quantization}
+    return fingerprint_of(recipe.training, loaded.fingerprint() | data.fingerprint(recipe.training) | method, steps)
 
 
 def _origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world: World, scratch: Path) -> Origin:
@@ -271,9 +314,10 @@ def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -
     """Its settings are those that a checkpoint must match, and those that only shape the export."""
     training = config.recipe.training
     selection = {"evalEverySteps": training.eval_every_steps, "earlyStoppingPatience": training.early_stopping_patience}
-    exported = data.summary.task_settings | {"onnx": config.recipe.export.onnx}
+    exported = data.summary.task_settings | {"onnx": config.recipe.export.onnx, "merge": config.recipe.export.merge}
     groups = {"export": exported, "training": selection if training.best_metric else {}}
-    evaluated = preparation.digest_of(data.eval_examples, data.task.reader.example.schema.names)
+    fields = [name for name in data.task.reader.example.schema.names if name != "place"]  # a file may move
+    evaluated = preparation.digest_of(data.eval_examples, fields)
     return run_record.RunRecord(
         format_version=run_record.FORMAT_VERSION,
         job=config.writer.job,
@@ -291,6 +335,7 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
     source = open_source(ModelLocation(str(folder), trust_remote_code=recipe.trust_remote_code))
     data = replace(data, task=data.task.as_exported())
     loaded = load_model(source, data.task)
-    model, alone = batch_model(loaded.model.to(world.device), data.task), World(0, 1, world.device)
-    batcher = MicroBatcher(model, world.device, recipe.training.micro_batch_size)
-    return Evaluator(batcher, data, alone).evaluate(lambda: False).metrics
+    inference = Inference.of(loaded, data.task, world.device, recipe.training.micro_batch_size)
+    return (
+        Evaluator(inference.placed, inference.batcher, data, World(0, 1, world.device)).evaluate(lambda: False).metrics
+    )

@@ -43,9 +43,13 @@ _LONG_WAIT_SECONDS = 3
 _SAVE_SECONDS = 30
 
 
-def import_trainer() -> None:
-    with fast_imports(*_OPTIONAL_IMPORTS):
+def import_trainer(*, with_peft: bool = False) -> None:
+    """peft needs accelerate, and so does transformers to load a model in 4 bits."""
+    with fast_imports(*(name for name in _OPTIONAL_IMPORTS if not (with_peft and name == "accelerate"))):
         import finetune_trainer.run_recipe  # noqa: F401
+
+        if with_peft:
+            import peft  # noqa: F401
     # pyarrow looks for pandas at its first conversion, and each rank would import it for nothing.
     with mock.patch.object(sys, "path", []):
         sys.modules["pyarrow"].array([0])
@@ -56,7 +60,7 @@ def main() -> int:
     heartbeat.start(channel.folder, first_rank)  # an import can hang too
     start_logging(f"rank {first_rank}")
     try:
-        import_trainer()
+        import_trainer(with_peft="lora" in (read_assignment(os.environ).recipe or {}))
     except Exception as error:
         _report(error, first_rank, channel)
         return 1

@@ -32,6 +32,7 @@ _TASKS = [
     "token-classification",
     "embedding",
     "question-answering",
+    "text-generation",
 ]
 
 
@@ -245,6 +246,9 @@ def _objects_for(file: "JobFile") -> list["JsonObject"]:
 @click.argument("model", type=click.Path(file_okay=False))
 @click.option("--question", help="A question, for a question-answering model.")
 @click.option("--context", help="The passage that holds its answer.")
+@click.option("--prompt", help="What to ask a model that generates text. Its answer is streamed.")
+@click.option("--system", help="A system prompt, in place of the one that the model was trained with.")
+@click.option("--max-new-tokens", type=click.IntRange(1), metavar="N", help="The most tokens in a generated answer.")
 @click.option("--text", help="A text, for any other model.")
 @click.option("--text-pair", help="The second text, for a model that was trained on pairs.")
 @click.option("--file", help="Many inputs, in any format that a job can train on. Each row gives one line.")
@@ -266,6 +270,9 @@ def predict(
     model: str,
     question: str | None,
     context: str | None,
+    prompt: str | None,
+    system: str | None,
+    max_new_tokens: int | None,
     text: str | None,
     text_pair: str | None,
     file: str | None,
@@ -286,14 +293,18 @@ def predict(
     from finetune_api.messages import printable
     from finetune_client import models
 
-    inputs = models.input_rows(question=question, context=context, text=text, text_pair=text_pair)
+    inputs = models.input_rows(
+        question=question, context=context, prompt=prompt, system=system, text=text, text_pair=text_pair
+    )
     if bool(inputs) == bool(file):
-        raise click.UsageError("Give --text, or --question and --context, or else --file.")
+        raise click.UsageError("Give --text, or --prompt, or --question and --context, or else --file.")
     if not file and (columns or encoding or output or header is not None):
         raise click.UsageError("--column, --header, --encoding and --output are for a --file.")
     if output and output.exists() and not force:
         raise Unusable(f"{output} exists. Choose another name, or add --force to replace it.")
-    with models.opened(model, trust_remote_code=trust_remote_code, device=device) as predictor:
+    with models.opened(
+        model, trust_remote_code=trust_remote_code, device=device, max_new_tokens=max_new_tokens
+    ) as predictor:
         from finetune_trainer.client_api import InputFile
 
         source = InputFile(file or "", columns, header, encoding)
@@ -302,6 +313,13 @@ def predict(
                 click.echo(f"Wrote {predictor.score_file(source, output, top_k):,} rows to {output}.", err=True)
             except OSError as error:
                 raise Unusable(f"{output} cannot be written: {error.strerror or error}.") from None
+            return
+        if (
+            inputs
+            and not as_json
+            and predictor.stream(inputs[0], lambda text: click.echo(printable(text), nl=False), top_k)
+        ):
+            click.echo()
             return
         for answer in predictor.for_file(source, top_k) if file else predictor.for_inputs(inputs, top_k):
             click.echo(printable(json.dumps(answer, ensure_ascii=False) if as_json else _in_one_line(answer)))

@@ -1,27 +1,46 @@
 """Reads and writes the `checkpoints` folder of an output. `docs/checkpoints.md` describes its format."""
 
 import contextlib
+import json
 import logging
 import re
+import shutil
 import uuid
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from finetune_api.base import JsonObject
+from finetune_trainer.checkpoints import shards
+from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import Storage, in_removal_order
-from finetune_trainer.storage.manifest import MANIFEST, Incomplete, UnsupportedFormat, parse_manifest, verify
+from finetune_trainer.storage.manifest import (
+    MANIFEST,
+    FileEntry,
+    Incomplete,
+    Manifest,
+    UnsupportedFormat,
+    entries_of,
+    parse_manifest,
+    verify_files,
+    write_manifest_of,
+)
 
 log = logging.getLogger(__name__)
 
-Tensors = Mapping[str, torch.Tensor]
+Tensors = dict[str, torch.Tensor]
 FOLDER = "checkpoints"
-_WEIGHTS, _OPTIMIZER, _HISTORY, _ = _FILES = ("model.safetensors", "optimizer.safetensors", "history.json", MANIFEST)
+_WEIGHTS, _OPTIMIZER, _HISTORY, _SHAPES = "model.safetensors", "optimizer.safetensors", "history.json", "shapes.json"
+_FILES = (_WEIGHTS, _OPTIMIZER, _HISTORY, _SHAPES, MANIFEST)
+_SHARDED_FORMAT = 2
 # The files that a save writes, with the temporary one that safetensors leaves when it is killed.
-_OUR_FILE = re.compile(rf"(step-([0-9]+)-[0-9a-f]{{8}})/({'|'.join(map(re.escape, _FILES))}|\.tmp\w{{6}})")
+_OUR_FILE = re.compile(
+    rf"(step-([0-9]+)-[0-9a-f]{{8}})/({'|'.join(map(re.escape, _FILES))}|{shards.FILE.pattern}|\.tmp\w{{6}})"
+)
 
 
 @dataclass(frozen=True, order=True)
@@ -39,6 +58,8 @@ class TrainingState:
     optimizer: Tensors
     history: bytes
     """The trainer's own JSON."""
+    shapes: shards.Shapes = field(default_factory=dict)
+    """The whole shape of each tensor of which this has only one rank's rows."""
 
 
 def select_for_pruning(
@@ -55,10 +76,13 @@ def select_for_pruning(
 
 
 class CheckpointStore:
-    """Commits, verifies, loads and removes checkpoints. Only rank 0 uses one, while it holds the output's lock."""
+    """Commits, verifies, loads and removes checkpoints. Rank 0 uses one while it holds the output's lock.
+
+    The other ranks of a sharded job only add and read their shards.
+    """
 
     def __init__(self, output: Storage) -> None:
-        self.folder = output / FOLDER
+        self.output, self.folder = output, output / FOLDER
         self.fingerprints: dict[Checkpoint, JsonObject] = {}
         """The settings that each complete checkpoint was trained with."""
 
@@ -69,7 +93,7 @@ class CheckpointStore:
                 manifest = parse_manifest(self.folder.read(f"{checkpoint.name}/{MANIFEST}"), sizes)
                 self.fingerprints[checkpoint] = manifest.details["fingerprint"]
             except Incomplete as error:
-                self._skip(checkpoint, error)
+                self.skip(checkpoint, error)
             except UnsupportedFormat as error:
                 place = self.folder / checkpoint.name
                 raise InvalidInput(f"The checkpoint {place} {error}. Use a newer trainer image.") from None
@@ -78,37 +102,95 @@ class CheckpointStore:
     def latest_step(self) -> int | None:
         return max(self.fingerprints).step if self.fingerprints else None
 
-    def load(self, step: int | None = None) -> tuple[Checkpoint, TrainingState] | None:
-        """Returns the checkpoint of a step, or the latest one whose checksums are right."""
-        for checkpoint in sorted((c for c in self.fingerprints if step in (None, c.step)), reverse=True):
-            with (self.folder / checkpoint.name).fetch(_FILES) as folder:
-                try:
-                    verify(folder)
-                except Incomplete as error:
-                    self._skip(checkpoint, error)
-                    continue
-                weights, optimizer = load_file(folder / _WEIGHTS), load_file(folder / _OPTIMIZER)
-                return checkpoint, TrainingState(checkpoint.step, weights, optimizer, (folder / _HISTORY).read_bytes())
+    def latest_history(self) -> bytes | None:
+        for checkpoint in sorted(self.fingerprints, reverse=True):
+            with contextlib.suppress(Incomplete), self._verified(checkpoint, [_HISTORY]) as folder:
+                return (folder / _HISTORY).read_bytes()
         return None
 
+    def is_sharded(self, checkpoint: Checkpoint) -> bool:
+        return self._manifest(checkpoint).format_version == _SHARDED_FORMAT
+
+    def load(self, checkpoint: Checkpoint, world: World | None = None) -> TrainingState:
+        """Raises Incomplete if a checksum is wrong. With `world`, it reads this rank's rows of a sharded checkpoint."""
+        manifest = self._manifest(checkpoint)
+        with self._verified(checkpoint, [name for name in _FILES if name in manifest.files]) as folder:
+            weights, optimizer = load_file(folder / _WEIGHTS), load_file(folder / _OPTIMIZER)
+            history = (folder / _HISTORY).read_bytes()
+            shapes = json.loads((folder / _SHAPES).read_bytes()) if _SHAPES in manifest.files else {}
+        if shapes:
+            names = shards.needed_files(manifest.files, shapes, manifest.details["ranks"], world)
+            with self._verified(checkpoint, names) as folder:
+                for name, rows in shards.read([folder / name for name in names], shapes, world).items():
+                    (optimizer if "/" in name else weights)[name] = rows
+        return TrainingState(checkpoint.step, weights, optimizer, history, shapes if world else {})
+
+    def _manifest(self, checkpoint: Checkpoint) -> Manifest:
+        return parse_manifest(self.folder.read(f"{checkpoint.name}/{MANIFEST}"))
+
+    @contextlib.contextmanager
+    def _verified(self, checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[Path]:
+        with (self.folder / checkpoint.name).fetch(names) as folder:
+            verify_files(folder, self._manifest(checkpoint), names)
+            yield folder
+
     def commit(self, state: TrainingState, fingerprint: JsonObject) -> None:
+        checkpoint, details = self._new(state.step), {"step": state.step, "fingerprint": fingerprint}
+        with (self.folder / checkpoint.name).commit(_described(checkpoint), details) as folder:
+            _write_whole_tensors(state, folder)
+        self.fingerprints[checkpoint] = fingerprint
+
+    def commit_sharded(self, state: TrainingState, fingerprint: JsonObject, world: World) -> None:
+        """All ranks must call this. Each writes and hashes its shard, and rank 0 writes the manifest last."""
+        entries = {}
+
+        def begin() -> Checkpoint:
+            """Rank 0 makes the folder, which so has the permissions that the data gave."""
+            checkpoint = self._new(state.step)
+            with (self.folder / checkpoint.name).add(_described(checkpoint)) as folder:
+                _write_whole_tensors(state, folder)
+                (folder / _SHAPES).write_text(json.dumps(state.shapes))
+                entries.update(entries_of(folder, _FILES[:-1]))
+            return checkpoint
+
+        checkpoint = world.broadcast_object(begin)
+        target = self.folder / checkpoint.name
+        with target.add(_described(checkpoint)) as folder:
+            own = {name: rows for name, rows in (state.weights | state.optimizer).items() if name in state.shapes}
+            entries |= entries_of(folder, shards.write(own, state.shapes, folder, world))
+        files = {name: entry for part in world.gather(entries) for name, entry in part.items()}
+        if world.is_rank_zero:
+            details = {"step": state.step, "fingerprint": fingerprint, "ranks": world.size}
+            with target.add(_described(checkpoint)) as folder:
+                write_manifest_of(files, folder, details, _SHARDED_FORMAT)
+            self.fingerprints[checkpoint] = fingerprint
+
+    def _new(self, step: int) -> Checkpoint:
         # What killed saves left behind could otherwise fill the volume, so that no save succeeds again.
         self.remove([checkpoint for checkpoint, files in self._list().items() if MANIFEST not in files])
-        name = f"step-{state.step:08}-{uuid.uuid4().hex[:8]}"
-        details = {"step": state.step, "fingerprint": fingerprint}
-        with (self.folder / name).commit(f"the checkpoint of step {state.step}", details) as folder:
-            (folder / _HISTORY).write_bytes(state.history)
-            for file, tensors in ((_WEIGHTS, state.weights), (_OPTIMIZER, state.optimizer)):
-                save_file({key: tensor.cpu().contiguous() for key, tensor in tensors.items()}, folder / file)
-        self.fingerprints[Checkpoint(state.step, name)] = fingerprint
+        return Checkpoint(step, f"step-{step:08}-{uuid.uuid4().hex[:8]}")
 
     def take_over(self, other: "CheckpointStore", fits: Callable[[JsonObject], bool]) -> None:
         """Copies the oldest first, so that an interrupted copy leaves a checkpoint with the best one before it."""
         other.scan()
-        for step in sorted({checkpoint.step for checkpoint, stored in other.fingerprints.items() if fits(stored)}):
-            if (found := other.load(step)) and fits(fingerprint := other.fingerprints[found[0]]):
-                log.info("Taking over the checkpoint of step %d from %s", step, other.folder)
-                self.commit(found[1], fingerprint)
+        for source in sorted(checkpoint for checkpoint, stored in other.fingerprints.items() if fits(stored)):
+            log.info("Taking over the checkpoint of step %d from %s", source.step, other.folder)
+            try:
+                self._copy(other, source)
+            except Incomplete as error:
+                other.skip(source, error)
+
+    def _copy(self, other: "CheckpointStore", source: Checkpoint) -> None:
+        """One file at a time, since a node may have no room for all shards."""
+        manifest, checkpoint = other._manifest(source), self._new(source.step)
+        target, files = self.folder / checkpoint.name, dict[str, FileEntry]()
+        for name in (name for name in manifest.files if _OUR_FILE.fullmatch(f"{source.name}/{name}")):
+            with other._verified(source, [name]) as theirs, target.add(_described(checkpoint)) as ours:
+                shutil.copyfile(theirs / name, ours / name)
+                files |= entries_of(ours, [name])
+        with target.add(_described(checkpoint)) as ours:
+            write_manifest_of(files, ours, manifest.details, manifest.format_version)
+        self.fingerprints[checkpoint] = other.fingerprints[source]
 
     def prune(self, keep: int, best_step: int | None) -> None:
         present = self._list()
@@ -131,6 +213,16 @@ class CheckpointStore:
                 present.setdefault(Checkpoint(int(match[2]), match[1]), {})[match[3]] = file.size
         return present
 
-    def _skip(self, checkpoint: Checkpoint, error: Incomplete) -> None:
+    def skip(self, checkpoint: Checkpoint, error: object) -> None:
         log.warning("Skipping incomplete checkpoint %s: %s", self.folder / checkpoint.name, error)
         self.fingerprints.pop(checkpoint, None)
+
+
+def _described(checkpoint: Checkpoint) -> str:
+    return f"the checkpoint of step {checkpoint.step}"
+
+
+def _write_whole_tensors(state: TrainingState, folder: Path) -> None:
+    (folder / _HISTORY).write_bytes(state.history)
+    for file, tensors in ((_WEIGHTS, state.weights), (_OPTIMIZER, state.optimizer)):
+        save_file({key: x.cpu().contiguous() for key, x in tensors.items() if key not in state.shapes}, folder / file)

@@ -27,6 +27,8 @@ class Column:
     form: str = ""
     """For a task whose data has several forms: the one that requires this column. The first complete one is read."""
     is_list: bool = False
+    beside: tuple[str, ...] = ()
+    """An optional column is looked for only if one of these earlier roles is found."""
 
 
 ID = Column("id", ("id", "idx", "uid", "guid", "qid"), required=False)
@@ -142,7 +144,7 @@ class ColumnSpec:
                 raise InvalidInput(f"{setting} gives the column {name!r} two roles.")
             found[role] = name
         for column in self.columns:
-            if column.role in found:
+            if column.role in found or (column.beside and found.keys().isdisjoint(column.beside)):
                 continue
             name = match(self.names_of(column), [name for name in present if name not in found.values()])
             if name is not None:

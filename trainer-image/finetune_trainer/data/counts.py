@@ -96,6 +96,8 @@ class RowCounts:
     spans: int = 0
     bad_spans: Tallies = field(default_factory=Tallies)
     """Left out of rows that are kept. A key completes "3 spans ..."."""
+    system_prompts: set[str | None] = field(default_factory=set)
+    """The first two that differ. None stands for a row with none."""
     types: dict[str, object] = field(default_factory=dict)
     """The Arrow types of the columns, where the files have them."""
 

@@ -40,6 +40,7 @@ class Pretrained:
     """By purpose: the share of unknown tokens in a sample of the texts."""
     settings: JsonObject = field(default_factory=dict)
     """What `Reader.model_settings` gave."""
+    has_chat_template: bool = False
 
 
 @dataclass(frozen=True)
@@ -271,11 +272,22 @@ class Truncation:
     reason: str
     tolerated: float
     advice: str
+    is_left_out: bool = False
+    """The example gives no row, so past the tolerated share the data is refused."""
+
+
+def refuse_many_left_out(counts: Mapping[Truncation, int], total: int, max_length: int, name: str) -> None:
+    for kind, count in counts.items():
+        if kind.is_left_out and count > kind.tolerated * total:
+            raise InvalidInput(
+                f"In {name}, {count:,} {kind.what}, of {total:,}, at a maxLength of {max_length}. "
+                f"That is over {kind.tolerated:.0%}. {kind.advice}"
+            )
 
 
 def about_truncation(counts: Mapping[Truncation, int], total: int, max_length: int) -> Iterator[JobWarning]:
     for kind, count in counts.items():
-        if count > kind.tolerated * total:
+        if count > (MANY_ROWS if kind.is_left_out else kind.tolerated) * total:
             yield warning(
                 kind.reason, f"{count / total:.0%} {kind.what}, at a maxLength of {max_length}. {kind.advice}"
             )

@@ -5,26 +5,37 @@ import importlib.util
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoConfig, BitsAndBytesConfig, PreTrainedModel
 
 from finetune_api.recipe import Recipe
+from finetune_trainer.models.loading import from_pretrained
 from finetune_trainer.models.packing.padded import is_per_token, results_of
+from finetune_trainer.models.packing.token_loss import token_losses
+from finetune_trainer.models.placement import PlacedModel, keep_4_bit_layout, streamed
+from finetune_trainer.models.source import ModelLocation
+from finetune_trainer.runtime.devices import autocast
 from finetune_trainer.runtime.errors import BadExport, InvalidInput, first_line, is_out_of_memory
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.batch import Batch
+from finetune_trainer.tasks.generative import GenerativeTask, TokenLosses, labelled_positions
 from finetune_trainer.tasks.task import AnyTask
+from finetune_trainer.training.evaluation import infer
 from finetune_trainer.training.inference import Inference
+from finetune_trainer.training.preparation import PreparedData
 
 log = logging.getLogger(__name__)
 
 ONNX_FILE = "onnx/model.onnx"
-_TOLERANCE = 1e-3
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.1
+_CHECKED_ROWS = 4
+_EXPORT = "The exported model"
 _ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _LARGEST_PROTOBUF = 2**31 - 2**27
 _CPU = torch.device("cpu")
@@ -50,19 +61,109 @@ def _explained(what: str) -> Iterator[None]:
         raise BadExport(f"{what}: {type(error).__name__}: {first_line(str(error))}.") from error
 
 
-def check_export(folder: Path, trained: Inference, examples: Sequence[Any], options: dict[str, Any]) -> None:
-    predictions = trained.predictions(examples)
-    with _explained("The exported model cannot be loaded again"), torch.inference_mode():
-        _compare(trained.task.compare_with_export(folder, examples, predictions, **options), "The exported model")
-    log.info("Loaded again with %s, the model gives the same answers", trained.task.card["library_name"])
+@dataclass(frozen=True)
+class Expected:
+    """What the trained model gives for a few examples."""
+
+    examples: Sequence[Any]
+    predictions: Sequence[Sequence[Any]] | None
+    """None where only the model's outputs can be compared, since half precision may change a prediction."""
+    rows: Sequence[Batch]
+    outputs: Sequence[torch.Tensor]
+    """For each of the rows: its logits or hidden states, or for a language model each token's loss."""
+    tolerance: float
+
+
+def finish_training(trained: Inference, data: PreparedData) -> Expected:
+    """Gives the head its exported form. If the model is sharded, all ranks must call this."""
+    task, placed = trained.task, trained.placed
+    examples, is_exact = list(map(task.example_from, data.summary.sample)), placed.plan.frozen_dtype == torch.float32
+    predictions: Sequence[Sequence[Any]] | None = None
+    if isinstance(task, GenerativeTask):
+        predictions = []
+    elif is_exact:
+        with placed.in_lockstep():
+            predictions = trained.predictions(examples)
+    task.prepare_export(placed.model)
+    rows: list[Batch] = []
+    if placed.adapter or isinstance(task, GenerativeTask):
+        stored = data.eval_rows if len(data.eval_rows) else data.train_rows
+        shortest = stored.numbers("length").argsort(kind="stable")[:_CHECKED_ROWS].tolist()
+        rows = [Batch(stored.take([row]), trained.batcher.device) for row in shortest]
+    with placed.in_lockstep():
+        outputs = [_flattened(output) for row in rows for _, output in infer(trained.batcher, row)]
+    return Expected(examples, predictions, rows, outputs, _TOLERANCE if is_exact else _HALF_TOLERANCE)
+
+
+def _flattened(output: Any) -> torch.Tensor:
+    parts = [output.each] if isinstance(output, TokenLosses) else results_of(output).values()
+    return torch.cat([part.flatten() for part in parts]).float().cpu()
+
+
+def check_export(folder: Path, task: AnyTask, expected: Expected, trust_remote_code: bool) -> None:
+    with _explained("The exported model cannot be loaded again"), torch.no_grad():
+        if expected.predictions is not None:
+            options = {"trust_remote_code": trust_remote_code}
+            _compare(task.compare_with_export(folder, expected.examples, expected.predictions, **options), _EXPORT)
+        if expected.rows:
+            location = ModelLocation(str(folder), trust_remote_code=trust_remote_code)
+            model, _ = from_pretrained(location, task, location.fetch(AutoConfig.from_pretrained))
+            with streamed(model, expected.rows[0].device):
+                _compare_outputs(model, task, expected, _EXPORT)
+    log.info("Loaded again with %s, the model gives the same answers", task.card["library_name"])
+
+
+def check_adapter(folder: Path, placed: PlacedModel, task: AnyTask, expected: Expected) -> None:
+    """If the trained model is quantized, this empties it, to make room for another."""
+    from peft import PeftModel
+
+    device, dtype, options = expected.rows[0].device, placed.plan.frozen_dtype, dict[str, Any]()
+    if placed.unquantized is not None:
+        for parameter in placed.model.parameters():
+            parameter.data = parameter.data.new_empty(0)
+        quantization = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=dtype,
+            llm_int8_skip_modules=list(placed.unquantized),
+        )
+        options = {"quantization_config": quantization, "dtype": dtype, "device_map": {"": device}}
+    with _explained("The adapter cannot be loaded again"), torch.no_grad(), contextlib.ExitStack() as stack:
+        model, _ = from_pretrained(placed.base, task, placed.model.config, **options)
+        for name in placed.head:  # or peft would round the stored head to the dtype of the base model
+            model.get_parameter(name).data = model.get_parameter(name).data.float()
+        keep_4_bit_layout(model)
+        PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        stack.enter_context(autocast(device, dtype) if options else streamed(model, device))
+        _compare_outputs(model, task, expected, "The adapter")
+    log.info("Loaded again with peft, the adapter gives the same answers")
+
+
+def _compare_outputs(model: PreTrainedModel, task: AnyTask, expected: Expected, what: str) -> None:
+    """Through the model's own `forward`, one row at a time."""
+    for row, ours in zip(expected.rows, expected.outputs, strict=True):
+        inputs = {name: values[None] for name, values in row.inputs().items()}
+        if isinstance(task, GenerativeTask):
+            places, tokens = torch.from_numpy(labelled_positions(row)[0]).to(row.device), inputs["input_ids"][0]
+            logits = model.eval()(tokens[None, :-1], use_cache=False).logits[0]
+            theirs = _flattened(token_losses(logits[places - 1], tokens[places]))
+        else:
+            theirs = _flattened(model.eval()(**inputs))
+        size = max(1, float(ours.square().mean().sqrt()))
+        if ours.shape != theirs.shape or not (theirs - ours).square().mean().sqrt() <= expected.tolerance * size:
+            raise _differing(what, ours, theirs)
+
+
+def _differing(what: str, ours: npt.ArrayLike, theirs: npt.ArrayLike) -> BadExport:
+    found, expected = (np.ravel(values)[:3].tolist() for values in (theirs, ours))
+    return BadExport(f"{what} gives other answers than the trained one: {found} in place of {expected}.")
 
 
 def _compare(pairs: Iterable[tuple[npt.ArrayLike, npt.ArrayLike]], what: str) -> None:
     for ours, theirs in pairs:
         heartbeat.beat()
         if np.shape(ours) != np.shape(theirs) or not np.allclose(theirs, ours, _TOLERANCE, _TOLERANCE):
-            found, expected = (np.ravel(values)[:3].tolist() for values in (theirs, ours))
-            raise BadExport(f"{what} gives other answers than the trained one: {found} in place of {expected}.")
+            raise _differing(what, ours, theirs)
 
 
 class _Results(torch.nn.Module):

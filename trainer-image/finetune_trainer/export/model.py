@@ -4,19 +4,25 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from transformers import PreTrainedModel
-
 from finetune_api.base import JsonObject
 from finetune_api.credentials import redacted
 from finetune_api.messages import printable
-from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.recipe import Recipe
 from finetune_trainer.data.outputs import json_line
-from finetune_trainer.export.checks import check_export, write_onnx
+from finetune_trainer.export.checks import Expected, check_adapter, check_export, finish_training, write_onnx
 from finetune_trainer.export.model_card import model_card
 from finetune_trainer.export.report import FinishedRun, plot_history, report_of, report_page
+from finetune_trainer.export.weights import save_adapter, save_model
+from finetune_trainer.models.sharding import unsharded_class
+from finetune_trainer.models.source import HEAD_CONFIG
+from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.manifest import files_in
+from finetune_trainer.tasks.generative import GenerativeTask
+from finetune_trainer.tasks.task import AnyTask
 from finetune_trainer.training.inference import Inference, with_rounded_scores
+from finetune_trainer.training.preparation import PreparedData
 
 FORMAT_VERSION = 1
 HAS_RUN_RECORD = "hasRunRecord"
@@ -24,8 +30,33 @@ CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", "history.js
 REPORT, REPORT_PAGE, SCORED = "report.json", "report.html", "scored.jsonl"
 
 
-def write_export(draft: Path, model: PreTrainedModel, trained: Inference, run: FinishedRun) -> None:
-    _write_model(draft / MODEL_FOLDER, model, trained, run)
+def write_weights(
+    folders: tuple[Path, Path] | None, trained: Inference, data: PreparedData, recipe: Recipe, world: World
+) -> Expected:
+    """Rank 0 gives the draft and a scratch folder. If the model is sharded, the other ranks must call this too."""
+    expected = finish_training(trained, data)
+    if recipe.lora:
+        save_adapter(trained.placed, trained.task, world, folders and folders[0] / ADAPTER_FOLDER)
+    if recipe.export.merge:
+        save_model(trained.placed, trained.task, world, folders and (folders[0] / MODEL_FOLDER, folders[1]))
+    return expected
+
+
+def write_export(draft: Path, trained: Inference, expected: Expected, run: FinishedRun) -> None:
+    """Checks the weights that `write_weights` has written, and adds all else."""
+    recipe, task, placed = run.recipe, trained.task.as_exported(), trained.placed
+    if recipe.export.merge:
+        _save_tokenizer(folder := draft / MODEL_FOLDER, task)
+        check_export(folder, trained.task, expected, recipe.trust_remote_code)
+        if recipe.export.onnx:
+            write_onnx(folder, task, expected.examples, {"trust_remote_code": recipe.trust_remote_code})
+        _describe(folder, task, run, model_card(run), {})
+    if recipe.lora:
+        _save_tokenizer(folder := draft / ADAPTER_FOLDER, task)
+        head = task.config_changes() | {"architectures": [unsharded_class(placed.model).__name__]}
+        check_adapter(folder, placed, task, expected)
+        card = model_card(run, adapter_of=placed.base.name)
+        _describe(folder, task, run, card, {HEAD_CONFIG: head, "quantization": recipe.quantization})
     if run.scores:
         _write_lines(draft / PREDICTIONS, _predictions(run.data.eval_examples.values("id"), run.scores.outcomes))
     if run.history.step:
@@ -36,30 +67,25 @@ def write_export(draft: Path, model: PreTrainedModel, trained: Inference, run: F
     (draft / REPORT_PAGE).write_text(report_page(report, draft / PLOT if run.history.step else None), encoding="utf-8")
 
 
-def _write_model(folder: Path, model: PreTrainedModel, trained: Inference, run: FinishedRun) -> None:
-    trained.task.save(model, folder)
-    task = trained.task.as_exported()
+def _save_tokenizer(folder: Path, task: AnyTask) -> None:
     if task.tokenizer.is_fast:  # it remembers how it last truncated texts, and would pass that on to whoever loads it
         task.tokenizer.backend_tokenizer.no_truncation()
-    task.tokenizer.model_max_length = task.max_length  # where `truncation=True` cuts
+    if not isinstance(task, GenerativeTask):  # which takes longer prompts than it was trained on
+        task.tokenizer.model_max_length = task.max_length  # where `truncation=True` cuts
     task.tokenizer.save_pretrained(folder)
-    examples, options = (
-        list(map(task.example_from, run.data.summary.sample)),
-        {"trust_remote_code": run.recipe.trust_remote_code},
-    )
-    check_export(folder, trained, examples, options)
-    if run.recipe.export.onnx:
-        write_onnx(folder, task, examples, options)
-    (folder / CARD).write_text(redacted(model_card(run)), encoding="utf-8")
+
+
+def _describe(folder: Path, task: AnyTask, run: FinishedRun, card: str, more: JsonObject) -> None:
+    (folder / CARD).write_text(redacted(card), encoding="utf-8")
     files = sorted([SETTINGS_FILE, *files_in(folder)])
     settings = {"formatVersion": FORMAT_VERSION, "files": files, "task": task.name, "maxLength": task.max_length}
-    settings |= task.settings() | {HAS_RUN_RECORD: True, "provenance": run.provenance}
+    settings |= task.settings() | more | {HAS_RUN_RECORD: True, "provenance": run.provenance}
     (folder / SETTINGS_FILE).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def _predictions(ids: Iterable[str], outcomes: Iterable[JsonObject]) -> Iterator[JsonObject]:
     for name, outcome in zip(ids, outcomes, strict=True):
-        kept: JsonObject = {key: outcome[key] for key in ("prediction", "label", "score") if key in outcome}
+        kept: JsonObject = {key: outcome[key] for key in ("prediction", "label", "score", "loss") if key in outcome}
         yield {"id": json.loads(name)} | with_rounded_scores(kept)
 
 
@@ -74,8 +100,8 @@ def read_settings(model_folder: Path) -> JsonObject:
         settings: JsonObject = json.loads(path.read_bytes())
         found = settings["formatVersion"]
     except (FileNotFoundError, NotADirectoryError):
-        inner = model_folder / MODEL_FOLDER
-        hint = f" Did you mean {inner}?" if (inner / SETTINGS_FILE).is_file() else ""
+        inner = (model_folder / name for name in (MODEL_FOLDER, ADAPTER_FOLDER))
+        hint = next((f" Did you mean {folder}?" for folder in inner if (folder / SETTINGS_FILE).is_file()), "")
         raise InvalidInput(f"{model_folder} is not a model that a job exported.{hint}") from None
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InvalidInput(f"{path} cannot be read: {error}") from None

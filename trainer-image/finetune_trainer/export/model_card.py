@@ -12,18 +12,19 @@ from finetune_api.messages import one_line, printable
 from finetune_api.names import SETTINGS_FILE
 from finetune_api.status import JobWarning
 from finetune_trainer.export.report import FinishedRun
+from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.training.history import History
 from finetune_trainer.training.preparation import PreparedData
 
 _LISTED_FILES = 20
 
 
-def model_card(run: FinishedRun) -> str:
-    """It has the front matter that the Hugging Face hub reads."""
+def model_card(run: FinishedRun, adapter_of: str | None = None) -> str:
+    """It has the front matter that the Hugging Face hub reads. An adapter's card is given its base model."""
     recipe, task, scores = run.recipe, run.data.task, run.scores
-    facts: dict[str, object] = dict(task.card)
-    if not (is_bucket_url(recipe.model) or Path(recipe.model).exists()):
-        facts["base_model"] = recipe.model
+    facts: dict[str, object] = dict(task.card) | ({"library_name": "peft"} if adapter_of else {})
+    if not (is_bucket_url(base := adapter_of or recipe.model) or Path(base).exists()):
+        facts["base_model"] = base
     chosen = f", the best by `{recipe.training.best_metric}`" if recipe.training.best_metric else ""
     trust = ", trust_remote_code=True" * recipe.trust_remote_code
     training = recipe.training.with_defaults() | {"maxLength": task.max_length}
@@ -34,7 +35,7 @@ def model_card(run: FinishedRun) -> str:
     files = run.provenance["data"]
     sections = [
         f"---\n{_as_yaml(facts)}---",
-        f"# A model for {task.name.replace('-', ' ')}",
+        f"# {'A LoRA adapter' if adapter_of else 'A model'} for {task.name.replace('-', ' ')}",
         f"Trained for {run.history.step} steps on {run.data.summary.train_examples} examples"
         f"{_precisions(run.history)}. These are the weights of step {run.model_step}{chosen}. "
         "The licences of the base model and of the data apply.",
@@ -42,8 +43,9 @@ def model_card(run: FinishedRun) -> str:
         _scores(scores.metrics, run.data) if scores else "The model was not evaluated.",
         *_warnings(run.warnings),
         "## Use",
-        _fenced("python", task.usage(trust)),
-        f"It was trained on at most {task.max_length} tokens at a time. `finetune predict` cuts texts in the same way.",
+        _fenced("python", _adapter_usage(run, trust) if adapter_of else task.usage(trust)),
+        f"It was trained on at most {task.max_length} tokens at a time."
+        + " `finetune predict` cuts texts in the same way." * (not isinstance(task, GenerativeTask)),
         "## Recipe",
         _fenced("yaml", _as_yaml(recipe.as_written() | {"training": training})),
         "## Provenance",
@@ -51,6 +53,20 @@ def model_card(run: FinishedRun) -> str:
         *[f"`{SETTINGS_FILE}` lists all {len(files)} data files."] * (len(files) > _LISTED_FILES),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _adapter_usage(run: FinishedRun, options: str) -> str:
+    task, imports = run.data.task, [run.data.task.auto_model.__name__]
+    options += "".join(f", {name}={value!r}" for name, value in task.config_changes().items() if name == "id2label")
+    if run.recipe.quantization:
+        imports.append("BitsAndBytesConfig")
+        options += ', quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+    return (
+        f"from peft import PeftConfig, PeftModel\nfrom transformers import {', '.join(imports)}\n\n"
+        "config = PeftConfig.from_pretrained(folder)\n"
+        f"base = {imports[0]}.from_pretrained(config.base_model_name_or_path, revision=config.revision{options})\n"
+        "model = PeftModel.from_pretrained(base, folder)\n"
+    )
 
 
 def _precisions(history: History) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from finetune_api.base import JsonObject
-from finetune_api.names import MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.runs import RUN_VARIABLE
 from finetune_api.status import JobWarning, Result
 from finetune_trainer.checkpoints import store
@@ -30,12 +30,15 @@ from finetune_trainer.training.history import History
 log = logging.getLogger(__name__)
 
 _MODEL = f"{MODEL_FOLDER}/"
+_EXPORTS = (MODEL_FOLDER, ADAPTER_FOLDER)
+_CARDS = tuple(f"{folder}/{CARD}" for folder in _EXPORTS)
 _OF_RELEASE_0_3 = (PREDICTIONS, HISTORY, PLOT)
 _BESIDE_MODEL = (*_OF_RELEASE_0_3, REPORT, REPORT_PAGE, SCORED)
 # What an export writes into `model`, or what transformers would load from there together with it.
 _MODEL_FILE = re.compile(
     rf"{_MODEL}({CARD}|{SETTINGS_FILE}|(adapter_)?config\.json|(pytorch_)?model[^/]*\.(safetensors|bin)(\.index\.json)?"
-    r"|tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|vocab\.(txt|json)|merges\.txt)"
+    r"|tokenizer(_config)?\.json|(special_tokens_map|added_tokens)\.json|vocab\.(txt|json)|merges\.txt|chat_template\.jinja"
+    r"|generation_config\.json)"
 )
 _OS_FILE = re.compile(r"/(\.DS_Store|\._|\.nfs)[^/]*$")
 _HOW_TO_OVERWRITE = (
@@ -48,10 +51,9 @@ _HOW_TO_TRAIN_LONGER = " To train a finished model for longer, give its model/ a
 def check_output(folder: Storage, source_model: str) -> None:
     """The checks that need neither the lock nor the data."""
     folder.check_writable(MODEL_FOLDER, store.FOLDER)
-    if (folder / MODEL_FOLDER).contains(source_model):
-        raise InvalidInput(
-            f"The export would replace {folder / MODEL_FOLDER}, which the job starts from. Choose another output."
-        )
+    for export in (folder / name for name in _EXPORTS):
+        if export.contains(source_model):
+            raise InvalidInput(f"The export would replace {export}, which the job starts from. Choose another output.")
 
 
 class RunOutput:
@@ -105,10 +107,11 @@ class RunOutput:
         return None
 
     @contextlib.contextmanager
-    def publishing(self, result: Result, warnings: Sequence[JobWarning]) -> Iterator[Path]:
-        """Yields a draft folder to fill, and then moves its files into the output."""
+    def publishing(self, result: Result, warnings: Sequence[JobWarning]) -> Iterator[tuple[Path, Path]]:
+        """Yields a draft folder to fill and a scratch folder, and then moves the draft's files into the output."""
         with self._folder.draft("the model") as draft:
-            yield draft
+            with self._folder.draft("the model") as scratch:
+                yield draft, scratch
             files = {name: file_digest(draft / name) for name in files_in(draft)}
             present = self._list()  # again, since somebody may have added a file during training
             own = self._own_files(present)
@@ -117,18 +120,18 @@ class RunOutput:
             self._folder.publish(draft, own)
             moveable = result.replace(model=None)  # the output may be moved
             self._write_record(files=files, result=moveable, warnings=list(warnings))
-        log.info("Exported the model to %s", self._folder / MODEL_FOLDER)
+        log.info("Exported the model to %s", result.model)
 
     def _write_record(self, **changes: object) -> None:
         self._record = self._run.replace(**changes)
         self._record.write(self._folder)
 
     def _list(self) -> list[str]:
-        names = [name for prefix in (MODEL_FOLDER, *_BESIDE_MODEL) for name in self._folder.list(prefix)]
+        names = [name for prefix in (*_EXPORTS, *_BESIDE_MODEL) for name in self._folder.list(prefix)]
         return [
             name
             for name in names
-            if name.partition("/")[0] in (MODEL_FOLDER, *_BESIDE_MODEL) and not _OS_FILE.search(name)
+            if name.partition("/")[0] in (*_EXPORTS, *_BESIDE_MODEL) and not _OS_FILE.search(name)
         ]
 
     def _own_files(self, present: Collection[str]) -> dict[str, str]:
@@ -147,13 +150,14 @@ class RunOutput:
 
     def _listed_files(self) -> list[str]:
         if self._record:
-            return [name for name in self._record.files if name.startswith(_MODEL)]
+            return [name for name in self._record.files if name.partition("/")[0] in _EXPORTS]
         return [_MODEL + name for name in exported_files(self._folder.read(_MODEL + SETTINGS_FILE) or b"")]
 
     def _has_export(self, present: Collection[str]) -> bool:
         """A model that somebody has deleted or moved away is exported again."""
         is_finished = self._record.result is not None if self._record else _MODEL + UNFINISHED not in present
-        return is_finished and any(name in present for name in self._listed_files() if name != _MODEL + CARD)
+        kept = {name.partition("/")[0] for name in self._listed_files() if name in present and name not in _CARDS}
+        return is_finished and bool(kept) and kept == {name.partition("/")[0] for name in self._listed_files()}
 
     def _obstacle_to_reuse(self, present: Collection[str]) -> str | None:
         """Completes "The output holds ...", unless the export there is this run's."""
@@ -163,13 +167,14 @@ class RunOutput:
             return "a finished model, and no checkpoint there shows that it was trained with these settings"
         asked = {_MODEL + ONNX_FILE: "export.onnx", SCORED: "predictRows"}
         needed = [*self._listed_files(), *(name for name, key in asked.items() if self._run.settings.get(key))]
-        missing = [name for name in needed if name not in (*present, _MODEL + CARD)]
+        missing = [name for name in needed if name not in (*present, *_CARDS)]
         return f"this run's model, but {missing[0]} is missing" if missing else None
 
     def _is_export_of_latest_checkpoint(self) -> bool:
-        if any(map(self._compare, self._checkpoints.fingerprints.values())) or not (found := self._checkpoints.load()):
+        checkpoints = self._checkpoints
+        if any(map(self._compare, checkpoints.fingerprints.values())) or not (found := checkpoints.latest_history()):
             return False
-        history = History.model_validate_json(found[1].history)
+        history = History.model_validate_json(found)
         if history.precisions and not self._has_lost_record():  # the checkpoint is newer than the export
             return False
         losses = [(point.step, point.loss) for point in history.losses]
@@ -189,7 +194,8 @@ class RunOutput:
             message = f"The scores are those of the export, but these have changed since: {', '.join(changed)}."
             advice = "To score the model as it is now, give it to a job with epochs: 0."
             self.stored_warnings = [warning("ExportChanged", f"{message} {advice}"), *self.stored_warnings]
-        return self._record.result.replace(model=str(self._folder / MODEL_FOLDER))
+        is_merged = any(name.startswith(_MODEL) for name in self._record.files)
+        return self._record.result.replace(model=str(self._folder / (MODEL_FOLDER if is_merged else ADAPTER_FOLDER)))
 
     def _scored_result(self, score_export: Callable[[Path], Result]) -> Result:
         """With no record there is no stored result, so the exported model is evaluated again."""

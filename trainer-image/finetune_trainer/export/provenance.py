@@ -21,13 +21,14 @@ def provenance_of(job: JsonObject, recipe: Recipe, data: Summary, origin: Origin
         kind: {key: HIDDEN if is_credential(key, value) else value for key, value in job.get(kind, {}).items()}
         for kind in ("labels", "annotations")
     }
+    libraries = [*_LIBRARIES, *["peft"] * bool(recipe.lora), *["bitsandbytes"] * bool(recipe.quantization)]
     facts = {
         "job": _stated(job | metadata | {"image": None}),
         "image": job.get("image"),
         "baseModel": _stated({"name": recipe.model, "commit": commit, "weightsDigest": weights_digest}),
         "data": [file.to_json() for file in data.files],
         "dataCommits": {name.removeprefix("datasets/").rstrip("@"): commit for name, commit in commits.items()},
-        "libraries": {"finetune-operator": RELEASE} | {name: version(name) for name in _LIBRARIES},
+        "libraries": {"finetune-operator": RELEASE} | {name: version(name) for name in libraries},
     }
     hidden: JsonObject = redacted_json(_stated(facts))
     return hidden

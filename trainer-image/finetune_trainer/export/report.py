@@ -4,7 +4,7 @@ import base64
 import functools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from finetune_api.recipe import Recipe
 from finetune_api.status import JobWarning, metric_title
 from finetune_api.tasks import METRICS
 from finetune_trainer.data.columns import shown
-from finetune_trainer.tasks.analysis import Analysis, Baseline
+from finetune_trainer.tasks.analysis import Analysis, Baseline, sampled
+from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.training.evaluation import Scores, rounded
 from finetune_trainer.training.history import History
 from finetune_trainer.training.preparation import PreparedData
@@ -81,6 +82,8 @@ def plot_history(run: FinishedRun, path: Path) -> None:
 def _plotted_metrics(run: FinishedRun) -> list[str]:
     """The loss, and the first few that can share an axis. Errors on the data's scale cannot."""
     names = [name for one in run.history.evaluations[-1:] for name in one.metrics if METRICS.get(name) == "max"]
+    if "exact_match" in names:  # which is from 0 to 100
+        names = [name for name in names if name != "token_accuracy"]
     best = [name for name in names if name == run.recipe.training.best_metric]
     return list(dict.fromkeys(["loss", *names[:3], *best])) if run.history.evaluations else []
 
@@ -89,7 +92,7 @@ def report_of(run: FinishedRun) -> JsonObject:
     """Its size does not depend on the number of examples."""
     task, examples = run.data.task, run.data.eval_examples
     found = task.analyse(run.scores.outcomes) if run.scores else Analysis()
-    keys = ("label", "prediction", "rank", "rankedFirst", "score")
+    keys = ("label", "prediction", "rank", "rankedFirst", "score", "loss")
     mistakes = [
         {"id": json.loads(examples[index].id)} | task.inputs_of(examples[index]) | {k: one[k] for k in keys if k in one}
         for index, one in found.mistakes.items()
@@ -115,8 +118,20 @@ def report_of(run: FinishedRun) -> JsonObject:
         "warnings": redacted_json([one.to_json() for one in run.warnings]),
         **_tidied(quoted),
         "mistakes": [_tidied(mistake, _LONGEST_LIST) for mistake in redacted_json(mistakes)],
+        **({"base": base.metrics} if (base := run.history.base) else {}),
+        **({"samples": _tidied(redacted_json(samples))} if (samples := list(_samples(run))) else {}),
         "history": run.history_lines(),
     }
+
+
+def _samples(run: FinishedRun) -> Iterator[JsonObject]:
+    """Generated answers, beside the true ones and those of the base model."""
+    task, examples, base = run.data.task, run.data.eval_examples, run.history.base
+    if run.scores and isinstance(task, GenerativeTask) and task.max_new_tokens:
+        for number, index in enumerate(sampled(len(examples))):
+            answers = {key: run.scores.outcomes[index][key] for key in ("label", "prediction")}
+            answers |= {"baseModel": base.answers[number]} if base and number < len(base.answers) else {}
+            yield {"id": json.loads(examples[index].id)} | task.inputs_of(examples[index]) | answers
 
 
 def _tidied(value: Any, most_items: int | None = None) -> Any:
@@ -139,7 +154,7 @@ def report_page(report: JsonObject, plot: Path | None) -> str:
     labels = sorted({label for pair in counts for label in pair}, key=lambda label: (label.startswith("("), label))
     has_matrix = len(labels) <= _LARGEST_MATRIX and any(true == predicted for true, predicted in counts)
     return _template().render(
-        report,
+        {"base": None, "samples": []} | report,
         plot=plot and base64.b64encode(plot.read_bytes()).decode(),
         title_of=lambda name: metric_title(
             name, report["positiveLabel"] and _cut(report["positiveLabel"], _LONGEST_CELL)

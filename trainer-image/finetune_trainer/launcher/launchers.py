@@ -4,10 +4,8 @@ import logging
 import os
 import subprocess
 import sys
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Mapping
 from pathlib import Path
 
 from finetune_api.names import SCRIPT_VARIABLE_PREFIX
@@ -74,21 +72,6 @@ class RecipeLauncher(Launcher):
 
     def forward_stop(self) -> bool:
         return not self._channel.has(HandlesStop)
-
-
-def in_background(work: Callable[[], None]) -> Future[None]:
-    """Uses a daemon thread. Python would wait for an executor's thread when the launcher is told to stop."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def worker_environment(given: Mapping[str, str], scratch: Path, processes: int) -> dict[str, str]:

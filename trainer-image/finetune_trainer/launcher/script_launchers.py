@@ -16,7 +16,7 @@ from finetune_api.job import Script
 from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
 from finetune_api.status import Result
-from finetune_trainer.launcher.launchers import Launcher, Process, in_background
+from finetune_trainer.launcher.launchers import Launcher, Process
 from finetune_trainer.runtime.channel import (
     CommandEnded,
     HandlesStop,
@@ -29,6 +29,7 @@ from finetune_trainer.runtime.channel import (
     WorkerChannel,
 )
 from finetune_trainer.runtime.errors import Fenced, InvalidInput, explain
+from finetune_trainer.runtime.process import in_background
 from finetune_trainer.script.commands import starts_own_processes
 from finetune_trainer.script.files import files_under, stamp_of
 from finetune_trainer.script.output import ScriptOutput, ScriptRun, named_paths, settings_of

@@ -26,7 +26,7 @@ from finetune_api.messages import (
     Outcome,
 )
 from finetune_api.names import OUTCOME_FILE_VARIABLE
-from finetune_trainer.launcher.launchers import Launcher, RecipeLauncher, in_background, worker_environment
+from finetune_trainer.launcher.launchers import Launcher, RecipeLauncher, worker_environment
 from finetune_trainer.launcher.script_launchers import script_launcher
 from finetune_trainer.launcher.status_server import NodeCollector, serving_status, with_warnings
 from finetune_trainer.launcher.stored_log import stored_log
@@ -41,7 +41,7 @@ from finetune_trainer.runtime.channel import (
 )
 from finetune_trainer.runtime.errors import InvalidInput, explain
 from finetune_trainer.runtime.logs import check_log_format, start_logging
-from finetune_trainer.runtime.process import read_assignment, read_script
+from finetune_trainer.runtime.process import in_background, read_assignment, read_script
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.hub import cached_file
 
 from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.messages import one_line
 from finetune_api.names import SETTINGS_FILE
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.files import refuse_lfs_pointer
@@ -29,6 +30,9 @@ from finetune_trainer.storage.manifest import file_digest, json_digest
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# In an adapter's finetune.json: what its head changes in the base model's config.
+HEAD_CONFIG = "headConfig"
 # Their positions start after the padding index.
 _POSITIONS_FROM_2 = re.compile(r".*roberta.*|camembert|data2vec-text|esm|ibert|longformer|luke|markuplm|mpnet|xmod")
 _TOKENIZER_FILE = re.compile(r".*(config|vocab|token|merges|spm|piece|bpe).*")
@@ -50,6 +54,9 @@ class ModelLocation:
     has_more_files: bool = False
     """The task reads files that transformers does not, so a cache's copy that another task made would not do."""
     wants_prefix_space: bool = False
+    chat_template: str | None = None
+    adapter: Path | None = None
+    """The folder that the user named, if this is only the base model of the adapter there."""
 
     @property
     def folder(self) -> Path:
@@ -78,9 +85,12 @@ class ModelLocation:
 
     def fetch(self, loader: Callable[..., T], **options: Any) -> T:
         options |= {"revision": self.commit or self.revision, "trust_remote_code": self.trust_remote_code}
+        return self.explained(lambda: loader(str(self.copy or self.name), **options))
+
+    def explained(self, load: Callable[[], T]) -> T:
         described = f"{self.name} at revision {self.revision}" if self.revision else self.name
         try:
-            return hub.fetch("model", described, lambda: loader(str(self.copy or self.name), **options))
+            return hub.fetch("model", described, load)
         except InvalidInput:
             self.refuse_lfs_pointers(re.compile(".*"))
             raise
@@ -89,6 +99,22 @@ class ModelLocation:
         for path in sorted(self.folder.glob("*")):
             if names.fullmatch(path.name) and path.is_file() and os.access(path, os.R_OK):
                 refuse_lfs_pointer(path)
+
+    def on_disk(self, download: Callable[[str, str], Path]) -> Self:
+        """Finds the base model if this is an adapter. `download` takes a bucket URL and a name for its folder."""
+        found = replace(self, copy=download(self.name, "pretrained")) if is_bucket_url(self.name) else self
+        if not os.path.isfile(found.folder / ADAPTER_CONFIG) or (found.folder / "config.json").exists():  # noqa: PTH113
+            return found
+        config = found.read_json(ADAPTER_CONFIG)
+        if not (isinstance(config, dict) and isinstance(base := config.get("base_model_name_or_path"), str) and base):
+            raise InvalidInput(f"The {ADAPTER_CONFIG} of {self.name} names no base_model_name_or_path.")
+        if _looks_like_path(base) and not is_bucket_url(base) and not os.path.lexists(base):
+            raise InvalidInput(
+                f"The adapter {self.name} is for the model {one_line(base)}, which does not exist here. "
+                f"Put it there, or change base_model_name_or_path in {ADAPTER_CONFIG}."
+            )
+        copy = download(base, "base") if is_bucket_url(base) else None
+        return replace(self, name=base, revision=config.get("revision"), copy=copy, adapter=found.folder)
 
     def resolved(self, downloads: hub.Downloads) -> Self:
         """Pins a model on the hub to the run's commit, and finds the cache's copy of it."""
@@ -158,7 +184,8 @@ class ModelSource:
             )
         export = self.export_for(examples.facts.recipe.task)
         head, settings = self.head_labels(reader), self.settings_for(reader)
-        model = Pretrained(self.location.name, self.tokenizer.is_fast, head, export, shares, settings)
+        name, tokenizer = self.location.name, self.tokenizer
+        model = Pretrained(name, tokenizer.is_fast, head, export, shares, settings, bool(tokenizer.chat_template))
         return replace(examples.facts, model=model)
 
     def _unknown_share(self, texts: list[str]) -> float:
@@ -193,21 +220,34 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
     name = location.name
     _check_folder(name, location.folder)
     location.refuse_lfs_pointers(_TOKENIZER_FILE)
-    config, tokenizer = location.fetch(AutoConfig.from_pretrained), location.fetch(AutoTokenizer.from_pretrained)
-    if not isinstance(export := location.read_json(SETTINGS_FILE) or {}, dict):  # it may have been uploaded to the hub
-        raise InvalidInput(f"The {SETTINGS_FILE} of {name} cannot be read: it is not an object.")
+    config = location.fetch(AutoConfig.from_pretrained)
+    if getattr(config, "quantization_config", None):
+        raise InvalidInput(
+            f"The model {name} is stored quantized, and cannot be trained. Give the model that it was made from. "
+            "recipe.quantization holds that in 4 bits."
+        )
+    own = location
+    if location.adapter and (location.adapter / "tokenizer_config.json").exists():
+        own = ModelLocation(str(location.adapter), trust_remote_code=location.trust_remote_code)
+    tokenizer = own.fetch(AutoTokenizer.from_pretrained)
+    if not isinstance(export := own.read_json(SETTINGS_FILE) or {}, dict):  # it may have been uploaded to the hub
+        raise InvalidInput(f"The {SETTINGS_FILE} of {own.name} cannot be read: it is not an object.")
+    if head := export.get(HEAD_CONFIG):
+        config = type(config).from_dict(config.to_dict() | head)
     # Without its files, transformers builds a tokenizer to which every word is unknown.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InvalidInput(f"The model {name} has no tokenizer files, such as tokenizer.json or vocab.txt.")
     if getattr(tokenizer, "do_lower_case", False) and not (legacy or export) and _is_cased(tokenizer.get_vocab()):
         # A head that somebody trained on lowercased text needs such text, however poorly the vocabulary fits it.
         has_head = any(re.search("For.*(Classification|Answering)", kind) for kind in config.architectures or [])
-        if not (has_head and "do_lower_case" in location.fetch(get_tokenizer_config)):
+        if not (has_head and "do_lower_case" in own.fetch(get_tokenizer_config)):
             log.info("The vocabulary of %s has capital letters, so the texts are not lowercased", name)
-            tokenizer = location.fetch(AutoTokenizer.from_pretrained, do_lower_case=False)
+            tokenizer = own.fetch(AutoTokenizer.from_pretrained, do_lower_case=False)
     if location.wants_prefix_space and _is_byte_level(tokenizer):
-        tokenizer = location.fetch(AutoTokenizer.from_pretrained, add_prefix_space=True)
+        tokenizer = own.fetch(AutoTokenizer.from_pretrained, add_prefix_space=True)
         tokenizer.backend_tokenizer.pre_tokenizer.add_prefix_space = True  # ModernBERT's class ignores the argument
+    if location.chat_template:
+        tokenizer.chat_template = location.chat_template
     if tokenizer.pad_token_id is None:  # as with most decoders
         if not (tokenizer.eos_token or tokenizer.unk_token):
             raise InvalidInput(f"The tokenizer of {name} has no padding token, and no end token to use as one.")

@@ -38,6 +38,10 @@ def seed_generators(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
 def _try_kernel(device: torch.device) -> None:
     """torch counts a GPU that it cannot use."""
     (torch.ones(1, device=device) + 1).item()

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +31,8 @@ class World:
     local_rank: int = 0
     on_cpu: dist.ProcessGroup | None = None
     """The group for everything but the sums of a training step. None is the default group."""
+    is_in_background: bool = False
+    """Its waiting says nothing about the rank's progress."""
 
     @property
     def is_rank_zero(self) -> bool:
@@ -40,6 +42,16 @@ class World:
         """Sums in place. On a GPU it only queues the sum."""
         self._together(dist.all_reduce, values)
         return values
+
+    def least(self, value: int) -> int:
+        self._together(dist.all_reduce, values := torch.tensor(value), dist.ReduceOp.MIN, self.on_cpu)
+        return int(values)
+
+    def with_own_group(self) -> "World":
+        """For another thread, whose collectives must not mix with these. All ranks must call this."""
+        with self.waiting():
+            group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        return replace(self, on_cpu=group, is_in_background=True)
 
     def gather(self, value: T) -> list[T]:
         """Gives every rank the values of all ranks."""
@@ -54,14 +66,13 @@ class World:
         result: T = box[0]
         return result
 
-    def broadcast_tensors(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Gives every rank the first rank's tensors, which are on the CPU."""
+    def broadcast_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Gives every rank the first rank's tensors, which are on the CPU. All ranks must take all of them."""
         layout = self.broadcast_object(lambda: {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()})
-        if not self.is_rank_zero:
-            tensors = {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in layout.items()}
-        for tensor in tensors.values():
+        for name, (shape, dtype) in layout.items():
+            tensor = tensors[name] if self.is_rank_zero else torch.empty(shape, dtype=dtype)
             self._together(dist.broadcast, tensor, 0, self.on_cpu)
-        return dict(tensors)
+            yield name, tensor
 
     def broadcast_files(self, folder: Path) -> None:
         """Copies the files in the first rank's folder to the other nodes. The ranks of a node have one between them."""
@@ -86,6 +97,8 @@ class World:
 
     def waiting(self) -> AbstractContextManager[None]:
         """Marks code that waits for the other ranks, so that a stall is not blamed on this one."""
+        if self.is_in_background:
+            return nullcontext()
         heartbeat.beat()
         return heartbeat.waiting() if self.size > 1 else nullcontext()
 

@@ -11,8 +11,9 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import NoReturn, TypeVar
 
 from finetune_api.job import Script
 from finetune_api.messages import Assignment
@@ -23,6 +24,7 @@ from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 # A pod's name appears a second or two after the pod starts, and cluster DNS caches "no such name" for 30 s.
 _FIRST_LOOKUP_SECONDS = 3
 
@@ -98,6 +100,20 @@ def exit_with_parent() -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Uses a daemon thread. Python would wait for an executor's thread when the process is told to stop."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def exit_at_once(code: int) -> NoReturn:

@@ -85,6 +85,10 @@ class Storage(ABC):
         """Creates this folder. Yields a local folder to fill, and then stores its files with a manifest, last."""
 
     @abstractmethod
+    def add(self, description: str) -> AbstractContextManager[Path]:
+        """Like `commit`, with no manifest, for a folder that several writers fill. It may show the others' files."""
+
+    @abstractmethod
     def draft(self, description: str) -> AbstractContextManager[Path]:
         """Yields an empty local folder in which to prepare files for `publish`, and removes it afterwards."""
 
@@ -123,7 +127,7 @@ def in_removal_order(names: Iterable[str]) -> list[str]:
 def new_folder(folder: Path, description: str, advice: str) -> Iterator[Path]:
     """Creates a folder for the caller to fill. If that fails, removes it and explains a disk error."""
     try:
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         yield folder
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)

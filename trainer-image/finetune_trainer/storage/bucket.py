@@ -83,9 +83,14 @@ class Bucket(Storage):
 
     @contextlib.contextmanager
     def commit(self, description: str, details: JsonObject) -> Iterator[Path]:
-        with upload_folder(description) as folder:
+        with self.add(description) as folder:
             yield folder
             write_manifest(folder, details)
+
+    @contextlib.contextmanager
+    def add(self, description: str) -> Iterator[Path]:
+        with upload_folder(description) as folder:
+            yield folder
             for name in sorted(files_in(folder), key=lambda name: name == MANIFEST):
                 self.upload(folder / name, name)
 

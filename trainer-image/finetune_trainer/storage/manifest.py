@@ -7,7 +7,7 @@ with its manifest, on any file system and in a bucket.
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -15,7 +15,8 @@ from pydantic import ValidationError
 from finetune_api.base import JsonObject, Record
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest that can be read. Only a sharded checkpoint has it, so that earlier releases can read all else."""
 
 
 class Incomplete(Exception):
@@ -42,18 +43,24 @@ class Manifest(Versioned):
 
 
 def write_manifest(folder: Path, details: JsonObject) -> None:
+    write_manifest_of(entries_of(folder, files_in(folder)), folder, details)
+
+
+def entries_of(folder: Path, names: Iterable[str]) -> dict[str, FileEntry]:
     files = {}
-    for name in files_in(folder):
+    for name in names:
         fsync(folder / name)
         files[name] = FileEntry(size=(folder / name).stat().st_size, sha256=file_digest(folder / name))
-    manifest = Manifest(
-        format_version=FORMAT_VERSION, files=files, details=details, details_sha256=json_digest(details)
-    )
+    return files
+
+
+def write_manifest_of(files: dict[str, FileEntry], folder: Path, details: JsonObject, version: int = 1) -> None:
+    manifest = Manifest(format_version=version, files=files, details=details, details_sha256=json_digest(details))
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     fsync(folder / MANIFEST)
 
 
-def parse_manifest(content: bytes | None, sizes: Mapping[str, int]) -> Manifest:
+def parse_manifest(content: bytes | None, sizes: Mapping[str, int] | None = None) -> Manifest:
     """Also checks the sizes of the folder's files, which is quick. `verify` checks their content."""
     if content is None:
         raise Incomplete(f"{MANIFEST} is missing")
@@ -66,7 +73,7 @@ def parse_manifest(content: bytes | None, sizes: Mapping[str, int]) -> Manifest:
     if json_digest(manifest.details) != manifest.details_sha256:
         raise Incomplete(f"{MANIFEST} has changed")
     for name, file in manifest.files.items():
-        if (size := sizes.get(name)) != file.size:
+        if sizes is not None and (size := sizes.get(name)) != file.size:
             raise Incomplete(f"{name} is missing" if size is None else f"{name} has {size} bytes, not {file.size}")
     return manifest
 
@@ -75,10 +82,16 @@ def verify(folder: Path) -> Manifest:
     """Reads every byte of a local folder, and raises Incomplete unless it agrees with its manifest."""
     sizes = {name: (folder / name).stat().st_size for name in files_in(folder)}
     manifest = parse_manifest((folder / MANIFEST).read_bytes() if MANIFEST in sizes else None, sizes)
-    for name, file in manifest.files.items():
-        if file_digest(folder / name) != file.sha256:
-            raise Incomplete(f"{name} has changed")
+    verify_files(folder, manifest, manifest.files)
     return manifest
+
+
+def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        if not (name in manifest.files and (folder / name).is_file()):
+            raise Incomplete(f"{name} is missing")
+        if file_digest(folder / name) != manifest.files[name].sha256:
+            raise Incomplete(f"{name} has changed")
 
 
 def files_in(folder: Path) -> list[str]:

@@ -115,12 +115,17 @@ class Volume(Storage):
 
     @contextlib.contextmanager
     def commit(self, description: str, details: JsonObject) -> Iterator[Path]:
+        with self.add(description):
+            yield self.path
+            self.guard()
+            write_manifest(self.path, details)
+
+    @contextlib.contextmanager
+    def add(self, description: str) -> Iterator[Path]:
         self.guard()
         with new_folder(self.path, description, _IF_FULL):
             yield self.path
             _make_readable(self.path)
-            self.guard()
-            write_manifest(self.path, details)
 
     @contextlib.contextmanager
     def draft(self, description: str) -> Iterator[Path]:

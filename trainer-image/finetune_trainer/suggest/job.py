@@ -1,5 +1,6 @@
 """Writes the job, and the findings that it is based on."""
 
+import json
 import logging
 import math
 import os
@@ -25,7 +26,7 @@ from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.suggest import encoding
 from finetune_trainer.suggest.check import Checked, OtherTask, check_data, open_model, parsed, without_none
 from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for
-from finetune_trainer.suggest.roles import is_english, tokens_in
+from finetune_trainer.suggest.roles import GENERATION, is_english, tokens_in
 from finetune_trainer.suggest.sample import READERS
 from finetune_trainer.tasks.labels import in_order
 from finetune_trainer.tasks.question_answering.fitness import UNANSWERABLE
@@ -39,13 +40,16 @@ _XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 _USUAL_MODELS = ("distilbert/distilbert-base-uncased", _XLM_ROBERTA)
 _MODELS = {
     "token-classification": ("google-bert/bert-base-cased", _XLM_ROBERTA),
+    GENERATION: ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct"),
     "embedding": (
         "sentence-transformers/all-MiniLM-L6-v2",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     ),
 }
 _USUAL_LENGTHS = (64, 128, 256, 512)
-_LENGTHS = {"question-answering": (128, 256, 384)}
+_LENGTHS = {"question-answering": (128, 256, 384), GENERATION: (2048, 4096, 8192)}
+# Generating takes a pass for each token of an answer.
+_MOST_GENERATED = 200
 _TEXTS_MEASURED = 2000
 _LONGEST_MEASURED = 10_000
 
@@ -123,9 +127,14 @@ def _suggestion(
         # Left unset, it adapts to a model with fewer positions. An embedding model keeps its own, for long texts.
         "maxLength": None if layout.task == "embedding" or (given.model and max_length >= longest) else max_length,
     }
+    method: JsonObject = {"lora": {}} if layout.task == GENERATION else {}
+    if method and facts.eval and "text" not in columns:
+        method["generation"] = {}
+        data["maxEvalExamples"] = _MOST_GENERATED if facts.eval.total() > _MOST_GENERATED else None
     recipe = {
         "task": layout.task,
         "model": model,
+        **method,
         "data": without_none(data),
         "training": {"epochs": 3} | without_none(training),
     }
@@ -135,7 +144,9 @@ def _suggestion(
     parsed(FineTuneJob, job)
     language = "English" if english else "not plainly English"
     comments = {
-        "model": "" if given.model else f"the text is {language}",
+        "model": "" if given.model else f"the text is {language}" + ", and this model trains on a CPU" * bool(method),
+        "lora": "trains small adapters; without this line, all weights",
+        "generation": "evaluation also generates answers",
         "evalFraction": "held out from train",
         "columns": "by position, from 0" if layout.header is False else "",
         "maxLength": on_length,
@@ -163,6 +174,9 @@ def _absolute(location: str) -> Path:
 def _texts(examples: Examples[Any], task: TaskName) -> list[str]:
     """One for each row that the model would read."""
     spread = examples.known.select(slice(None, None, 1 + len(examples.known) // _TEXTS_MEASURED))
+    if task == GENERATION:
+        turns = (json.loads(row.messages) if row.messages else [{"content": row.prompt}] for row in spread)
+        return [" ".join(turn["content"] for turn in own)[: 5 * _LONGEST_MEASURED] for own in turns]
     parts = [[(getattr(row, name) or "")[:_LONGEST_MEASURED] for name in READERS[task].inputs] for row in spread]
     return [text for own in parts for text in own] if task == "embedding" else list(map(" ".join, parts))
 

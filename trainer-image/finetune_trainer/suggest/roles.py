@@ -15,7 +15,7 @@ from finetune_trainer.tasks.labels import label_key
 from finetune_trainer.tasks.text_classification.fitness import looks_like_score
 from finetune_trainer.tasks.texts import UNSPACED, unwrapped
 
-MULTI_LABEL = "multi-label-classification"
+MULTI_LABEL, GENERATION = "multi-label-classification", "text-generation"
 _MOST = 0.8
 _MOST_CLASSES = 1000
 _LONGEST_LABEL = 60
@@ -65,6 +65,11 @@ def guess(
     if task == "token-classification":
         options = f"{_options(['tokens', 'tags'])}, or {_options(['text', 'entities'])}"
         raise _cannot_tell(survey, file, "the words, and which their tags", options)
+    if task == GENERATION:
+        if not ({"messages", "text"} & (columns := dict(known[task])).keys() or {"prompt", "completion"} <= {*columns}):
+            options = f"{_options(['prompt', 'completion'])}, or {_options(['messages'])}, or {_options(['text'])}"
+            raise _cannot_tell(survey, file, "the prompt, and which its completion", options)
+        return RoleGuess(task, columns)
     if task == "embedding":
         return _for_pairs(survey, dict(known[task]), file)
     return _for_labels(survey, task, dict(known[task]), file, is_task_open=bool(tasks[1:]))
@@ -82,6 +87,13 @@ def confirms(task: TaskName, found: Mapping[str, str], head: Mapping[str, Sequen
             return any(_SPAN_CELL.match(_as_cell(value)) for value in values["entities"])
         case "embedding":
             return bool(match(["anchor", "positive", "pos"], found.values())) and is_prose(values["textPair"])
+        case "text-generation" if "prompt" in values:
+            are_texts = _share([bool(_TWO_WORDS.search(str(value)[:200])) for value in values["completion"]])
+            return bool(are_texts or match(["prompt", "instruction"], found.values())) and not match(
+                ["label", "labels", "score"], head
+            )
+        case "text-generation":
+            return "messages" in values
         case "multi-label-classification":
             return bool(match(["labels", "label"], found.values()))
     return task == "text-classification"
@@ -180,7 +192,7 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
         choice = [name for name in free if name not in texts and _are_scores_or_lists(free[name])]
         missing *= len(choice) != 1
     if missing:
-        tasks = ". If it has no labels, add --task question-answering or --task embedding instead"
+        tasks = ". If it has no labels, add --task question-answering, embedding or text-generation instead"
         other = tasks * (is_task_open and len(texts) > 1)
         raise _cannot_tell(survey, file, f"the {' and the '.join(missing)}", _options(missing) + other)
     if "text" not in columns:

@@ -19,6 +19,7 @@ from finetune_trainer.tasks.embedding import examples as embedding
 from finetune_trainer.tasks.multi_label_classification import examples as multi_label
 from finetune_trainer.tasks.question_answering import examples as question_answering
 from finetune_trainer.tasks.text_classification import examples as classification
+from finetune_trainer.tasks.text_generation import examples as generation
 from finetune_trainer.tasks.text_regression import examples as regression
 from finetune_trainer.tasks.token_classification import examples as tokens
 
@@ -32,6 +33,7 @@ READERS: dict[TaskName, Reader[Any]] = {
     "multi-label-classification": multi_label.READER,
     "text-regression": regression.READER,
     "embedding": embedding.READER,
+    "text-generation": generation.READER,
 }
 MAX_ROWS = 20_000
 MAX_CHARACTERS = 20_000_000

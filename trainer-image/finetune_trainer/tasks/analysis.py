@@ -11,7 +11,7 @@ import numpy.typing as npt
 from finetune_api.base import JsonObject
 
 THRESHOLDS = tuple(tenths / 10 for tenths in range(1, 10))
-_MOST_CONFUSIONS, _MOST_MISTAKES = 1000, 25
+_MOST_CONFUSIONS, _MOST_MISTAKES, _SAMPLES = 1000, 25, 10
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,11 @@ def worst(
     """`badness` is None for an outcome that is right."""
     wrong = ((value, -index) for index, one in enumerate(outcomes) if (value := badness(one)) is not None)
     return {-index: show(outcomes[-index]) for _, index in heapq.nlargest(_MOST_MISTAKES, wrong)}
+
+
+def sampled(count: int) -> range:
+    """The examples whose generated answers the report shows."""
+    return range(0, count, max(1, count // _SAMPLES))[:_SAMPLES]
 
 
 def correlations(truth: npt.ArrayLike, predicted: npt.ArrayLike) -> dict[str, float]:

@@ -31,6 +31,7 @@ class SequenceTask(Task[T, Prediction]):
     pairs: bool
 
     auto_model = AutoModelForSequenceClassification
+    peft_task = "SEQ_CLS"
     default_max_length = 512
     card = {"library_name": "transformers", "pipeline_tag": "text-classification"}  # noqa: RUF012
 

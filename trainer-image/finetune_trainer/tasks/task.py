@@ -39,6 +39,8 @@ class Task(ABC, Generic[T, Prediction]):
 
     name: ClassVar[str]
     auto_model: ClassVar[Any]
+    peft_task: ClassVar[str]
+    """The `task_type` of its adapters."""
     default_max_length: ClassVar[int]
     reader: ClassVar[Reader[Any]]
     target_type: ClassVar[pa.DataType] = pa.int32()
@@ -124,6 +126,10 @@ class Task(ABC, Generic[T, Prediction]):
     @abstractmethod
     def encode(self, examples: Sequence[T], first_index: int) -> Encoded: ...
 
+    def shown_row(self, row: Row) -> str | None:
+        """For the log, where it is not plain what a row trains."""
+        return None
+
     @abstractmethod
     def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
         """A step's loss is the sum of this over all micro-batches of all ranks, over the global batch's `loss_count`.
@@ -163,6 +169,9 @@ class Task(ABC, Generic[T, Prediction]):
     @abstractmethod
     def unbeaten_metric(self, baseline: Baseline, metrics: Mapping[str, float], count: int) -> str | None:
         """If the model is no better than the baseline on these `count` examples, the metric that shows it."""
+
+    def prepare_export(self, model: PreTrainedModel) -> None:
+        """May change the head after training, for `as_exported`."""
 
     def save(self, model: PreTrainedModel, folder: Path) -> None:
         """Writes the model but not its tokenizer."""

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,15 @@ from finetune_api.base import JsonObject
 from finetune_api.status import metric_title
 from finetune_trainer.data.arrow_dataset import ArrowDataset, chunks
 from finetune_trainer.data.columns import shown
+from finetune_trainer.models.generation import Generator
+from finetune_trainer.models.packing.padded import results_of
+from finetune_trainer.models.placement import PlacedModel
+from finetune_trainer.runtime.devices import autocast
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.runtime.errors import Diverged, Stopped
+from finetune_trainer.runtime.errors import Diverged, NeedsSmallerMicroBatches, Stopped
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks.batch import Batch, Row
+from finetune_trainer.tasks.generative import GenerativeTask, TokenLosses
 from finetune_trainer.tasks.task import WholeBatchTask
 from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.preparation import PreparedData, example_bounds
@@ -45,6 +50,7 @@ class Scores:
 class Evaluator:
     """Splits the evaluation rows over the ranks, and gathers their losses and predictions."""
 
+    placed: PlacedModel
     batcher: MicroBatcher
     data: PreparedData
     world: World
@@ -56,6 +62,9 @@ class Evaluator:
         loss, predictions = self._run(rows, wants_stop)
         if not math.isfinite(loss):
             raise Diverged("The evaluation loss is not finite. Lower training.learningRate.")
+        if isinstance(task, GenerativeTask) and task.max_new_tokens:
+            answers = self._generate(rows, Generator(self.placed, task.max_new_tokens), wants_stop)
+            predictions = [replace(score, answer=answers.get(row)) for row, score in enumerate(predictions)]
         outcomes = task.outcomes(examples, by_example(rows.values("example"), predictions, len(examples)))
         metrics = {"loss": loss} | task.metrics(outcomes)
         positive = task.positive_label and shown(task.positive_label)
@@ -85,11 +94,28 @@ class Evaluator:
             "Lower training.learningRate."
         )
 
+    def _generate(
+        self, rows: ArrowDataset[Row], generator: Generator, wants_stop: Callable[[], bool]
+    ) -> dict[int, list[int] | None]:
+        """By row. The prompts are the rows' own tokens, so they are the same in every attempt."""
+        asked = [index for index, offsets in enumerate(rows.values("offsets")) if offsets]
+        own, answers = asked[self.world.rank :: self.world.size], dict[int, list[int] | None]()
+        log.info("Generating %d answers of at most %d tokens", len(asked), generator.max_new_tokens)
+        with self.placed.in_lockstep():
+            for chunk in chunks(own):
+                prompts = [row.input_ids[: row.offsets[0]] for row in rows.select(np.array(chunk))]
+                answers |= zip(chunk, generator.answers(prompts, wants_stop), strict=True)
+        parts, stops = zip(*self.world.gather((answers, wants_stop())), strict=True)
+        if any(stops):
+            raise Stopped
+        return {row: answer for part in parts for row, answer in part.items()}
+
     def _run(
         self, rows: ArrowDataset[Row], wants_stop: Callable[[], bool], *, predicts: bool = True
     ) -> tuple[float, list[Any]]:
         """Returns the mean loss, and each row's prediction."""
-        own = list(self._score_own_rows(rows, wants_stop, predicts=predicts))
+        with self.placed.in_lockstep():
+            own = list(self._score_own_rows(rows, wants_stop, predicts=predicts))
         parts = [part for of_rank in self.world.gather(own) for part in of_rank]
         by_row = {index: prediction for _, _, predictions in parts for index, prediction in predictions.items()}
         if len(by_row) < len(rows):
@@ -143,21 +169,26 @@ def rounded(value: float) -> float:
     return round(value, 6) if abs(value) >= 0.1 else float(f"{value:.6g}")
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def infer(batcher: MicroBatcher, batch: Batch) -> Iterator[tuple[Batch, Any]]:
-    """Yields each micro-batch with the model's output. It runs in fp32, as the exported model will."""
-    model = batcher.model.eval()
+    """Yields each micro-batch with the model's output. It runs in fp32, unless frozen weights are in less."""
+    model, dtype = batcher.model.eval(), batcher.plan.frozen_dtype
     while len(batch):
         heartbeat.beat()
         micro_batch = next(batcher.split(batch))
         try:
-            output = model(micro_batch)
+            with autocast(batcher.device, dtype):
+                output = model(micro_batch)
         except RuntimeError as error:
             if not batcher.is_out_of_gpu_memory(error):
                 raise
             # Freeing the CUDA graphs of training may be enough, and leaves the micro-batches as large as they are.
             if not (model.release_memory() or batcher.shrink([micro_batch])):
                 raise
+            if batcher.plan.is_sharded:  # the other ranks are in the middle of this pass
+                raise NeedsSmallerMicroBatches(batcher.limit) from None
             continue
+        if dtype != torch.float32 and not isinstance(output, TokenLosses):
+            output = type(output)(**{name: values.float() for name, values in results_of(output).items()})
         yield micro_batch, output
         batch = batch[len(micro_batch) :]

@@ -26,7 +26,7 @@ def cached_losses(
 ) -> Iterator[torch.Tensor]:
     """Yields a loss for each micro-batch. Over all ranks, their values and gradients sum to those of the whole loss.
 
-    A rank with no `own_rows` has one micro-batch all the same, which adds nothing.
+    Micro-batches past `own_rows` add nothing. They only let this rank take as many passes as it must.
     """
     seeds = torch.randint(2**31, (len(micro_batches),)).tolist()
 
@@ -38,10 +38,11 @@ def cached_losses(
 
     later = [vectors_of(number).detach() for number in range(1, len(micro_batches))]
     first = vectors_of(0)  # it keeps its activations, so a batch that fits one micro-batch runs only once
-    places = to_device(torch.tensor(own_rows or [0]), world.device)
+    spare = sum(map(len, micro_batches)) - len(own_rows)
+    places = to_device(torch.tensor([*own_rows, *[0] * spare]), world.device)
     vectors = first.new_zeros(len(global_batch), first.shape[1])
     if own_rows:
-        vectors.index_copy_(0, places, torch.cat([first.detach(), *later]))
+        vectors.index_copy_(0, places[: len(own_rows)], torch.cat([first.detach(), *later])[: len(own_rows)])
     loss = task.whole_loss_sum(world.all_reduce(vectors).requires_grad_(), global_batch)
     (gradients,) = torch.autograd.grad(loss, vectors)
     for number, gradient in enumerate(gradients.index_select(0, places).split(list(map(len, micro_batches)))):

@@ -23,6 +23,14 @@ class Evaluation(Record):
     metrics: dict[str, float]
 
 
+class BaseScores(Record):
+    """Of the model before training."""
+
+    metrics: dict[str, float]
+    answers: list[str | None]
+    """For the examples of `analysis.sampled`."""
+
+
 class History(Record):
     """Each checkpoint stores it as `history.json`."""
 
@@ -36,6 +44,7 @@ class History(Record):
     """Of the weights that training began with."""
     precisions: dict[int, str] = Field(default_factory=dict)
     """The precision of the steps, from each of these steps on."""
+    base: BaseScores | None = None
 
     def add_step(self, loss: float, learning_rate: float, seconds: float, total_steps: int) -> None:
         earlier = self.step % math.ceil(total_steps / _MOST_LOSS_POINTS)

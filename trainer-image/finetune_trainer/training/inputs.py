@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
-from finetune_api.base import is_bucket_url
 from finetune_api.recipe import Recipe
 from finetune_trainer.data import locations
-from finetune_trainer.models.loading import LoadedModel, load_model
+from finetune_trainer.models.loading import LoadedModel, empty_model, load_model
+from finetune_trainer.models.memory import Hardware, MemoryPlan, Method, ModelSize, plan_memory
 from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import InvalidInput
@@ -28,11 +29,19 @@ log = logging.getLogger(__name__)
 
 
 def load_inputs(
-    recipe: Recipe, origin: Origin, output: Storage | None, world: World, folder: Path, *, is_kept: bool = False
+    recipe: Recipe,
+    origin: Origin,
+    output: Storage | None,
+    world: World,
+    folder: Path,
+    *,
+    is_kept: bool = False,
+    hardware: Hardware | None = None,
 ) -> tuple[PreparedData, LoadedModel]:
     """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model.
 
     Rank 0's `origin` gains the commits that it resolves. With `is_kept`, the folder has the run's own data already.
+    A model that is too large for the `hardware` is refused before its weights are downloaded.
     """
     shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
     downloads = Downloads(shared, origin.commits, origin.legacy)
@@ -43,14 +52,16 @@ def load_inputs(
         recipe.trust_remote_code,
         has_more_files=kind.reader.model_settings is not None,
         wants_prefix_space=kind.wants_prefix_space and not recipe.training.only_evaluates,
+        chat_template=recipe.chat_template,
     )
     folder.mkdir(exist_ok=True)
-    if is_bucket_url(recipe.model):
-        location = replace(location, copy=_broadcast_model(recipe.model, world, folder.with_name("pretrained")))
+    location = location.on_disk(lambda url, name: _broadcast_model(url, world, folder.with_name(name)))
 
     def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
         data = PreparedData.open(folder, recipe.task, source.tokenizer)
         _check_settings(recipe, data)
+        if hardware and (empty := empty_model(source, data.task)):
+            memory_plan(recipe, data, empty, hardware)
         torch.manual_seed(recipe.training.seed)  # for the new head
         loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
         if recipe.training.only_evaluates and loaded.untrained_weights:
@@ -64,7 +75,7 @@ def load_inputs(
         world.broadcast_files(folder)
         pinned: ModelLocation = world.broadcast_object(lambda: location)
         copy = location.copy or (pinned.copy if pinned.copy and pinned.copy.exists() else None)
-        return load(open_source(replace(pinned, copy=copy)))
+        return load(open_source(replace(pinned, copy=copy, adapter=location.adapter)))
 
     source = open_source(location.resolved(downloads), legacy=origin.legacy) if is_kept else None
     if not (source and preparation.reuse(recipe, source, folder, legacy=origin.legacy)):
@@ -84,6 +95,11 @@ def load_inputs(
     )  # the other ranks wait for its copy, so that the hub is asked only once
     world.broadcast_object(lambda: source.location.keep_copy(downloads))
     return ready or load(source)
+
+
+def memory_plan(recipe: Recipe, data: PreparedData, model: PreTrainedModel, hardware: Hardware) -> MemoryPlan:
+    longest = max(int(rows.numbers("length").max(initial=0)) for rows in (data.train_rows, data.eval_rows))
+    return plan_memory(ModelSize.of(model, data.task, recipe.lora), Method.of(recipe), hardware, longest, recipe.model)
 
 
 def _check_settings(recipe: Recipe, data: PreparedData) -> None:

@@ -1,7 +1,7 @@
 """AdamW with gradient clipping, for a CPU and for a GPU, and its learning rate schedule."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from finetune_api.recipe import Training
 
 # Clipped gradients pass through a block of this many numbers, which stays in the processor's cache.
 _BLOCK = 768 * 3072
+# For sharded gradients: takes the squared norm of this rank's, and gives that of all.
+Total = Callable[[torch.Tensor], torch.Tensor]
 
 
 class BlockwiseAdamW(torch.optim.Optimizer):
@@ -26,7 +28,7 @@ class BlockwiseAdamW(torch.optim.Optimizer):
             parameter.data = parameter.data.contiguous()
         self._block = torch.empty(max(_BLOCK, *(parameter.shape[1:].numel() for parameter in parameters)))
 
-    def clip(self, most: float) -> torch.Tensor:
+    def clip(self, most: float, total: Total | None = None) -> torch.Tensor:
         """Returns the norm of the gradients. The next step scales them down, or is skipped if it is not finite."""
         squares = []
         for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
@@ -34,7 +36,8 @@ class BlockwiseAdamW(torch.optim.Optimizer):
                 parameter.grad = parameter.grad.coalesce()
             values = (parameter.grad.values() if parameter.grad.is_sparse else parameter.grad).flatten()
             squares.append(values.dot(values))  # on all cores, where `norm` takes one
-        norm = torch.stack(squares).sum().sqrt()
+        own = torch.stack(squares).sum()
+        norm = (total(own) if total else own).sqrt()
         self._factor, self._is_finite = min(1.0, most / (float(norm) + 1e-6)), math.isfinite(norm)
         return norm
 
@@ -87,10 +90,11 @@ class FusedAdamW(torch.optim.AdamW):
             self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self.state[parameter]["step"] = parameter.new_zeros(())
 
-    def clip(self, most: float) -> torch.Tensor:
+    def clip(self, most: float, total: Total | None = None) -> torch.Tensor:
         """As in `BlockwiseAdamW`. torch's AdamW reads these two attributes, which it has for a loss scaler."""
         norms = torch._foreach_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+        norm = total(norm.square()).sqrt() if total else norm
         self.grad_scale, self.found_inf = ((norm + 1e-6) / most).clamp(min=1), (~norm.isfinite()).float()
         return norm
 
@@ -98,18 +102,20 @@ class FusedAdamW(torch.optim.AdamW):
 class PlainAdamW(FusedAdamW):
     """For Apple's GPUs, where the fused kernel is not known to scale a gradient or to skip a step."""
 
-    def clip(self, most: float) -> torch.Tensor:
+    def clip(self, most: float, total: Total | None = None) -> torch.Tensor:
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, most)
         if not norm.isfinite():
             self.zero_grad()  # a parameter with no gradient is skipped
         return norm
 
 
-def build_optimizer(model: torch.nn.Module, settings: Training, device: torch.device) -> BlockwiseAdamW | FusedAdamW:
+def build_optimizer(
+    parameters: Sequence[torch.Tensor], settings: Training, device: torch.device
+) -> BlockwiseAdamW | FusedAdamW:
     # Biases and normalisation weights are the parameters with one dimension.
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
     return (
         BlockwiseAdamW(groups) if device.type == "cpu" else (PlainAdamW if device.type == "mps" else FusedAdamW)(groups)

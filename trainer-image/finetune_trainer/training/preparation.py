@@ -21,6 +21,8 @@ from pydantic import Field
 from transformers import PreTrainedTokenizerBase
 
 from finetune_api.base import JsonObject, Record, is_bucket_url
+from finetune_api.credentials import redacted
+from finetune_api.messages import one_line
 from finetune_api.recipe import HUB_SCHEME, Purpose, Recipe, Training
 from finetune_api.status import JobWarning
 from finetune_trainer.data import fitness, locations
@@ -251,7 +253,9 @@ def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, fol
     train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
     truncations: Counter[fitness.Truncation] = Counter()
     train_rows = _write_rows(task, train, folder / _TRAIN_ROWS, truncations, for_training=True)
-    _write_rows(task, examples.eval, folder / _EVAL_ROWS, truncations, for_training=False)
+    eval_rows = _write_rows(task, examples.eval, folder / _EVAL_ROWS, truncations, for_training=False)
+    if text := task.shown_row((train_rows if len(train_rows) else eval_rows)[0]):
+        log.info("The first row, with its trained tokens in \u27e6 \u27e7: %s", one_line(redacted(text)))
     ArrowDataset.write(task.reader.example, examples.eval, folder / _EVAL_EXAMPLES, task.reader.example.schema)
     return Summary(
         task_settings={"maxLength": max_length} | task.fitted_to(train_rows).settings(),
@@ -312,8 +316,12 @@ def _write_rows(
 
     stored = ArrowDataset.write(Row, rows(), target, row_schema(task.target_type))
     if len(examples):
-        shares = "".join(f"; {count / len(examples):.1%} {kind.what}" for kind, count in truncations.items() if count)
         purpose = "training" if for_training else "evaluation"
+        fitness.refuse_many_left_out(truncations, len(examples), task.max_length, f"the {purpose} data")
+        shares = "".join(
+            f"; {count:,} {kind.what}" if kind.is_left_out else f"; {count / len(examples):.1%} {kind.what}"
+            for kind, count in (+truncations).items()
+        )
         log.info("%d %s rows of at most %d tokens%s", len(stored), purpose, task.max_length, shares)
     all_truncations.update(truncations)
     return stored
@@ -339,6 +347,8 @@ def _settings_key(recipe: Recipe, source: ModelSource, *, legacy: bool) -> JsonO
         "data": recipe.data.model_dump(mode="json", exclude={"cache_dir"}, exclude_defaults=True),
         "settings": [_max_length(recipe, source), training.doc_stride, training.max_answer_length, training.seed],
         "weights": [training.balance_classes, training.class_weights],
+        "chatTemplate": recipe.chat_template,
+        "generation": recipe.generation and recipe.generation.max_new_tokens,
         "purpose": [training.only_evaluates, legacy and [training.best_metric]],
         "tokenizer": source.tokenizer_digest(),
         "model": json_digest(

@@ -1,4 +1,4 @@
-"""One optimizer step with DDP, gradient accumulation and mixed precision, and the state that steps change."""
+"""One optimizer step with DDP or FSDP2, gradient accumulation and mixed precision."""
 
 import contextlib
 import logging
@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from finetune_api.recipe import Precision, Training
 from finetune_api.status import JobWarning
-from finetune_trainer.checkpoints.store import Tensors
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.models.packing.padded import BatchModel
-from finetune_trainer.runtime.devices import seed_generators
+from finetune_trainer.models.placement import PlacedModel
+from finetune_trainer.runtime.devices import autocast, seed_generators
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import Diverged, NeedsSmallerMicroBatches
 from finetune_trainer.runtime.heartbeat import heartbeat
@@ -26,15 +26,14 @@ from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.task import AnyTask, WholeBatchTask
 from finetune_trainer.training.grad_cache import cached_losses
 from finetune_trainer.training.micro_batches import MicroBatcher
-from finetune_trainer.training.optimizer import build_optimizer, learning_rate
+from finetune_trainer.training.optimizer import learning_rate
 from finetune_trainer.training.sampler import BatchSampler, partition_by_tokens
+from finetune_trainer.training.trained_state import TrainedState
 
 log = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_SCALE, _GOOD_STEPS = "loss_scaler/scale", "loss_scaler/good_steps"
-# At torch's first scale of 2**16, a new head's gradient overflows, and the first batches would be skipped.
-_FIRST_SCALE, _LEAST_SCALE = 2.0**12, 2**-10
+_LEAST_SCALE = 2**-10
 _BUSY_ROWS, _BUSY_TOKENS = 16, 4096
 _FP16_ADVICE = "The model may overflow in fp16: set training.precision to bf16 or fp32, or lower training.learningRate."
 
@@ -47,6 +46,7 @@ class StepResult:
     loss: float
     learning_rate: float
     is_stop_agreed: bool
+    is_save_agreed: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,16 @@ class _Share:
     global_batch: Batch
     own_rows: list[int]
     micro_batches: list[Batch]
-    weight: float
+    weights: list[float]
+    """Of each one's loss. It is 0 for one that only lets this rank join the others' collectives."""
 
 
 class TrainStep:
-    """Holds the model and its optimizer. `run` takes a step, and the other methods serve checkpoints."""
+    """Takes optimizer steps, which change its `state`."""
 
     def __init__(
         self,
-        model: torch.nn.Module,
+        placed: PlacedModel,
         batch_model: BatchModel,
         task: AnyTask,
         rows: ArrowDataset[Row],
@@ -74,21 +75,20 @@ class TrainStep:
         precision: Precision,
         world: World,
     ) -> None:
-        """`batch_model` shares the weights of `model`, whose names for them are the ones that a checkpoint uses."""
-        self.model, self.precision = model, precision
+        """`batch_model` shares the weights of `placed`, whose names for them are the ones that a checkpoint uses."""
+        self.precision, self._is_sharded = precision, placed.plan.is_sharded
         self._forward: torch.nn.Module = batch_model.train()
-        self.batcher = MicroBatcher(batch_model, world.device, settings.micro_batch_size)
+        self.batcher = MicroBatcher(batch_model, world.device, settings.micro_batch_size, placed.plan)
         self._prefetched: _Share | None = None
         self._is_reducing = False
         self._task, self._rows, self._sampler, self._settings, self._world = task, rows, sampler, settings, world
         self._lengths = rows.numbers("length")
         batch_model.expect_tokens_per_step(sampler.batch_size * int(self._lengths.sum()) / max(1, sampler.row_count))
-        self._optimizer = build_optimizer(model, settings, world.device)
-        self._scaler = torch.amp.GradScaler(world.device.type, _FIRST_SCALE, enabled=precision == "fp16")
+        self.state = TrainedState(placed, settings, world, scales_loss=precision == "fp16")
 
     def wrap_in_ddp(self) -> None:
         """A collective, which all ranks must call before the first step."""
-        if self._world.size == 1:
+        if self._world.size == 1 or self._is_sharded or not self._sampler.total_steps:
             return
         with self._world.waiting(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # its successor does not do the same
@@ -104,42 +104,44 @@ class TrainStep:
 
         wrapped.module.register_forward_hook(note_reduction)
 
-    def run(self, step: int, *, wants_stop: bool) -> StepResult:
+    def run(self, step: int, *, wants_stop: bool, wants_save: bool = False) -> StepResult:
         """Steps count from 0. On a GPU the host queues all of a step before it waits, once, for the loss."""
         sys.audit("finetune_trainer.step", step)  # where tests inject faults
-        world, settings, scaler = self._world, self._settings, self._scaler
+        world, settings, scaler = self._world, self._settings, self.state.scaler
         share = self._prefetched if self._prefetched and self._prefetched.step == step else self._share_of(step)
         own_loss = self._backward_within_memory(share)
-        sums = world.all_reduce(torch.stack([own_loss / world.size, torch.full_like(own_loss, wants_stop)]))
-        scaler.unscale_(self._optimizer)
-        norm = self._optimizer.clip(settings.max_grad_norm or math.inf)
+        wishes = (torch.full_like(own_loss, wish) for wish in (wants_stop, wants_save))
+        sums = world.all_reduce(torch.stack([own_loss / world.size, *wishes]))
+        norm = self.state.clip(settings.max_grad_norm or math.inf)
         read = _read_later(torch.stack([*sums, norm, scaler.scale(torch.ones_like(norm))]))
-        rate = learning_rate(step, self._sampler.total_steps, settings)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
-        self._optimizer.step()
-        scaler.update()
-        self._optimizer.zero_grad()
+        self.state.step(rate := learning_rate(step, self._sampler.total_steps, settings))
         self._prefetched = self._share_of(step + 1)
 
         with world.waiting():  # a GPU's collectives block only where a value is read
-            loss, stops, gradient_norm, scale = read()
+            loss, stops, saves, gradient_norm, scale = read()
         # In fp16 a gradient may overflow. The optimizer then skips the step, and the scaler scales the next one less.
         may_overflow = scaler.is_enabled() and scale > _LEAST_SCALE
         if not (math.isfinite(loss) and (may_overflow or math.isfinite(gradient_norm))):
             advice = _FP16_ADVICE if self.precision == "fp16" else "Lower training.learningRate."
             raise Diverged(f"The loss or its gradient is not finite at step {step + 1}. {advice}")
-        return StepResult(len(self._sampler.draw(step)), sum(share.global_batch.lengths), loss, rate, stops > 0)
+        rows, tokens = len(self._sampler.draw(step)), sum(share.global_batch.lengths)
+        return StepResult(rows, tokens, loss, rate, stops > 0, saves > 0)
 
     def _share_of(self, step: int) -> _Share:
         world, chosen = self._world, self._sampler.rows_of(step)
         batch = Batch(self._rows.take(chosen.tolist()), world.device)
-        own = partition_by_tokens(np.arange(len(chosen)), self._lengths[chosen], world.size)[world.rank]
-        # DDP averages over the ranks, so the weight undoes that. A rank with no rows must still join the all-reduce.
-        weight = world.size / (self._task.loss_count(batch) or 1) if own else 0.0
-        parts = list(self.batcher.split(batch[own or [0]]))
+        shares = partition_by_tokens(np.arange(len(chosen)), self._lengths[chosen], world.size)
+
+        def split(rows: list[int]) -> list[Batch]:
+            return list(self.batcher.split(batch[rows])) if rows else []
+
+        # A rank with no rows must still join the all-reduce, and a sharded one every pass of every other rank.
+        parts, least = split(shares[world.rank]), max(map(len, map(split, shares))) if self._is_sharded else 1
+        # Gradients are averaged over the ranks, so the weight undoes that.
+        weights = [world.size / (self._task.loss_count(batch) or 1)] * len(parts) + [0.0] * (least - len(parts))
+        parts += [batch[[int(self._lengths[chosen].argmin())]]] * (least - len(parts))
         parts[0].inputs()  # starts their copy to the device
-        return _Share(step, batch, own, parts, weight)
+        return _Share(step, batch, shares[world.rank], parts, weights)
 
     def _backward_within_memory(self, share: _Share) -> torch.Tensor:
         """Starts again with smaller micro-batches, unless this step may have begun a collective."""
@@ -150,70 +152,43 @@ class TrainStep:
             except RuntimeError as error:
                 if not (self.batcher.is_out_of_gpu_memory(error) and self.batcher.shrink(share.micro_batches)):
                     raise
-                if self._is_reducing or (isinstance(self._task, WholeBatchTask) and self._world.size > 1):
+                is_whole = isinstance(self._task, WholeBatchTask) and self._world.size > 1
+                if self._is_reducing or self._is_sharded or is_whole:
                     raise NeedsSmallerMicroBatches(self.batcher.limit) from None
-            self._optimizer.zero_grad()
+            self.state.forget_gradients()
             share = self._share_of(share.step)
 
     def _backward(self, share: _Share) -> torch.Tensor:
         """Accumulates the gradient of this rank's weighted loss over its micro-batches, and returns that loss."""
-        device, dtype, parts = self._world.device, DTYPES[self.precision], share.micro_batches
+        device, parts = self._world.device, share.micro_batches
 
         def forward(batch: Batch) -> object:
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            gathering = self._world.waiting() if self._is_sharded else contextlib.nullcontext()
+            with gathering, autocast(device, DTYPES[self.precision]):
                 return self._forward(batch)
 
         seed = int(np.random.SeedSequence([self._settings.seed, share.step, self._world.rank]).generate_state(1)[0])
         seed_generators(seed, device)
-        if not self.batcher.model.training:
+        if not (self.batcher.model.training and self.state.model.training):
             self._forward.train()
+            self.state.model.train()
         total = torch.zeros((), device=device)
         if isinstance(task := self._task, WholeBatchTask):
             losses = cached_losses(task, forward, parts, share.own_rows, share.global_batch, self._world)
         else:
             losses = (task.loss_sum(forward(part), part) for part in parts)
-        for number in range(1, len(parts) + 1):
+        for number, weight in enumerate(share.weights, 1):
             with contextlib.ExitStack() as stack:
                 if isinstance(self._forward, DistributedDataParallel) and number < len(parts):
                     stack.enter_context(self._forward.no_sync())
-                loss = next(losses) * share.weight
+                loss = next(losses) * weight
                 heartbeat.beat()
-                if number == len(parts):
-                    stack.enter_context(self._world.waiting())  # DDP's all-reduce is within this backward pass
-                self._scaler.scale(loss).backward()
+                if number == len(parts) or self._is_sharded:
+                    stack.enter_context(self._world.waiting())  # the gradients are summed within this backward pass
+                self.state.scaler.scale(loss).backward()
             total += loss.detach()
         self._is_reducing = False
         return total
-
-    def has_finite_weights(self) -> bool:
-        return all(parameter.isfinite().all() for parameter in self.model.parameters())
-
-    def weights(self) -> Tensors:
-        """Tied weights appear once."""
-        state = self.model.state_dict(keep_vars=True)
-        first_names = {id(tensor): name for name, tensor in reversed(state.items())}
-        return {name: tensor.detach() for name, tensor in state.items() if first_names[id(tensor)] == name}
-
-    def optimizer_state(self) -> Tensors:
-        states = ((name, self._optimizer.state.get(parameter, {})) for name, parameter in self.model.named_parameters())
-        tensors = {f"{name}/{part}": value for name, state in states for part, value in state.items()}
-        if scaler := self._scaler.state_dict():
-            tensors |= {_SCALE: torch.tensor(scaler["scale"]), _GOOD_STEPS: torch.tensor(scaler["_growth_tracker"])}
-        return tensors
-
-    def restore_weights(self, weights: Tensors) -> None:
-        for name, tensor in self.weights().items():
-            tensor.copy_(weights[name])
-
-    def restore_optimizer(self, tensors: Tensors) -> None:
-        parameters = dict(self.model.named_parameters())
-        for key, value in tensors.items():
-            name, _, part = key.rpartition("/")
-            if name in parameters:
-                self._optimizer.state[parameters[name]][part] = value.to(self._world.device, copy=True)
-        if _SCALE in tensors and (scaler := self._scaler.state_dict()):
-            saved = {"scale": float(tensors[_SCALE]), "_growth_tracker": int(tensors[_GOOD_STEPS])}
-            self._scaler.load_state_dict(scaler | saved)
 
 
 def _read_later(values: torch.Tensor) -> Callable[[], list[float]]:

@@ -69,8 +69,8 @@ class _Product(torch.autograd.Function):
         inputs, weight = context.saved_tensors
         gradient = gradients[0].flatten(0, -2)
         return (
-            times_transposed(gradient, weight.T).view_as(inputs),
-            _weight_gradient(gradient, inputs.flatten(0, -2)),
+            times_transposed(gradient, weight.T).view_as(inputs) if context.needs_input_grad[0] else None,
+            _weight_gradient(gradient, inputs.flatten(0, -2)) if context.needs_input_grad[1] else None,
             gradient.sum(0) if context.needs_input_grad[2] else None,
         )
 
@@ -85,6 +85,14 @@ class Linear(torch.nn.Linear):
             return super().forward(inputs)
         bias = None if self.bias is None else self.bias.to(dtype)
         return _product(inputs.to(dtype), self.weight.to(dtype), bias)
+
+
+def use_cpu_layers(model: torch.nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is torch.nn.Dropout:
+            module.__class__ = Dropout
+        elif type(module) is torch.nn.Linear:
+            module.__class__ = Linear
 
 
 def dropout(values: torch.Tensor, rate: float) -> torch.Tensor:

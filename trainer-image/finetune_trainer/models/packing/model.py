@@ -4,7 +4,7 @@ import copy
 import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,25 +12,32 @@ import pyarrow as pa
 import torch
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from finetune_trainer.models.packing import decoder
 from finetune_trainer.models.packing.attention import FirstTokens, attend, has_flash_kernel
-from finetune_trainer.models.packing.cpu_layers import Dropout, Linear, limit_kernel_caches
+from finetune_trainer.models.packing.cpu_layers import limit_kernel_caches, use_cpu_layers
 from finetune_trainer.models.packing.cuda_graphs import GraphedEncoder
 from finetune_trainer.models.packing.layout import Layout
 from finetune_trainer.models.packing.padded import (
+    HALF_TOLERANCE,
     BatchModel,
     PaddedModel,
     Padding,
     harmless_padding,
     is_per_token,
+    narrowest_dtype,
     results_of,
 )
+from finetune_trainer.models.sharding import unsharded_class
+from finetune_trainer.runtime.devices import autocast
 from finetune_trainer.tasks.batch import Batch, Row
+from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.tasks.task import AnyTask
 
 log = logging.getLogger(__name__)
 
 _SWITCH = "FINETUNE_PACKING"
 _TOLERANCE = 1e-3
+_PADDED = "Rows are padded, which is slower than packing them, because %s"
 
 
 @dataclass(frozen=True)
@@ -69,14 +76,17 @@ class PackedModel(BatchModel):
         family, width = FAMILIES[model.config.model_type], model.config.hidden_size
         encoder: Any = self.model.base_model.get_submodule(family.encoder)
         first_tokens = self._graphed = None
-        if family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
+        # Both read the layers' weights themselves, and so would pass over an adapter.
+        is_plain = not any(hasattr(module, "lora_A") for module in model.modules())
+        if is_plain and family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
             first_tokens = FirstTokens(encoder.layer.pop(-1), *family.key_and_value)
-        if has_flash_kernel(model.device, dtype, width // model.config.num_attention_heads) and [*encoder.parameters()]:
+        has_kernel = has_flash_kernel(model.device, dtype, width // model.config.num_attention_heads)
+        if is_plain and has_kernel and not model.is_gradient_checkpointing and [*encoder.parameters()]:
             self._graphed = encoder.forward = GraphedEncoder(encoder, family.layers, width, dtype)
         encoder.first_tokens = first_tokens
         encoder.register_forward_hook(_to_rows, with_kwargs=True)
         if model.device.type == "cpu":
-            _use_cpu_layers(self.model)
+            use_cpu_layers(self.model)
 
     def release_memory(self) -> bool:
         return bool(self._graphed and self._graphed.release_memory())
@@ -105,36 +115,57 @@ class PackedModel(BatchModel):
 
 
 def batch_model(model: PreTrainedModel, task: AnyTask, dtype: torch.dtype = torch.float32) -> BatchModel:
+    if isinstance(task, GenerativeTask):
+        return _decoder(model, task, dtype)
     return maybe_pack(model, harmless_padding(model, task), dtype)
+
+
+def _decoder(model: PreTrainedModel, task: AnyTask, dtype: torch.dtype) -> BatchModel:
+    limit_kernel_caches()
+    if model.device.type == "cpu":
+        use_cpu_layers(model)
+    padded = decoder.checked_padded_decoder(model, task)
+    if not (obstacle := _obstacle(model, decoder.FAMILIES)):
+        packed = decoder.PackedDecoder(model)
+        if not (obstacle := decoder.disagreement(padded, packed, dtype)):
+            log.info("Rows are packed, so no padding is computed, and the tokens that they all start with only once")
+            return packed
+    log.info(_PADDED, obstacle)
+    return padded
 
 
 def maybe_pack(model: PreTrainedModel, padding: Padding = "right", dtype: torch.dtype = torch.float32) -> BatchModel:
     """Returns the packed model if it gives the same results, and otherwise logs why it cannot be used."""
     limit_kernel_caches()
-    if not (obstacle := _obstacle(model)):
+    if not (obstacle := _obstacle(model, FAMILIES) or _obstacle_for_encoder(model)):
         packed = PackedModel(model, dtype)
         if not (obstacle := _disagreement(model, packed, dtype)):
             log.info("Rows are packed, so no padding is computed")
             return packed
-    log.info("Rows are padded, which is slower than packing them, because %s", obstacle)
+    log.info(_PADDED, obstacle)
     if padding == "none":
         log.info("Padding changes this model's results, so only rows of one length share a pass")
     return PaddedModel(model, padding)
 
 
-def _obstacle(model: PreTrainedModel) -> str | None:
+def _obstacle(model: PreTrainedModel, families: Collection[str]) -> str | None:
     config = model.config
     if os.environ.get(_SWITCH) == "off":
         return f"{_SWITCH} is off"
     if model.device.type not in ("cpu", "cuda"):
         return f"packing has not been tried on the device {model.device.type}"
-    if not type(model).__module__.startswith("transformers.models."):
+    if not unsharded_class(model).__module__.startswith("transformers.models."):
         return "the model brings its own code"
-    if config.model_type not in FAMILIES:
-        return f"the architecture {config.model_type} is not one of {', '.join(sorted(FAMILIES))}"
-    if setting := next((name for name in ("is_decoder", "chunk_size_feed_forward") if getattr(config, name, 0)), None):
-        return f"the model's config sets {setting}"
+    if config.model_type not in families:
+        return f"the architecture {config.model_type} is not one of {', '.join(sorted(families))}"
     return None
+
+
+def _obstacle_for_encoder(model: PreTrainedModel) -> str | None:
+    if unsharded_class(model) is not type(model):
+        return "a sharded encoder cannot be packed"
+    settings = (name for name in ("is_decoder", "chunk_size_feed_forward") if getattr(model.config, name, 0))
+    return next((f"the model's config sets {name}" for name in settings), None)
 
 
 @torch.no_grad()
@@ -148,15 +179,18 @@ def _disagreement(model: PreTrainedModel, packed: PackedModel, dtype: torch.dtyp
         results = results_of(variant.eval()(batch)).items()
         return torch.cat([(x[batch.mask] if is_per_token(name, x) else x).flatten() for name, x in results])
 
-    exact = logits(padded)
+    with autocast(model.device, stored := narrowest_dtype(model)):
+        exact = logits(padded)
+    limit = _TOLERANCE if stored == torch.float32 else HALF_TOLERANCE * max(1, float(exact.abs().max()))
     try:
-        if not torch.allclose(logits(packed), exact, rtol=_TOLERANCE, atol=_TOLERANCE):
-            return "this model gives other results when packed"
-        if model.device.type == "cuda" and dtype != torch.float32:  # it has kernels and graphs of its own
+        with autocast(model.device, stored):
+            if not torch.allclose(logits(packed), exact, rtol=_TOLERANCE, atol=limit):
+                return "this model gives other results when packed"
+        if model.device.type == "cuda" and dtype != stored:  # it has kernels and graphs of its own
             with torch.enable_grad(), torch.autocast(model.device.type, dtype):
                 ours, plain = logits(packed), logits(padded)
                 total = ours.sum()
-            torch.autograd.grad(total, next(model.parameters()))
+            torch.autograd.grad(total, next(p for p in model.parameters() if p.requires_grad))
             # The graphs keep hidden states in half precision, where autocast has them in fp32.
             if _error(ours, exact) > 4 * _error(plain, exact) + 10 * _TOLERANCE * max(1, float(exact.abs().max())):
                 return "this model gives other results when packed in half precision"
@@ -174,14 +208,6 @@ def _probe_lengths(config: PreTrainedConfig) -> tuple[int, int]:
 
 def _error(found: torch.Tensor, exact: torch.Tensor) -> float:
     return float((found - exact).abs().nan_to_num(torch.finfo().max).max())
-
-
-def _use_cpu_layers(model: torch.nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is torch.nn.Dropout:
-            module.__class__ = Dropout
-        elif type(module) is torch.nn.Linear:
-            module.__class__ = Linear
 
 
 def _to_rows(encoder: Any, _: object, options: dict[str, Any], output: Any) -> None:

@@ -1,16 +1,27 @@
 """Runs any transformers model on a `Batch`, with the padding that leaves its results unchanged."""
 
+import itertools
 from typing import Any, Literal
 
 import torch
 from transformers import PreTrainedModel
 
-from finetune_trainer.runtime.errors import InvalidInput, is_out_of_memory
+from finetune_trainer.runtime.devices import autocast
+from finetune_trainer.runtime.errors import InvalidInput, is_lost_peer, is_out_of_memory
 from finetune_trainer.tasks.batch import Batch, to_device
 from finetune_trainer.tasks.task import AnyTask
 
 Padding = Literal["right", "left", "none"]
 _TOLERANCE = 1e-4
+# Packed rows are padded again for the head, so very unequal ones do not share a micro-batch.
+_MAX_PADDING_OF_PACKED = 4
+# For a probe of a model whose frozen weights are in half precision, as a share of the largest result.
+HALF_TOLERANCE = 0.05
+
+
+def narrowest_dtype(model: torch.nn.Module) -> torch.dtype:
+    """A model with frozen weights in half precision runs only under autocast to that."""
+    return next((p.dtype for p in model.parameters() if p.is_floating_point() and p.itemsize < 4), torch.float32)
 
 
 def results_of(output: Any) -> dict[str, torch.Tensor]:
@@ -28,6 +39,15 @@ class BatchModel(torch.nn.Module):
 
     is_packed = False
 
+    def pass_keys(self, batch: Batch) -> list[object]:
+        """Only rows with equal keys can share a pass."""
+        return [None] * len(batch)
+
+    def fitting_rows(self, batch: Batch, max_tokens: int) -> int:
+        """How many of its first rows one pass can take. They should be sorted longest first."""
+        most = max_tokens * (_MAX_PADDING_OF_PACKED if self.is_packed else 1) // batch.lengths[0]
+        return sum(total <= max_tokens for total in itertools.accumulate(batch.lengths[:most]))
+
     def expect_tokens_per_step(self, count: float) -> None:
         """A hint for choosing how to store gradients."""
 
@@ -44,7 +64,8 @@ class PaddedModel(BatchModel):
         self.model, self._padding = model, padding
 
     def forward(self, batch: Batch) -> Any:
-        groups = self._groups(batch)
+        keys = self.pass_keys(batch)
+        groups = [[row for row, key in enumerate(keys) if key == wanted] for wanted in dict.fromkeys(keys)]
         if len(groups) == 1:
             return self._run(batch)
         outputs = [self._run(batch[group]) for group in groups]
@@ -56,15 +77,14 @@ class PaddedModel(BatchModel):
 
         return type(outputs[0])(**{name: joined(name) for name in results_of(outputs[0])})
 
-    def _groups(self, batch: Batch) -> list[list[int]]:
-        """The rows that can share a pass."""
+    def pass_keys(self, batch: Batch) -> list[object]:
         keys: list[object] = list(batch.lengths) if self._padding == "none" else [None] * len(batch)
         if (
             self.model.config.is_encoder_decoder
         ):  # their heads want as many end tokens in each row, and a text can spell one
             ends = [ids.count(self.model.config.eos_token_id) for ids in batch.rows["input_ids"].to_pylist()]
             keys = list(zip(keys, ends, strict=True))
-        return [[row for row, key in enumerate(keys) if key == wanted] for wanted in dict.fromkeys(keys)]
+        return keys
 
     def _run(self, batch: Batch) -> Any:
         pad_id = getattr(self.model.config, "pad_token_id", None) or 0
@@ -77,9 +97,11 @@ def harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
     examples = [task.example_from(dict.fromkeys(task.input_roles, " ".join(["the a"] * count))) for count in (1, 8)]
     rows = task.encode(examples, 0).rows
     batch = Batch.of([rows[0], rows[-1]], task.target_type, model.device)
+    dtype = narrowest_dtype(model)
 
     def first_row(padding: Padding) -> torch.Tensor:
-        output = PaddedModel(model, padding).eval()(batch)
+        with autocast(model.device, dtype):
+            output = PaddedModel(model, padding).eval()(batch)
         results = results_of(output).items()
         return torch.cat([x[0, : rows[0].length if is_per_token(name, x) else None].flatten() for name, x in results])
 
@@ -89,12 +111,16 @@ def harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
         sides: list[Padding] = (
             ["right", "left"] if type(model).__name__.endswith("SequenceClassification") else ["right"]
         )
-        limit = _TOLERANCE * float(alone.abs().max()) + 1e-6
+        limit = (_TOLERANCE if dtype == torch.float32 else HALF_TOLERANCE) * float(alone.abs().max()) + 1e-6
         return next((side for side in sides if (first_row(side) - alone).abs().max() <= limit), "none")
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_lost_peer(error):
             raise
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        raise InvalidInput(
-            f"The model ({type(model).__name__}) cannot run on the output of its tokenizer for {task.name}: {cause}"
-        ) from None
+        raise cannot_run(model, task, error) from None
+
+
+def cannot_run(model: PreTrainedModel, task: AnyTask, error: Exception) -> InvalidInput:
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return InvalidInput(
+        f"The model ({type(model).__name__}) cannot run on the output of its tokenizer for {task.name}: {cause}"
+    )

@@ -44,6 +44,7 @@ class Embedding(WholeBatchTask[Pair, Vector]):
 
     name = "embedding"
     auto_model = AutoModel
+    peft_task = "FEATURE_EXTRACTION"
     default_max_length = 512
     reader = READER
     target_type = pa.float64()

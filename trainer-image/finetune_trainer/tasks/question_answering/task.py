@@ -46,6 +46,7 @@ class QuestionAnswering(Task[Question, Span]):
 
     name = "question-answering"
     auto_model = AutoModelForQuestionAnswering
+    peft_task = "QUESTION_ANS"
     default_max_length = 384
     reader = READER
     card = {"library_name": "transformers", "pipeline_tag": name}  # noqa: RUF012

@@ -116,12 +116,12 @@ class Regression(SequenceTask[ScoredText, float]):
     def unbeaten_metric(self, baseline: analysis.Baseline, metrics: Mapping[str, float], count: int) -> str | None:
         return "mse" if metrics["mse"] >= 0.99 * baseline.metrics["mse"] > 0 else None
 
-    def save(self, model: PreTrainedModel, folder: Path) -> None:
-        layer, state = output_layer(model), model.state_dict()
-        for name, parameter in model.named_parameters():
-            if parameter is layer.weight or parameter is layer.bias:
-                state[name] = state[name] * self.deviation + self.mean * (parameter is layer.bias)
-        model.save_pretrained(folder, state_dict=state)
+    @torch.no_grad()
+    def prepare_export(self, model: PreTrainedModel) -> None:
+        layer = output_layer(model)
+        layer.weight.mul_(self.deviation)
+        if layer.bias is not None:
+            layer.bias.mul_(self.deviation).add_(self.mean)
 
     def as_exported(self) -> Self:
         return replace(self, mean=0, deviation=1)

@@ -55,6 +55,7 @@ class TokenClassification(Task[TaggedText, Window]):
 
     name = "token-classification"
     auto_model = AutoModelForTokenClassification
+    peft_task = "TOKEN_CLS"
     default_max_length = 512
     reader = READER
     card = {"library_name": "transformers", "pipeline_tag": name}  # noqa: RUF012

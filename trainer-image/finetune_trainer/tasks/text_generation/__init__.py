@@ -1,0 +1,1 @@
+"""Language models: conversations, prompts with completions, and plain text."""
