@@ -17,3 +17,15 @@ def small(tmp_path_factory):
     from shrunk_models import small_bert
 
     return small_bert(tmp_path_factory.mktemp("small"))
+
+
+@pytest.fixture(scope="session")
+def small_chat(tmp_path_factory):
+    from chat_models import small_decoder
+
+    return small_decoder(tmp_path_factory.mktemp("small-chat"))
+
+
+@pytest.fixture(scope="session")
+def model_for(small, small_chat):
+    return lambda task: small_chat if task == "text-generation" else small

@@ -12,6 +12,7 @@ from finetune_trainer.models.packing.padded import PaddedModel
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.text_classification.task import Classification
+from finetune_trainer.training.micro_batches import MicroBatcher
 
 HEADS = {"classification": AutoModelForSequenceClassification, "answers": AutoModelForQuestionAnswering}
 CASES = [(family, head) for family in FAMILIES for head in HEADS]
@@ -101,6 +102,36 @@ def packed_results(model, packed, head, rows, dtype=torch.float32):
     return each, gradients
 
 
+def decoder_rows(shared, lengths=(34, 20, 20, 7, 3)):
+    """Each starts with the same `shared` tokens. The first has labels among those, and the longer ones a gap."""
+    chance = torch.Generator().manual_seed(0)
+    start, rows = torch.randint(401, (shared,), generator=chance).tolist(), []
+    for number, length in enumerate(lengths):
+        tokens = [*start, 5 + number, *torch.randint(401, (length - 1,), generator=chance).tolist()]
+        spans = [shared + 1 if number else 1, *[shared + 5, shared + 9] * (length > 10), len(tokens)]
+        rows.append(Row(number, len(tokens), tokens, None, spans))
+    return rows
+
+
+def plain_decoder_results(model, rows):
+    """Each row alone, with the loss of transformers itself."""
+    losses = []
+    for row in rows:
+        tokens = torch.tensor([row.input_ids], device=model.device)
+        labels = torch.full_like(tokens, -100)
+        for start, end in zip(row.targets[::2], row.targets[1::2], strict=True):
+            labels[0, start:end] = tokens[0, start:end]
+        losses.append(model.train()(tokens, labels=labels).loss * (labels >= 0).sum())
+    return _with_gradients(model, torch.stack(losses).sum() / 50)
+
+
+def decoder_results(model, form, rows, dtype=torch.float32):
+    parts = MicroBatcher(form.train(), model.device).split(batch_of(rows, model.device))
+    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+        total = sum(form(part).total for part in parts)
+    return _with_gradients(model, total / 50)
+
+
 def assert_equal(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=2e-5)
 
@@ -133,7 +164,10 @@ def assert_graphs_follow_rows_and_weights(model, packed, head, dtype):
 def distance(output, other, start):
     """Between two trained encoders, as a share of how far training moved one of them."""
     ours, theirs = (
-        {name.removeprefix("bert."): weight for name, weight in load_file(folder / "model/model.safetensors").items()}
+        {
+            name.removeprefix("bert."): weight.float()
+            for name, weight in load_file(folder / "model/model.safetensors").items()
+        }
         for folder in (output, other)
     )
     before = load_file(f"{start}/model.safetensors")

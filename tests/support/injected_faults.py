@@ -34,3 +34,8 @@ def slow_tokenising(seconds_for_each_chunk):
 def slow_steps(seconds):
     """So that a test can interrupt a small model's run on any machine."""
     return _on_event(0, "event == 'finetune_trainer.step'", f"time.sleep({seconds})")
+
+
+def without_file(rank, name):
+    """As on a node that has another volume at the same path."""
+    return _on_event(rank, f"event == 'open' and str(arguments[0]).endswith({name!r})", "raise FileNotFoundError")

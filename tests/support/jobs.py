@@ -133,6 +133,21 @@ def queries_with_documents(count):
     ]
 
 
+def chats(count):
+    """The answer says the review's mood. Every third row has an earlier turn, and all have one system prompt."""
+
+    def row(number, review):
+        earlier = [{"role": "user", "content": "where does she live?"}, {"role": "assistant", "content": "in Lima"}]
+        return [
+            {"role": "system", "content": "it rained all day. nobody came home."},
+            *earlier * (number % 3 == 0),
+            {"role": "user", "content": review["text"]},
+            {"role": "assistant", "content": ["it was dull", "great"][review["label"]]},
+        ]
+
+    return [{"messages": row(*numbered)} for numbered in enumerate(distinct_reviews(count))]
+
+
 def runtime(name="custom", **spec):
     written = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneRuntime", "metadata": {"name": name}}
     return parse(FineTuneRuntime, written | {"spec": {"image": f"{name}:1", "default": True} | spec})
@@ -145,6 +160,7 @@ EXAMPLES = {
     "multi-label-classification": reviews_with_topics,
     "text-regression": priced_reviews,
     "embedding": queries_with_documents,
+    "text-generation": chats,
 }
 # A metric that a small model with random weights exceeds once it has learnt 160 of the examples.
 GOALS = {
@@ -154,4 +170,5 @@ GOALS = {
     "multi-label-classification": ("f1", 0.9),
     "text-regression": ("pearson", 0.9),
     "embedding": ("mrr_at_10", 0.6),
+    "text-generation": ("token_accuracy", 0.95),
 }

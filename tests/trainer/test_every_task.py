@@ -18,16 +18,18 @@ from training import finetune, predictions, recipe_for, run_here, run_until_chec
 
 pytestmark = pytest.mark.integration
 
+GENERATES = {"generation": {"maxNewTokens": 8}}
+
 
 def recipe(folder, model, task, rows=None, data=None, **changes):
     settings = {"learningRate": 1e-3, "maxSteps": 6, "globalBatchSize": 16, "precision": "fp32"} | changes
-    return recipe_for(
-        folder, model, rows or EXAMPLES[task](160), task, {"evalFraction": 0.2} | (data or {}), **settings
-    )
+    data, more = {"evalFraction": 0.2} | (data or {}), GENERATES if task == "text-generation" else {}
+    return recipe_for(folder, model, rows or EXAMPLES[task](160), task, data, **settings) | more
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_it_learns_and_its_export_predicts_what_was_evaluated(tmp_path, small, task):
+def test_it_learns_and_its_export_predicts_what_was_evaluated(tmp_path, model_for, task):
+    small = model_for(task)
     metric, least = GOALS[task]
     result = run_here(
         tmp_path, recipe(tmp_path, small, task, learningRate=3e-3, maxSteps=150, evalEverySteps=50, bestMetric=metric)
@@ -46,7 +48,7 @@ def test_it_learns_and_its_export_predicts_what_was_evaluated(tmp_path, small, t
         )
         assert "label" in line
     usage = re.search("```python\n(.*?)```", (tmp_path / "out/model/README.md").read_text(), re.DOTALL)[1]
-    exec(usage, names := {"folder": result.model, "queries": ["it"], "texts": ["it"]})
+    exec(usage, names := {"folder": result.model, "queries": ["it"], "texts": ["it"], "prompt": "it"})
     assert names["model"]
 
 
@@ -61,7 +63,8 @@ CASES = {task: (task, None, {}) for task in TASKS if task not in ("question-answ
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_three_processes_train_and_score_as_one_does(tmp_path, small, case):
+def test_three_processes_train_and_score_as_one_does(tmp_path, model_for, case):
+    small = model_for(CASES[case][0])
     task, rows, settings = CASES[case]
     data = {"predict": str(tmp_path / "train.jsonl")}
     written = recipe(tmp_path, small, task, rows, data, dropout=0, **settings)
@@ -82,7 +85,8 @@ def test_three_processes_train_and_score_as_one_does(tmp_path, small, case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, small, case):
+def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, model_for, case):
+    small = model_for(CASES[case][0])
     task, rows, settings = CASES[case]
     written = recipe(tmp_path, small, task, rows, saveEverySteps=2, microBatchSize=8, **settings)
     run_here(tmp_path, written, "whole")
@@ -105,7 +109,8 @@ def test_an_export_that_differs_from_the_trained_model_fails_the_job(tmp_path, s
 
 
 @pytest.mark.parametrize("task", ["text-regression", "token-classification", "embedding"])
-def test_onnx_runs_in_onnxruntime(tmp_path, small, task):
+def test_onnx_runs_in_onnxruntime(tmp_path, model_for, task):
+    small = model_for(task)
     import onnxruntime
     from transformers import AutoTokenizer
 

@@ -75,9 +75,9 @@ def test_a_fenced_attempt_removes_and_exports_nothing(tmp_path, small, step):
 
     def overtake(_, progress):
         if progress.checkpoint_step == step and (step == 2 or len(checkpoints(output)) == 1):
-            (lease,) = output.glob(".writer-*")
-            with held(output, Lease.model_validate_json(lease.read_bytes()).uid, attempt=2):
-                pass
+            for lease in list(output.glob(".writer-*")):  # the next step may report the same checkpoint again
+                with held(output, Lease.model_validate_json(lease.read_bytes()).uid, attempt=2):
+                    pass
 
     recipe = recipe_for(tmp_path, small, reviews(8), maxSteps=3, saveEverySteps=1, keepCheckpoints=1)
     with pytest.raises(Fenced, match="has taken over the output"):

@@ -86,7 +86,8 @@ def test_77_classes_have_a_list_of_confusions_and_a_million_rows_add_nothing(bro
 
 
 @pytest.mark.parametrize("task", [task for task in EXAMPLES if task != "text-classification"])
-def test_every_task_shows_its_scores_and_mistakes(browser, tmp_path, small, task):
+def test_every_task_shows_its_scores_and_mistakes(browser, tmp_path, model_for, task):
+    small = model_for(task)
     report = opened(browser, tmp_path, small, EXAMPLES[task](60), task)
     shown = [float(row[1].replace(",", "")) for row in cells(browser, "scores")]
     assert shown == pytest.approx(list(report["metrics"].values()), abs=1e-3)

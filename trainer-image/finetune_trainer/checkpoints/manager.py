@@ -100,14 +100,14 @@ class CheckpointManager:
         world: World,
         on_latest_changed: Callable[[int | None], None],
     ) -> None:
-        """All ranks must call this."""
+        """All ranks must call this. `on_latest_changed` may be called on another thread."""
         self.is_enabled, self.is_sharded = store is not None, bool(state.shapes)
         self._store = store if world.is_rank_zero or self.is_sharded else None
         self._fingerprint, self._state, self._settings, self._world = fingerprint, state, settings, world
         self._on_latest_changed = on_latest_changed
         self._resumed_step = self._saved_step = 0
         self._next_save = time.monotonic() + seconds_between_saves(0)
-        self._saving: Future[bool] | None = None
+        self._saving: Future[None] | None = None
         self._savers = world.with_own_group() if store and self.is_sharded else None
         if store and self.is_sharded and not all(world.gather(store.output.read(RECORD_FILE) is not None)):
             raise InvalidInput(
@@ -186,39 +186,35 @@ class CheckpointManager:
         if overlaps:
             self._saving = in_background(lambda: self._write(state, best_step, started, pause))
         else:
-            self._note_saved(self._write(state, best_step, started, pause))
+            self._write(state, best_step, started, pause)
 
-    def _write(self, state: TrainingState, best_step: int | None, started: float, pause: float | None) -> bool:
+    def _write(self, state: TrainingState, best_step: int | None, started: float, pause: float | None) -> None:
         assert self._store
         # With weights that are not finite, the next loss ends the job on all ranks at once.
         is_finite = all(tensor.isfinite().all() for tensor in state.weights.values())
         if not (all(self._savers.gather(is_finite)) if self._savers else is_finite):
-            return False
+            return
         if self._savers:
             self._store.commit_sharded(state, self._fingerprint, self._savers)
         else:
             self._store.commit(state, self._fingerprint)
+        self._on_latest_changed(state.step)
         if self._world.is_rank_zero:
             self._store.prune(self._settings.keep_checkpoints, best_step)
         seconds = time.monotonic() - started
         self._next_save = time.monotonic() + seconds_between_saves(seconds)
         paused = "" if pause is None else f", of which training paused for {pause:.2f} s"
         log.info("Saved the checkpoint of step %d in %.1f s%s", state.step, seconds, paused)
-        return True
 
     def poll(self) -> None:
-        """Reports a save that has ended in the background, or raises its error."""
+        """Raises the error of a save that has failed in the background."""
         if self._saving and self._saving.done():
             self.wait()
 
     def wait(self) -> None:
         saving, self._saving = self._saving, None
         if saving:
-            self._note_saved(saving.result())
-
-    def _note_saved(self, is_saved: bool) -> None:
-        if is_saved:
-            self._on_latest_changed(self._saved_step)
+            saving.result()
 
     def discard(self, step: int, best_step: int | None) -> None:
         """Removes the checkpoint of weights that diverged, unless it is known to be good or has replaced all others."""

@@ -88,8 +88,8 @@ def confirms(task: TaskName, found: Mapping[str, str], head: Mapping[str, Sequen
         case "embedding":
             return bool(match(["anchor", "positive", "pos"], found.values())) and is_prose(values["textPair"])
         case "text-generation" if "prompt" in values:
-            are_texts = _share([bool(_TWO_WORDS.search(str(value)[:200])) for value in values["completion"]])
-            return bool(are_texts or match(["prompt", "instruction"], found.values())) and not match(
+            # A question with its answer may as well be a pair for embeddings.
+            return bool(match(["prompt", "instruction"], [found["prompt"]])) and not match(
                 ["label", "labels", "score"], head
             )
         case "text-generation":
@@ -192,8 +192,10 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
         choice = [name for name in free if name not in texts and _are_scores_or_lists(free[name])]
         missing *= len(choice) != 1
     if missing:
-        tasks = ". If it has no labels, add --task question-answering, embedding or text-generation instead"
-        other = tasks * (is_task_open and len(texts) > 1)
+        tasks = (
+            ". If it has no labels, add --task text-generation, --task question-answering or --task embedding instead"
+        )
+        other = tasks * (is_task_open and len(free) > 1 and not choice)
         raise _cannot_tell(survey, file, f"the {' and the '.join(missing)}", _options(missing) + other)
     if "text" not in columns:
         columns |= dict(zip(("text", "textPair"), texts, strict=False))

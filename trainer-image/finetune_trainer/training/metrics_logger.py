@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import statistics
+import threading
 from collections import deque
 from collections.abc import Mapping
 
@@ -42,10 +43,13 @@ class MetricsLogger:
         self._token_rate.mark(0, 0)
         self._seconds = self._logged = self._published = 0.0
         self._progress = Progress(step=0, total_steps=sampler.total_steps, epoch=0)
+        self._checkpoint_step: int | None = None
+        self._publishing = threading.RLock()
 
     def start(self, history: History) -> None:
         if step := history.step:
-            self._move_to(step, loss=round(history.losses[-1].loss, 4), checkpoint_step=step, resumed_from_step=step)
+            self._move_to(step, loss=round(history.losses[-1].loss, 4), resumed_from_step=step)
+            self._checkpoint_step = step
         # The attempt that made these points may not have delivered them. The checkpoint's own step may be evaluated
         # again, so in TensorBoard this attempt replaces it.
         for point in history.losses:
@@ -100,7 +104,8 @@ class MetricsLogger:
         self._publish()
 
     def log_checkpoint(self, step: int | None) -> None:
-        self._progress = self._progress.replace(checkpoint_step=step)
+        """A save in the background calls this on its own thread."""
+        self._checkpoint_step = step
         self._publish()
 
     def finish(self) -> None:
@@ -110,7 +115,9 @@ class MetricsLogger:
     def _publish(self) -> None:
         self._published = self._seconds
         if self._is_rank_zero:
-            self._channel.send_progress(self._progress, self._token_rate.per_second)
+            with self._publishing:
+                progress = self._progress.replace(checkpoint_step=self._checkpoint_step)
+                self._channel.send_progress(progress, self._token_rate.per_second)
 
     def _track(self, step: int, group: str, metrics: Mapping[str, float], *, replayed: bool = False) -> None:
         if self._is_tracked:

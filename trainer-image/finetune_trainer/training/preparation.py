@@ -254,7 +254,7 @@ def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, fol
     truncations: Counter[fitness.Truncation] = Counter()
     train_rows = _write_rows(task, train, folder / _TRAIN_ROWS, truncations, for_training=True)
     eval_rows = _write_rows(task, examples.eval, folder / _EVAL_ROWS, truncations, for_training=False)
-    if text := task.shown_row((train_rows if len(train_rows) else eval_rows)[0]):
+    if len(shown := train_rows if len(train_rows) else eval_rows) and (text := task.shown_row(shown[0])):
         log.info("The first row, with its trained tokens in \u27e6 \u27e7: %s", one_line(redacted(text)))
     ArrowDataset.write(task.reader.example, examples.eval, folder / _EVAL_EXAMPLES, task.reader.example.schema)
     return Summary(
