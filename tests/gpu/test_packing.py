@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+import chat_models
 from equivalence import (
     CASES,
     assert_as_near_as_padded,
+    assert_decoder_is_as_near_as_padded,
     assert_equal,
     assert_graphs_follow_rows_and_weights,
     packed_results,
@@ -33,6 +35,12 @@ def test_in_half_precision_they_are_as_near_as_those_of_transformers(family, hea
     packed = maybe_pack(model, dtype=DTYPES[half])
     assert isinstance(packed, PackedModel), caplog.text
     assert_as_near_as_padded(model, packed.train(), head, rows_for(model, head), DTYPES[half])
+
+
+@pytest.mark.parametrize("family", chat_models.PACKED)
+def test_a_decoder_with_a_shared_start_is_as_near_as_transformers(family, half):
+    model = chat_models.decoder(family, 0.1, hidden_size=64, **chat_models.WIDER.get(family, {}))
+    assert_decoder_is_as_near_as_padded(model.cuda(), DTYPES[half])
 
 
 @pytest.mark.parametrize("head", ["answers", "classification"])

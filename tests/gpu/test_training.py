@@ -37,7 +37,8 @@ def has_learnt(task, metrics):
     return metrics[metric] > least
 
 
-def test_a_job_learns_on_all_gpus_over_nccl(tmp_path, small, task):
+def test_a_job_learns_on_all_gpus_over_nccl(tmp_path, model_for, task):
+    small = model_for(task)
     count = torch.cuda.device_count()
     written = recipe(tmp_path, small, task, globalBatchSize=16 * count)
     path = job_file(tmp_path, written, resources={"limits": {"nvidia.com/gpu": count}}, output=str(tmp_path / "out"))
@@ -50,8 +51,9 @@ def test_a_job_learns_on_all_gpus_over_nccl(tmp_path, small, task):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "auto"])
-def test_it_learns_and_the_host_waits_for_nothing_but_the_loss(tmp_path, small, task, precision, monkeypatch):
+def test_it_learns_and_the_host_waits_for_nothing_but_the_loss(tmp_path, model_for, task, precision, monkeypatch):
     """The loss is awaited through an event, which torch does not count. The first steps may capture graphs."""
+    small = model_for(task)
     run, waits = TrainStep.run, []
 
     def watched(self, step, **options):
@@ -69,6 +71,27 @@ def test_it_learns_and_the_host_waits_for_nothing_but_the_loss(tmp_path, small, 
     assert waits[100:] == [[]] * 50
 
 
+@pytest.mark.parametrize("fields", [{}, {"quantization": "nf4"}], ids=["LoRA", "QLoRA"])
+def test_an_adapter_learns_and_its_export_generates(tmp_path, small_chat, fields, half):
+    more = {"lora": {}, "generation": {"maxNewTokens": 8}} | fields
+    written = recipe(tmp_path, small_chat, "text-generation", precision=half, gradientCheckpointing=True) | more
+    result = run_here(tmp_path, written, device=GPU)
+    assert result.metrics["exact_match"] > 90
+    answers = Predictor(tmp_path / "out/model").for_file(InputFile(str(tmp_path / "train.jsonl")))
+    assert {answer["prediction"] for answer in answers} == {"great", "it was dull"}
+
+
+@pytest.mark.parametrize("fields", [{}, {"lora": {}}], ids=["in full", "LoRA"])
+def test_a_job_is_sharded_over_all_gpus(tmp_path, small_chat, fields):
+    count = torch.cuda.device_count()
+    written = recipe(tmp_path, small_chat, "text-generation", sharding="full", saveEverySteps=50) | fields
+    path = job_file(tmp_path, written, resources={"limits": {"nvidia.com/gpu": count}}, output=str(tmp_path / "out"))
+    run = finetune("run", path, "--json")
+    assert run.returncode == 0, run.stderr
+    assert ("The model is sharded" in run.stderr) == (count > 1)
+    assert has_learnt("text-generation", json.loads(run.stdout)["status"]["result"]["metrics"])
+
+
 def test_torch_reports_a_wait_in_those_words():
     torch.cuda.set_sync_debug_mode("warn")
     try:
@@ -78,7 +101,8 @@ def test_torch_reports_a_wait_in_those_words():
         torch.cuda.set_sync_debug_mode("default")
 
 
-def test_it_trains_what_a_cpu_trains_however_the_batch_is_split(tmp_path, small, task, half):
+def test_it_trains_what_a_cpu_trains_however_the_batch_is_split(tmp_path, model_for, task, half):
+    small = model_for(task)
     settings = {"maxSteps": 12, "dropout": 0, "learningRate": 1e-3}
     run_here(tmp_path, recipe(tmp_path, small, task, precision="fp32", **settings), "cpu")
     for rows in (None, 5, 1):
@@ -87,7 +111,8 @@ def test_it_trains_what_a_cpu_trains_however_the_batch_is_split(tmp_path, small,
         assert distance(tmp_path / f"gpu-{rows}", tmp_path / "cpu", small) < 0.1
 
 
-def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, small, task, half):
+def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, model_for, task, half):
+    small = model_for(task)
     written = recipe(tmp_path, small, task, precision=half, maxSteps=20, saveEverySteps=8)
     run_here(tmp_path, written, "whole", device=GPU)
     run_until_checkpoint(tmp_path, written, 8, device=GPU)
@@ -96,7 +121,8 @@ def test_a_resumed_job_ends_as_an_undisturbed_one(tmp_path, small, task, half):
 
 
 @pytest.mark.parametrize(("first", "second"), [(GPU, "cpu"), ("cpu", GPU)])
-def test_a_checkpoint_moves_between_a_gpu_and_a_cpu(tmp_path, small, task, first, second):
+def test_a_checkpoint_moves_between_a_gpu_and_a_cpu(tmp_path, model_for, task, first, second):
+    small = model_for(task)
     written = recipe(tmp_path, small, task, precision="fp32", dropout=0, maxSteps=20, saveEverySteps=8)
     run_here(tmp_path, written, "whole")
     run_until_checkpoint(tmp_path, written, 8, device=first)
@@ -186,7 +212,8 @@ distributed.open_device = lambda accelerator: distributed.torch.device("cuda", 0
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 3])
-def test_two_ranks_train_what_one_trains(tmp_path, small, task, micro_batch_size):
+def test_two_ranks_train_what_one_trains(tmp_path, model_for, task, micro_batch_size):
+    small = model_for(task)
     written = recipe(tmp_path, small, task, maxSteps=12, dropout=0, learningRate=1e-3, microBatchSize=micro_batch_size)
     run_here(tmp_path, written, "one", device=GPU)
     resources = {"limits": {"nvidia.com/gpu": 2}}

@@ -3,8 +3,17 @@
 import pytest
 import torch
 
+import chat_models
 import stand_in_gpu
-from equivalence import CASES, assert_as_near_as_padded, batch_of, distance, rows_for, small_model
+from equivalence import (
+    CASES,
+    assert_as_near_as_padded,
+    assert_decoder_is_as_near_as_padded,
+    batch_of,
+    distance,
+    rows_for,
+    small_model,
+)
 from finetune_api.tasks import TASKS
 from finetune_trainer.models.packing.model import PackedModel, maybe_pack
 from finetune_trainer.predict import InputFile, Predictor
@@ -17,7 +26,7 @@ from stand_in_gpu import GPU
 from training import predictions, recipe_for, run_here, run_until_checkpoint, weights_digest
 
 # One forward graph, and a backward graph for each of two layers. A classifier's last layer runs outside the graphs.
-GRAPHS_IN_A_STEP = {task: 2 if "text-" in task or "multi-" in task else 3 for task in TASKS}
+GRAPHS_IN_A_STEP = {task: 2 if "text-" in task or "multi-" in task else 3 for task in TASKS} | {"text-generation": 0}
 
 
 def recipe(folder, model, task="text-classification", **changes):
@@ -28,8 +37,9 @@ def recipe(folder, model, task="text-classification", **changes):
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
 @pytest.mark.parametrize("task", TASKS)
 def test_it_trains_evaluates_and_resumes_as_a_cpu_does_with_one_sync_in_a_step(
-    tmp_path, small, task, precision, monkeypatch, caplog
+    tmp_path, model_for, task, precision, monkeypatch, caplog
 ):
+    small = model_for(task)
     on_cpu = run_here(tmp_path, recipe(tmp_path, small, task, precision="fp32"), "cpu")
     written, run, steps = recipe(tmp_path, small, task, precision=precision), TrainStep.run, []
 
@@ -74,6 +84,35 @@ def test_every_family_gets_its_gradients_from_graphs(family, head, caplog):
         for lengths in [(60, 30, 9), (41, 40, 8, 3)]:
             assert_as_near_as_padded(model, packed.train(), head, rows_for(model, head, lengths), torch.bfloat16)
     assert "a graph" in stand_in_gpu.launches
+
+
+@pytest.mark.parametrize("family", chat_models.PACKED)
+def test_every_decoder_gets_its_gradients_from_the_flash_kernel(family, caplog):
+    model = chat_models.decoder(family, 0.1, hidden_size=64, **chat_models.WIDER.get(family, {}))
+    with stand_in_gpu.installed():
+        stand_in_gpu.launches.clear()
+        assert_decoder_is_as_near_as_padded(model.to(GPU), torch.bfloat16)
+    assert ("_flash_attention_backward" in stand_in_gpu.launches) == (family != "gemma2")  # it has no soft cap
+
+
+@pytest.mark.parametrize("task", ["text-generation", "text-classification"])
+def test_an_adapter_trains_with_one_sync_in_a_step_and_is_exported(tmp_path, model_for, task, monkeypatch):
+    more = {"lora": {}} | ({"generation": {"maxNewTokens": 3}} if task == "text-generation" else {})
+    on_cpu = run_here(tmp_path, recipe(tmp_path, model_for(task), task, precision="fp32") | more, "cpu")
+    run, syncs = TrainStep.run, []
+
+    def watched(self, step, **options):
+        stand_in_gpu.syncs.clear()
+        result = run(self, step, **options)
+        syncs.append(list(stand_in_gpu.syncs))
+        return result
+
+    monkeypatch.setattr(TrainStep, "run", watched)
+    with stand_in_gpu.installed():
+        written = recipe(tmp_path, model_for(task), task, precision="bf16", gradientCheckpointing=True) | more
+        result = run_here(tmp_path, written, device=GPU)
+    assert syncs[-1] == ["an event in read"]
+    assert result.metrics["loss"] == pytest.approx(on_cpu.metrics["loss"], rel=1e-2)
 
 
 def test_ddp_gets_the_gradients_of_a_segment_before_the_next_graph_runs():

@@ -61,6 +61,8 @@ PACKED = {
     "phi3": _GROUPED | {"original_max_position_embeddings": 30, "rope_parameters": _LONG_ROPE},
     "gpt2": dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
 }
+# With a hidden size of 64, at which a head has a size that the flash kernel takes.
+WIDER = {"phi3": {"rope_parameters": _LONG_ROPE | {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}}}
 PADDED = {
     "granite": _GROUPED | {"logits_scaling": 4.0},
     "cohere": _GROUPED | {"logit_scale": 0.3},

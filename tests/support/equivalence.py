@@ -7,11 +7,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
-from finetune_trainer.models.packing.model import FAMILIES
+from finetune_trainer.models.packing.decoder import PackedDecoder, PaddedDecoder
+from finetune_trainer.models.packing.model import FAMILIES, batch_model
 from finetune_trainer.models.packing.padded import PaddedModel
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.question_answering.task import QuestionAnswering
 from finetune_trainer.tasks.text_classification.task import Classification
+from finetune_trainer.tasks.text_generation.task import TextGeneration
 from finetune_trainer.training.micro_batches import MicroBatcher
 
 HEADS = {"classification": AutoModelForSequenceClassification, "answers": AutoModelForQuestionAnswering}
@@ -149,6 +151,16 @@ def assert_as_near_as_padded(model, packed, head, rows, dtype):
     ours, theirs = (packed_results(model, form, head, rows, dtype) for form in (packed, PaddedModel(model)))
     for our_error, their_error in zip(relative_errors(ours, exact), relative_errors(theirs, exact), strict=True):
         assert 0 < our_error < 3 * max(their_error, torch.finfo(dtype).eps / 2)
+
+
+def assert_decoder_is_as_near_as_padded(model, dtype):
+    packed = batch_model(model, TextGeneration(None, 64, [1], [], None, True, None), dtype)
+    assert isinstance(packed, PackedDecoder)
+    for rows in map(decoder_rows, (0, 12)):
+        exact = plain_decoder_results(model, rows)
+        ours, theirs = (decoder_results(model, form, rows, dtype) for form in (packed, PaddedDecoder(model)))
+        for our_error, their_error in zip(relative_errors(ours, exact), relative_errors(theirs, exact), strict=True):
+            assert our_error < 3 * max(their_error, torch.finfo(dtype).eps / 2)
 
 
 def assert_graphs_follow_rows_and_weights(model, packed, head, dtype):

@@ -13,6 +13,7 @@ import itertools
 import subprocess
 import tempfile
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -134,38 +135,40 @@ def _check(name, args, kwargs, target):
         _sync(name)
 
 
-def _attention(query, key, value, ends, scale, window):
-    """In fp32, and with no dropout."""
+def _attention(query, key, value, ends, key_ends, is_causal, scale, window):
+    """In fp32, and with no dropout. With more keys than queries, the queries are the last keys."""
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     parts = []
-    for start, end in itertools.pairwise(ends.tolist()):
-        distances = (torch.arange(start, end)[:, None] - torch.arange(start, end)).abs()
-        scores = torch.einsum("qhs,khs->hqk", query[start:end], key[start:end]) * scale
-        weights = scores.masked_fill(distances > (window or end), -torch.inf).softmax(-1)
-        parts.append((slice(start, end), weights, torch.einsum("hqk,khs->qhs", weights, value[start:end])))
-    return parts
+    for rows, seen in zip(
+        *(itertools.starmap(slice, itertools.pairwise(x.tolist())) for x in (ends, key_ends)), strict=True
+    ):
+        distances = torch.arange(rows.start - rows.stop, 0)[:, None] - torch.arange(seen.start - seen.stop, 0)
+        is_hidden = (distances.abs() > (window or len(key))) | ((distances < 0) & is_causal)
+        scores = torch.einsum("qhs,khs->hqk", query[rows], key[seen]) * scale
+        weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+        parts.append(torch.einsum("hqk,khs->qhs", weights, value[seen]))
+    return torch.cat(parts)
 
 
-def _flash_forward(query, key, value, ends, key_ends, longest, _, __, is_causal, ___, *, scale, **window):
+def _flash_forward(query, key, value, ends, key_ends, longest, most_keys, _, is_causal, __, *, scale, **window):
     assert query.dtype == key.dtype == value.dtype in (torch.float16, torch.bfloat16), "it takes half precision alone"
-    assert (ends.dtype, is_causal, query.shape[-1] % 8, query.stride(-1)) == (torch.int32, False, 0, 1)
-    assert (int(ends[0]), int(ends[-1]), ends.equal(key_ends)) == (0, len(query), True), "a token is in no sequence"
-    assert 0 <= int(ends.diff().min()) <= int(ends.diff().max()) <= longest
-    parts = _attention(query.float(), key.float(), value.float(), ends, scale, window.get("window_size_left"))
-    unused = [torch.zeros(0) for _ in range(4)]
-    return torch.cat([attended for _, _, attended in parts]).to(query.dtype), *unused
+    assert (query.shape[-1] % 8, query.stride(-1), query.shape[1] % key.shape[1], len(ends)) == (0, 1, 0, len(key_ends))
+    for own, vectors, most in ((ends, query, longest), (key_ends, key, most_keys)):
+        assert (own.dtype, int(own[0]), int(own[-1])) == (torch.int32, 0, len(vectors)), "a token is in no sequence"
+        assert 0 <= int(own.diff().min()) <= int(own.diff().max()) <= most
+    vectors = (part.float() for part in (query, key, value))
+    attended = _attention(*vectors, ends, key_ends, is_causal, scale, window.get("window_size_left"))
+    return attended.to(query.dtype), *(torch.zeros(0) for _ in range(4))
 
 
-def _flash_backward(gradient, query, key, value, _, __, ends, *___, scale, **window):
-    dtype = query.dtype
-    gradient, query, key, value = (tensor.float() for tensor in (gradient, query, key, value))
-    results = [torch.zeros(query.shape) for _ in range(3)]
-    for rows, weights, attended in _attention(query, key, value, ends, scale, window.get("window_size_left")):
-        mean = (gradient[rows] * attended).sum(-1).T[..., None]
-        of_scores = weights * (torch.einsum("qhs,khs->hqk", gradient[rows], value[rows]) - mean) * scale
-        results[0][rows] = torch.einsum("hqk,khs->qhs", of_scores, key[rows])
-        results[1][rows] = torch.einsum("hqk,qhs->khs", of_scores, query[rows])
-        results[2][rows] = torch.einsum("hqk,qhs->khs", weights, gradient[rows])
-    return tuple(result.to(dtype) for result in results)
+def _flash_backward(gradient, query, key, value, _, __, ends, key_ends, *others, scale, **window):
+    def backward():
+        vectors = [part.detach().float().requires_grad_() for part in (query, key, value)]
+        attended = _attention(*vectors, ends, key_ends, others[3], scale, window.get("window_size_left"))
+        return tuple(part.to(query.dtype) for part in torch.autograd.grad(attended, vectors, gradient.float()))
+
+    with ThreadPoolExecutor(1) as pool:  # within a kernel, this thread has autograd switched off
+        return pool.submit(backward).result()
 
 
 def _layer_norm(values, shape, *others):

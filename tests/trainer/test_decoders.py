@@ -49,7 +49,7 @@ def test_the_loss_and_the_gradients_of_adapters_are_those_of_peft(family, checkp
     lora.inject(model, config)
     model.load_state_dict(theirs.get_base_model().state_dict())
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     expected = plain_decoder_results(theirs.get_base_model(), rows)
     assert all(".lora_" in name for name in expected[1])
     assert_equal(decoder_results(model, batch_model(model, TASK), rows), expected)

@@ -159,7 +159,7 @@ def test_an_export_that_differs_from_the_trained_model_fails_the_job(tmp_path, s
 
 def test_a_model_or_a_metric_that_does_not_fit_the_task_is_refused(tmp_path, small, small_chat):
     rows = [{"text": row["text"]} for row in distinct_reviews(8)]
-    with pytest.raises(InvalidInput, match="no end token|not a causal"):
+    with pytest.raises(InvalidInput, match="has no end token"):
         run_here(tmp_path, recipe(tmp_path, small, rows, {}))
     encoder = AutoConfig.for_model("bert", vocab_size=401, hidden_size=8, num_attention_heads=1, initializer_range=1.0)
     AutoModelForCausalLM.from_config(encoder).save_pretrained(tmp_path / "encoder")

@@ -70,7 +70,7 @@ def test_a_model_that_is_too_large_is_refused_with_what_would_fit(llama_7b, meth
 def test_that_needs_none_of_its_weights(tmp_path):
     AutoConfig.for_model("llama", hidden_size=2**15, intermediate_size=2**17).save_pretrained(tmp_path / "huge")
     models.tokenizer_with().save_pretrained(tmp_path / "huge")
-    with pytest.raises(InvalidInput, match="billion parameters.*for each process"):
+    with pytest.raises(InvalidInput, match=r"billion parameters.*for each process"):
         run_here(tmp_path, recipe_for(tmp_path, str(tmp_path / "huge"), chats(4), "text-generation"))
 
 

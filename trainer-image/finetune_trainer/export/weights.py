@@ -68,7 +68,7 @@ def save_adapter(placed: PlacedModel, task: AnyTask, world: World, folder: Path 
     """Only rank 0 has the folder. If the model is sharded, the other ranks must call this too."""
     assert placed.adapter
     with world.waiting():
-        named = placed.model.named_parameters(remove_duplicate=False)
+        named = placed.model.named_parameters()
         weights = {name: whole(weight.detach()).cpu().clone() for name, weight in named if weight.requires_grad}
     if folder:
         base, body = placed.base, f"{placed.model.base_model_prefix}."

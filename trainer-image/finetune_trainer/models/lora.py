@@ -66,13 +66,13 @@ def new_config(model: PreTrainedModel, task: AnyTask, settings: Lora, head: Coll
     layers = linear_layers(model, head)
     if not (targets := target_layers(layers, settings.target_modules)):
         raise InvalidInput(f"The model ({type(model).__name__}) has no linear layer for lora to adapt.")
-    # Servers know the short names, which do unless they would also match another layer.
+    # Servers know the short names. But they may match other layers, and peft extends them to fused experts.
     are_exact = _ending_with([name for name, _ in model.named_modules()], short := _last_parts(targets)) == targets
     return LoraConfig(
         r=settings.rank,
         lora_alpha=int(settings.alpha) if settings.alpha % 1 == 0 else settings.alpha,  # type: ignore[arg-type]
         lora_dropout=settings.dropout,
-        target_modules=short if are_exact else targets,
+        target_modules=short if are_exact and all(parameter.ndim < 3 for parameter in model.parameters()) else targets,
         fan_in_fan_out=isinstance(layers[targets[0]], Conv1D),
         trainable_token_indices=_token_layers(model, task),
     )

@@ -3,11 +3,12 @@
 import contextlib
 import importlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
 from finetune_api.recipe import Lora
@@ -55,9 +56,9 @@ def place(
 ) -> PlacedModel:
     """Changes the model in place. Without `settings`, an adapter that the job starts from is merged into it."""
     model, device, stored = loaded.model, world.device, loaded.adapter
-    head = dict(head_parameters(model, task, {*loaded.new_weights, *(stored.weights if stored else ())}))
+    head = tuple(dict(head_parameters(model, task, {*loaded.new_weights, *(stored.weights if stored else ())})))
+    trainable = WeakIdKeyDictionary({parameter: parameter.requires_grad for parameter in model.parameters()})
     config = unquantized = None
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if stored:
         config = lora.stored_config(model, task, stored, settings)
     elif settings:
@@ -69,35 +70,39 @@ def place(
         lora.inject(model, config)
         if stored:
             stored.fill_adapters(model)
-    for parameter in head.values() if settings else trainable:
-        parameter.requires_grad_(bool(settings) or plan.frozen_dtype == torch.float32)
+    for name, parameter in model.named_parameters():
+        if not settings:
+            parameter.requires_grad_(trainable.get(parameter, False) and plan.frozen_dtype == torch.float32)
+        elif name in head:
+            parameter.requires_grad_()
     if plan.uses_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
 
-    sharding, done = Sharding(world) if plan.is_sharded else None, set[torch.nn.Module]()
+    sharding, done, moved = Sharding(world) if plan.is_sharded else None, set[torch.nn.Module](), WeakIdKeyDictionary()
     for unit in (*blocks_of(model), model):
         heartbeat.beat()
         if stored and not settings:
             lora.merge_in_place(unit)
-        modules = [module for module in unit.modules() if module not in done]
-        done.update(modules)
-        _cast(modules, plan.frozen_dtype, copies=device.type == "cpu" and not sharding)
+        for module in (module for module in unit.modules() if module not in done):
+            _move(module, device, plan.frozen_dtype, moved)
+        done.update(unit.modules())
         if sharding:
             with world.waiting():
                 sharding.shard(unit)
-        else:
-            unit.to(device)
     _log_method(model, plan, world, is_quantized=is_quantized, has_adapter=bool(settings))
-    return PlacedModel(model, loaded.location, plan, sharding, config if settings else None, tuple(head), unquantized)
+    return PlacedModel(model, loaded.location, plan, sharding, config if settings else None, head, unquantized)
 
 
-def _cast(modules: Iterable[torch.nn.Module], frozen_dtype: torch.dtype, *, copies: bool) -> None:
-    """A later write to the model's file would change or unmap a tensor that is not a copy."""
-    for module in modules:
-        for parameter in (p for p in module.parameters(recurse=False) if p.is_floating_point()):
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype, copy=copies)
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True))
+def _move(module: torch.nn.Module, device: torch.device, frozen_dtype: torch.dtype, moved: Any) -> None:
+    """`moved` keeps tied weights tied. A later write to the model's file would change a tensor that is not a copy."""
+    for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+        if old.is_floating_point():
+            if old not in moved:
+                values = old.detach().to(device, torch.float32 if old.requires_grad else frozen_dtype, copy=True)
+                moved[old] = torch.nn.Parameter(values, old.requires_grad)
+            setattr(module, name, moved[old])
+    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        setattr(module, name, buffer.to(device, torch.float32 if buffer.is_floating_point() else None, copy=True))
 
 
 def _quantize(model: Any, layers: dict[str, Any], dtype: torch.dtype, device: torch.device) -> tuple[str, ...]:

@@ -81,7 +81,7 @@ class PackedModel(BatchModel):
         if is_plain and family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
             first_tokens = FirstTokens(encoder.layer.pop(-1), *family.key_and_value)
         has_kernel = has_flash_kernel(model.device, dtype, width // model.config.num_attention_heads)
-        if is_plain and has_kernel and not model.is_gradient_checkpointing and [*encoder.parameters()]:
+        if is_plain and has_kernel and not model.is_activation_checkpointing and [*encoder.parameters()]:
             self._graphed = encoder.forward = GraphedEncoder(encoder, family.layers, width, dtype)
         encoder.first_tokens = first_tokens
         encoder.register_forward_hook(_to_rows, with_kwargs=True)
