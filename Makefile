@@ -99,7 +99,7 @@ chaos: $(CLUSTER_PARTS) ## Jobs on a throwaway cluster under FAULTS=50 faults, w
 	$(BIN)/python tests/support/tiny_model.py
 	$(CLUSTER) env CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py -s --timeout=0
 
-bench: $(VENV) ## Training speed beside the Hugging Face Trainer; needs FINETUNE_DATA
+bench: $(VENV) ## Training speed beside the Hugging Face Trainer and TRL; needs FINETUNE_DATA
 	$(BIN)/python -m benchmarks.training $(ARGS)
 
 bench-gpu: ## The same on a GPU, with this machine's own torch, and no network or data

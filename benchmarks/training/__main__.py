@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -11,14 +12,14 @@ from typing import TypeVar
 
 import torch
 
-from benchmarks.training import collation, gpu, report
+from benchmarks.training import chat, collation, gpu, report
 from benchmarks.training.runs import Job, Run, limit_of, run
 from benchmarks.training.workloads import GROUPED_BATCHES, QUALITY_CHECKS, WORKLOADS, Example, Workload, write_examples
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, usable_cores
 from finetune_trainer.training.train_step import choose_precision, native_precisions
 
 Key = TypeVar("Key")
-PARTS = ("speed", "collation", "limit", "scaling", "quality")
+PARTS = ("speed", "collation", "limit", "scaling", "sharding", "quality")
 _PLOT = Path(".work/training-speed.png")
 
 
@@ -53,10 +54,13 @@ def scaling(job: Job, precisions: Sequence[str], rounds: int) -> str:
 
 
 def quality(job: Job, metric: str) -> list[str]:
-    runs = in_turns({trainer: (trainer, job) for trainer in ("tuned", "ours")}, rounds=3)
+    peer, metric_title = "trl" if job.workload.is_chat else "tuned", metric
+    runs = in_turns({trainer: (trainer, job) for trainer in (peer, "ours")}, rounds=3)
+    if before := re.search(rf"base model first.*?{metric} ([0-9.]+)", runs["ours"][0].log, re.DOTALL):
+        metric_title = f"{metric}, from {float(before[1]):.1f}"
     return [
         job.workload.name,
-        metric,
+        metric_title,
         *(", ".join(f"{run.metrics[metric]:.3f}" for run in its) for its in runs.values()),
     ]
 
@@ -104,7 +108,14 @@ def main(options: argparse.Namespace, folder: Path) -> None:
     if "speed" in options.parts and options.gpu:
         print(gpu.table(gpu.measure(workloads, folder, fastest, options.rounds)), flush=True)
     elif "speed" in options.parts:
-        speeds = {job.workload.name: speed(job, precisions, options.rounds) for job in jobs}
+        speeds = {job.workload.name: speed(job, precisions, options.rounds) for job in jobs if not job.workload.is_chat}
+        if chats := {
+            job.workload.name: in_turns({name: (name, job) for name in (*chat.PEERS, "ours")}, options.rounds)
+            for job in jobs
+            if job.workload.is_chat
+        }:
+            print(chat.speed_table(chats), flush=True)
+    if speeds:
         _PLOT.parent.mkdir(exist_ok=True)
         report.plot(speeds, machine, _PLOT)
         print(f"{report.speed_table(speeds)}\nThe plot is {_PLOT}.\n", flush=True)
@@ -121,6 +132,8 @@ def main(options: argparse.Namespace, folder: Path) -> None:
             print("Scaling is not measured, as it needs two cores or two GPUs.\n")
         else:
             print(scaling(job_for(WORKLOADS["squad"]), precisions, options.rounds), flush=True)
+    if "sharding" in options.parts and not options.gpu:
+        print(chat.sharding_table(job_for(WORKLOADS["gsm8k"]), folder), flush=True)
     if "quality" in options.parts:
         rows = []
         for check in (QUALITY_CHECKS[name] for name in options.workloads if name in QUALITY_CHECKS):

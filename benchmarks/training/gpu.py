@@ -16,16 +16,18 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 import torch
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.training import report
+from benchmarks.training import chat, report
 from benchmarks.training.runs import COMMANDS, Job, first_gpu_only
-from benchmarks.training.workloads import Example, Workload, write_examples
+from benchmarks.training.workloads import Example, Workload, chat_of, write_examples
 
 BATCH_SIZE, STEPS_PER_EPOCH = 32, 200
-PEERS = ("tuned", "compiled")
-WORKLOAD_NAMES = ("squad", "imdb", "cola")
+# A chat model's step takes far longer.
+CHAT_STEPS_PER_EPOCH = 20
+WORKLOAD_NAMES = ("squad", "imdb", "cola", "gsm8k", "banking77")
 """The workloads that can run on synthetic data."""
 _SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 _QUESTION_WORDS = 12
@@ -41,6 +43,24 @@ _LENGTHS = {
     "237 246 257 268 281 295 310 328 346 368 397 423 456 490 512 512 512 512 512 512",
     "CoLA": "5 6 7 7 7 8 8 8 8 9 9 9 9 9 10 10 10 10 10 11 11 11 11 11 12 12 12 12 13 13 13 14 14 15 16 16 18 19 21 25",
 }
+_SMOLLM2_135M = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+_TEMPLATE = (
+    "{% for m in messages %}<|im_start|> {{ m.role }} {{ m.content }} <|im_end|> {% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|> assistant {% endif %}"
+)
+# In tokens: the system prompt, and the middle of each tenth of the questions and of the answers.
+_CHAT_LENGTHS = {
+    "GSM8K": (16, (33, 39, 45, 49, 54, 59, 65, 71, 82, 101), (58, 72, 84, 95, 107, 120, 136, 153, 178, 232)),
+    "Banking77": (553, (6, 8, 9, 10, 11, 12, 13, 15, 19, 34), (3, 4, 5, 5, 5, 6, 7, 8, 9, 11)),
+}
 
 
 @dataclass
@@ -51,7 +71,35 @@ class Measured:
     gpu_bytes: int = 0
 
 
+def _peers_of(workload: Workload) -> Sequence[str]:
+    return chat.PEERS if workload.is_chat else ("tuned", "compiled")
+
+
+def _made_up_chats(workload: Workload, folder: Path, precision: str, epochs: int) -> Job:
+    special = ["<|im_start|>", "<|im_end|>", "system", "user", "assistant", "?"]
+    words = np.array([f"w{number}" for number in range(int(_SMOLLM2_135M["vocab_size"]) - len(special))])
+    if not (model := folder / "llama").exists():
+        config = AutoConfig.for_model("llama", bos_token_id=0, eos_token_id=1, **_SMOLLM2_135M)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(model)
+        vocabulary = {word: number for number, word in enumerate([*special, *words.tolist()])}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        tokens = {"bos_token": special[0], "eos_token": special[1], "pad_token": special[1]}
+        PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE, **tokens).save_pretrained(model)
+    chance, (shared, *lengths) = np.random.default_rng(0), _CHAT_LENGTHS[workload.name]
+    system = " ".join(chance.choice(words, shared))
+    examples = [
+        chat_of(*(" ".join(chance.choice(words, chance.choice(own))) for own in lengths), system=system)
+        for _ in range(BATCH_SIZE * CHAT_STEPS_PER_EPOCH)
+    ]
+    sized = replace(workload, model=str(model), batch_size=BATCH_SIZE, steps=CHAT_STEPS_PER_EPOCH)
+    train = write_examples(examples, folder / f"{workload.name}.jsonl")
+    return Job(sized, train, sized.lengths(examples), precision, threads=1, on_gpu=True, epochs=epochs)
+
+
 def made_up(workload: Workload, folder: Path, precision: str, epochs: int) -> Job:
+    if workload.is_chat:
+        return _made_up_chats(workload, folder, precision, epochs)
     family, vocabulary_size = _ARCHITECTURES[workload.model]
     words = np.array([f"w{number}" for number in range(vocabulary_size - len(_SPECIAL_TOKENS))])
     if not (model := folder / family).exists():
@@ -85,7 +133,7 @@ class _Trainer:
         self._name = f"{name} on {job.workload.name}"
         self._log: list[str] = []
         (file := job.train.with_suffix(f".{name}.json")).write_text(job.document())
-        self.started, self._epochs = time.monotonic(), 0
+        self.started, self._epochs, self._steps = time.monotonic(), 0, job.workload.steps
         self.process = subprocess.Popen(
             [*COMMANDS[name], file],
             stdin=subprocess.PIPE,
@@ -99,7 +147,7 @@ class _Trainer:
         self._epochs += 1
         for line in self.process.stderr or ():
             self._log.append(line)
-            if re.search(rf"step {self._epochs * STEPS_PER_EPOCH}/", line):
+            if re.search(rf"step {self._epochs * self._steps}/", line):
                 return time.monotonic()
         raise SystemExit(f"{''.join(self._log)}\n{self._name} failed.")
 
@@ -130,15 +178,17 @@ def measure(
 ) -> dict[tuple[str, str], Measured]:
     """The peers stay alive between rounds, and compile at the same time, or that alone would take many minutes."""
     jobs = {workload.name: made_up(workload, folder, precision, epochs=rounds + 2) for workload in workloads}
-    results = {(name, trainer): Measured() for name in jobs for trainer in (*PEERS, "ours")}
-    examples = BATCH_SIZE * STEPS_PER_EPOCH
+    results = {(w.name, trainer): Measured() for w in workloads for trainer in (*_peers_of(w), "ours")}
     with contextlib.ExitStack() as stack:
-        peers = {(name, peer): stack.enter_context(_running(peer, jobs[name])) for name in jobs for peer in PEERS}
+        peers = {
+            (name, peer): stack.enter_context(_running(peer, jobs[name])) for name, peer in results if peer != "ours"
+        }
         with ThreadPoolExecutor(len(peers)) as threads:
             for key, end in zip(peers, threads.map(_Trainer.end_of_epoch, peers.values()), strict=True):
                 results[key].seconds_to_warm_up = end - peers[key].started
         for number in range(rounds):
             for key, result in list(results.items())[:: -1 if number % 2 else 1]:
+                examples = len(jobs[key[0]].lengths)
                 if key in peers:
                     result.rates.append(examples / peers[key].seconds_for_an_epoch())
                 else:
@@ -159,7 +209,7 @@ def table(results: dict[tuple[str, str], Measured]) -> str:
     def against(ours: Measured, peer: Measured) -> str:
         return report.spread(mine / theirs for mine, theirs in zip(ours.rates, peer.rates, strict=True))
 
-    header = "workload", "trainer", "examples/s", "step, ms", "against tuned", "against compiled", "GPU memory, GB"
+    header = "workload", "trainer", "examples/s", "step, ms", "ours against it", "GPU memory, GB"
     return report.table(
         [*header, "start and first epoch, s"],
         (
@@ -168,7 +218,7 @@ def table(results: dict[tuple[str, str], Measured]) -> str:
                 trainer,
                 report.spread(result.rates, ".0f"),
                 f"{1000 * BATCH_SIZE / statistics.median(result.rates):.1f}",
-                *(against(result, results[workload, peer]) if trainer == "ours" else "" for peer in PEERS),
+                "" if trainer == "ours" else against(results[workload, "ours"], result),
                 f"{result.gpu_bytes / 1e9:.1f}",
                 f"{result.seconds_to_warm_up:.0f}",
             ]

@@ -9,8 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ COMMANDS = {
     "tutorial": [*_STOCK, "tutorial"],
     "tuned": [*_STOCK, "tuned"],
     "compiled": [*_STOCK, "compiled"],
+    **{peer: [sys.executable, "-m", "benchmarks.training.chat_peers", peer] for peer in ("trl", "plain")},
     "ours": [sys.executable, "-m", "finetune_client", "run", "--json"],
 }
 
@@ -45,6 +46,9 @@ class Job:
     evaluate_on: Path | None = None
     epochs: int | None = None
     """With this, the log has a line at the end of each, and a peer then waits for a line on its input."""
+    training: Mapping[str, object] = field(default_factory=dict)
+    """Further settings, for our trainer alone."""
+    output: Path | None = None
 
     @property
     def steps(self) -> int:
@@ -66,6 +70,7 @@ class Job:
             "precision": self.precision,
             "learningRate": self.learning_rate,
             "seed": self.seed,
+            **self.training,
         }
         if self.epochs:
             training |= {"maxSteps": self.epochs * workload.steps, "logEverySteps": workload.steps}
@@ -73,7 +78,8 @@ class Job:
         if self.evaluate_on:
             data["eval"], training["evalEverySteps"] = str(self.evaluate_on), self.steps
         recipe = {"task": workload.task, "model": workload.model, "data": data, "training": training}
-        spec = {"recipe": recipe, "processesPerNode": self.processes, "backoffLimit": 0, "discardOutput": True}
+        spec = {"recipe": {**recipe, **workload.fields}, "processesPerNode": self.processes, "backoffLimit": 0}
+        spec |= {"output": str(self.output)} if self.output else {"discardOutput": True}
         if self.on_gpu:
             spec["resources"] = {"limits": {"nvidia.com/gpu": self.processes}}
         kind = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob"}
@@ -93,6 +99,9 @@ class Run:
     """The peak of the largest process, and the most anonymous memory that each other one had."""
     seconds_to_first_step: float
     metrics: dict[str, float]
+    private_bytes: Sequence[int] = field(repr=False)
+    """The most anonymous memory of each process, the largest first."""
+    log: str = field(repr=False)
 
 
 def limit_of(job: Job) -> Limit:
@@ -138,7 +147,8 @@ def run(trainer: str, job: Job) -> Run:
     rate = examples / (step_ends[job.steps] - step_ends[1])
     largest, *others = sorted(peaks.values(), reverse=True)
     peak = largest.whole + sum(other.private for other in others)
-    return Run(rate, peak, step_ends[1], result.get("metrics", {}))
+    private = sorted((one.private for one in peaks.values()), reverse=True)
+    return Run(rate, peak, step_ends[1], result.get("metrics", {}), private, "".join(log))
 
 
 def _watch_memory(root: int, peaks: dict[int, Memory]) -> None:

@@ -71,7 +71,7 @@ def encode(example: Example, tokenizer: Any, classes: Sequence[Any], **options: 
     return {**tokens, "start_positions": start, "end_positions": end}
 
 
-def _arguments(recipe: dict[str, Any], scratch: str, style: str) -> dict[str, Any]:
+def arguments_for(recipe: dict[str, Any], scratch: str, style: str) -> dict[str, Any]:
     settings = recipe["training"]
     return {
         "output_dir": scratch,
@@ -138,7 +138,7 @@ def train(recipe: dict[str, Any], data: dict[str, list[Example]], scratch: str, 
     collator = transformers.DataCollatorForTokenClassification if is_per_token else transformers.DataCollatorWithPadding
     trainer = (TightlyGrouping if is_tuned and "eval" not in rows else transformers.Trainer)(
         _model(recipe, len(classes)),
-        transformers.TrainingArguments(**_arguments(recipe, scratch, style)),
+        transformers.TrainingArguments(**arguments_for(recipe, scratch, style)),
         collator(tokenizer, pad_to_multiple_of=8 if is_tuned and recipe["onGpu"] else None),
         rows["train"],
         callbacks=[StepLog(settings.get("logEverySteps"))],
@@ -169,7 +169,7 @@ def train_embeddings(
 
     (Grouping if style != "tutorial" and "eval" not in data else library.SentenceTransformerTrainer)(
         model,
-        library.SentenceTransformerTrainingArguments(**_arguments(recipe, scratch, style)),
+        library.SentenceTransformerTrainingArguments(**arguments_for(recipe, scratch, style)),
         datasets.Dataset.from_list(data["train"]),
         loss=losses.CoSENTLoss(model),
         callbacks=[StepLog(None)],

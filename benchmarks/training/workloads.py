@@ -7,8 +7,8 @@ import lzma
 import os
 import random
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,22 @@ def stsb(part: str = "train") -> list[Example]:
     return [{"text": first, "textPair": second, "label": float(score)} for first, second, score in rows]
 
 
+def chat_of(question: str, answer: str, system: str | None = None) -> Example:
+    turns = {"system": system, "user": question, "assistant": answer}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items() if text]}
+
+
+def gsm8k() -> list[Example]:
+    rows = (json.loads(line) for line in _text_of("gsm8k/train.jsonl").split("\n") if line)
+    return [chat_of(row["question"], row["answer"]) for row in rows]
+
+
+def banking77(part: str = "train", *, lists_intents: bool = True) -> list[Example]:
+    rows = list(csv.DictReader(io.StringIO(_text_of(f"banking77/{part}.csv"))))
+    intents = ", one of: " + ", ".join(sorted({row["category"] for row in rows})) if lists_intents else "."
+    return [chat_of(row["text"], row["category"], f"Answer with the intent of the message{intents}") for row in rows]
+
+
 def texts_of(example: Example) -> list[str]:
     if "tokens" in example:
         return [" ".join(example["tokens"])]
@@ -72,9 +88,17 @@ class Workload:
     batch_size: int
     steps: int
     read: Callable[[], list[Example]]
+    fields: Mapping[str, object] = field(default_factory=dict)
+    """Further fields of the recipe."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.task == "text-generation"
 
     def lengths(self, examples: Sequence[Example]) -> list[int]:
-        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        tokenizer: Any = AutoTokenizer.from_pretrained(self.model)
+        if self.is_chat:
+            return list(map(len, tokenizer.apply_chat_template([one["messages"] for one in examples])["input_ids"]))
         texts = map(list, zip(*map(texts_of, examples), strict=True))
         return list(map(len, tokenizer(*texts, truncation=True, max_length=self.max_length)["input_ids"]))
 
@@ -103,6 +127,7 @@ class QualityCheck:
 
 _DISTILBERT, _BERT = "distilbert/distilbert-base-uncased", "google-bert/bert-base-cased"
 _MINILM, _TINY = "sentence-transformers/all-MiniLM-L6-v2", "google/bert_uncased_L-2_H-128_A-2"
+_SMOLLM, _LORA = "HuggingFaceTB/SmolLM2-135M-Instruct", {"lora": dict[str, object]()}
 WORKLOADS = {
     "squad": Workload("SQuAD", "question-answering", _DISTILBERT, 384, 16, 6, squad),
     "imdb": Workload("IMDB", "text-classification", _DISTILBERT, 512, 16, 5, imdb),
@@ -111,6 +136,8 @@ WORKLOADS = {
     "goemotions": Workload("GoEmotions", "multi-label-classification", _DISTILBERT, 128, 32, 16, goemotions),
     "stsb": Workload("STS-B", "text-regression", _DISTILBERT, 128, 32, 12, stsb),
     "stsb-embedding": Workload("STS-B as embeddings", "embedding", _MINILM, 128, 32, 25, stsb),
+    "gsm8k": Workload("GSM8K", "text-generation", _SMOLLM, 1024, 8, 4, gsm8k, _LORA),
+    "banking77": Workload("Banking77", "text-generation", _SMOLLM, 1024, 8, 2, banking77, _LORA),
 }
 
 
@@ -137,6 +164,17 @@ QUALITY_CHECKS = {
     "goemotions": _check("goemotions", "f1", 5e-4, lambda: goemotions("test"), steps=5400),
     "stsb": _check("stsb", "spearman", 3e-4, lambda: stsb("test"), steps=540),
     "stsb-embedding": _check("stsb-embedding", "spearman", 2e-5, lambda: stsb("test"), model=_MINILM, steps=180),
+    # With the list of intents in each row, one run of TRL would take hours on two cores.
+    "banking77": _check(
+        "banking77",
+        "exact_match",
+        1e-3,
+        lambda: banking77("test", lists_intents=False)[::5],
+        model=_SMOLLM,
+        steps=120,
+        read=lambda: banking77(lists_intents=False),
+        fields=_LORA | {"generation": {"maxNewTokens": 16}},
+    ),
 }
 
 
