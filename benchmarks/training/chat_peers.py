@@ -46,18 +46,19 @@ def _grouped(rows: list[dict[str, list[int]]], batch_size: int) -> Any:
 
 def _train_with_trl(model: Any, tokenizer: Any, rows: list[Any], recipe: dict[str, Any], scratch: str) -> None:
     import datasets
-    import trl
+    from trl.trainer.sft_config import SFTConfig
+    from trl.trainer.sft_trainer import SFTTrainer
 
     settings = recipe["training"]
 
-    class Grouping(trl.SFTTrainer):  # type: ignore[misc]
+    class Grouping(SFTTrainer):
         def _get_train_sampler(self, train_dataset: Any = None) -> Any:
             return _grouped(rows, settings["globalBatchSize"])
 
     options = {"gradient_checkpointing": False, "max_length": settings["maxLength"]}
-    (trl.SFTTrainer if "eval" in recipe["data"] else Grouping)(
+    (SFTTrainer if "eval" in recipe["data"] else Grouping)(
         model,
-        trl.SFTConfig(**arguments_for(recipe, scratch, "tuned"), **options),
+        SFTConfig(**arguments_for(recipe, scratch, "tuned"), **options),
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer,
         callbacks=[StepLog(settings.get("logEverySteps"))],

@@ -88,10 +88,9 @@ def _made_up_chats(workload: Workload, folder: Path, precision: str, epochs: int
         PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_TEMPLATE, **tokens).save_pretrained(model)
     chance, (shared, *lengths) = np.random.default_rng(0), _CHAT_LENGTHS[workload.name]
     system = " ".join(chance.choice(words, shared))
-    examples = [
-        chat_of(*(" ".join(chance.choice(words, chance.choice(own))) for own in lengths), system=system)
-        for _ in range(BATCH_SIZE * CHAT_STEPS_PER_EPOCH)
-    ]
+    count = BATCH_SIZE * CHAT_STEPS_PER_EPOCH
+    texts = ([" ".join(chance.choice(words, size)) for size in chance.choice(own, count)] for own in lengths)
+    examples = [chat_of(question, answer, system) for question, answer in zip(*texts, strict=True)]
     sized = replace(workload, model=str(model), batch_size=BATCH_SIZE, steps=CHAT_STEPS_PER_EPOCH)
     train = write_examples(examples, folder / f"{workload.name}.jsonl")
     return Job(sized, train, sized.lengths(examples), precision, threads=1, on_gpu=True, epochs=epochs)

@@ -26,7 +26,7 @@ _USABLE_SHARE = 0.9
 # In fp32, BERT-large keeps 1.7 MB of activations for each token.
 _GPU_BYTES_FOR_A_TOKEN = 2**22
 # A CPU is no faster with more.
-_TOKENS_ON_A_CPU, _DECODER_TOKENS_ON_A_CPU, _CACHE_BYTES_ON_A_CPU = 2048, 1024, 2**30
+_TOKENS_ON_A_CPU, _CACHE_BYTES_ON_A_CPU = 2048, 2**30
 _LEAST_TOKENS, _MOST_DEVICES = 256, 1024
 
 
@@ -160,10 +160,7 @@ def plan_memory(size: ModelSize, method: Method, hardware: Hardware, longest_row
     if hardware.device_type == "cuda":  # by its whole memory, so that a resumed job splits as before
         most, cache = hardware.memory // _GPU_BYTES_FOR_A_TOKEN, spare / 2
     else:
-        most, cache = (
-            _DECODER_TOKENS_ON_A_CPU if size.is_decoder else _TOKENS_ON_A_CPU,
-            min(spare / 2, _CACHE_BYTES_ON_A_CPU),
-        )
+        most, cache = _TOKENS_ON_A_CPU, min(spare / 2, _CACHE_BYTES_ON_A_CPU)
     frozen_dtype = _frozen_dtype(size, method, hardware)
     for_a_token = max(1, size.cached * frozen_dtype.itemsize)
     return MemoryPlan(

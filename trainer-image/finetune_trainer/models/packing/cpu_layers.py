@@ -1,4 +1,4 @@
-"""Faster Linear and Dropout layers for a CPU.
+"""Faster Linear, Dropout and RMSNorm layers for a CPU.
 
 In fp32 torch multiplies with MKL, which is faster than oneDNN except on AMD's processors with AVX-512. Its dropout
 draws random numbers one at a time, on one core.
@@ -15,6 +15,7 @@ import torch
 
 # Each mask is a stretch of one long random sequence, from a random start. So it costs no memory either.
 _SEQUENCE, _MOST_AT_ONCE = 2**23, 2**22
+_RMS_NORMS = {f"{family}RMSNorm" for family in ("Llama", "Mistral", "Phi3", "Qwen2", "Qwen3")}
 
 
 def limit_kernel_caches() -> None:
@@ -87,9 +88,40 @@ class Linear(torch.nn.Linear):
         return _product(inputs.to(dtype), self.weight.to(dtype), bias)
 
 
+class _Normalised(torch.autograd.Function):
+    """RMSNorm with fewer passes over the values than autograd would take, and one tensor fewer to keep."""
+
+    @staticmethod
+    def forward(context: Any, values: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        squares = torch.linalg.vector_norm(values, dim=-1, keepdim=True).square_()
+        factor = squares.div_(values.shape[-1]).add_(epsilon).rsqrt_()
+        context.save_for_backward(values, weight, factor)
+        result: torch.Tensor = (values * factor).mul_(weight)
+        return result
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        values, weight, factor = context.saved_tensors
+        products = (gradients[0] * values).flatten(0, -2)
+        along = (products @ weight).view_as(factor) * factor.square() / values.shape[-1]
+        of_weight = factor.flatten() @ products if context.needs_input_grad[1] else None
+        return (gradients[0] * weight).addcmul_(values, along, value=-1).mul_(factor), of_weight, None
+
+
+_normalised: Callable[..., torch.Tensor] = _Normalised.apply
+
+
+def _rms_norm(layer: Any, values: torch.Tensor) -> Any:
+    if values.dtype == layer.weight.dtype == torch.float32:
+        return _normalised(values, layer.weight, layer.variance_epsilon)
+    return type(layer).forward(layer, values)
+
+
 def use_cpu_layers(model: torch.nn.Module) -> None:
     for module in model.modules():
-        if type(module) is torch.nn.Dropout:
+        if type(module).__name__ in _RMS_NORMS and type(module).__module__.startswith("transformers.models."):
+            module.forward = functools.partial(_rms_norm, module)
+        elif type(module) is torch.nn.Dropout:
             module.__class__ = Dropout
         elif type(module) is torch.nn.Linear:
             module.__class__ = Linear
