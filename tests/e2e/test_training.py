@@ -2,7 +2,8 @@
 
 import json
 
-from jobs import DATA_VOLUME, pod_spec, questions, reviews
+from chat_models import small_decoder
+from jobs import DATA_VOLUME, chats, pod_spec, questions, reviews
 from workbench import JOB_SECONDS
 
 SPREAD = pod_spec(
@@ -73,3 +74,18 @@ def test_a_warning_about_the_data_is_in_the_status_and_an_event_while_the_job_tr
     bench.apply(bench.job(rows, data={"unlabelled": [-1, "n/a"]}, training={"maxSteps": 100_000}))
     assert [warning["reason"] for warning in bench.await_training(1)["warnings"]] == ["RowsLeftOut"]
     bench.await_described("Warning RowsLeftOut", "10 rows with the label -1")
+
+
+def test_two_pods_train_an_adapter_for_a_sharded_chat_model(bench, tmp_path):
+    bench.run("mkdir", "-p", "/data/test")
+    bench.kubectl("cp", small_decoder(tmp_path / "chat"), "files:/data/test/chat")
+    training = {"maxSteps": 60, "learningRate": 5e-3, "evalEverySteps": 60, "saveEverySteps": 30, "sharding": "full"}
+    job = bench.job(chats(80), "text-generation", {"evalFraction": 0.2}, training, nodes=2, podTemplate=SPREAD)
+    job["spec"]["recipe"] |= {"model": "/data/test/chat", "lora": {}, "generation": {"maxNewTokens": 8}}
+    bench.apply(job)
+    status = bench.await_end()
+
+    assert (status["phase"], status["result"]["metrics"]["exact_match"]) == ("Complete", 100)
+    assert len({pod["spec"]["nodeName"] for pod in bench.pods(1)}) == 2
+    prompt = chats(2)[1]["messages"][-2]["content"]
+    assert bench.run("finetune", "predict", "/data/test/out/adapter", "--prompt", prompt) == "great\n"

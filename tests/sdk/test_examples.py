@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from chat_models import small_decoder
 from finetune_client.backends.local.backend import adapt
 from finetune_client.job_input import read_job_file
 from jobs import ROOT, distinct_reviews, questions, write_lines
@@ -27,7 +28,13 @@ def write_data(name, path, start):
         path.write_text("".join(line.format(**row, word=row["text"].replace(" ", ".")) for row in reviews))
     else:
         unanswerable = UNANSWERABLE | {"question": f"Who is {start}?"}
-        write_lines(path, {"squad": asked, "squad2": [*asked[1:], unanswerable]}.get(name, reviews))
+        solved = [{"question": row["text"], "answer": "it was dull"} for row in reviews]
+        write_lines(
+            path,
+            solved
+            if name.startswith("gsm8k")
+            else {"squad": asked, "squad2": [*asked[1:], unanswerable]}.get(name, reviews),
+        )
 
 
 @pytest.mark.integration
@@ -37,6 +44,8 @@ def test_an_example_runs(tmp_path, example):
     spec = yaml.safe_load(text)["spec"]
     if (model := spec["recipe"]["model"]) in FAMILIES:
         text = text.replace(model, shrink(model, tmp_path / "shrunk"))
+    elif spec["recipe"]["task"] == "text-generation":
+        text = text.replace(model, small_decoder(tmp_path / "shrunk")).replace("nvidia.com/gpu: 4, ", "")
     job = tmp_path / example.name
     job.write_text(text)
     data = spec["recipe"]["data"]

@@ -361,6 +361,41 @@ def test_no_job_is_written_where_a_guess_would_be_wrong(rows, message):
     assert message in refusal(write("a.csv", rows))
 
 
+CHATS = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Thanks"}] for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "arguments", "columns"),
+    [
+        ("a.jsonl", table(["messages"], CHATS), [], ["messages"]),
+        (
+            "a.csv",
+            table(["instruction", "input", "output"], QUESTIONS, TEXTS, ANSWERS),
+            [],
+            ["input", "prompt", "completion"],
+        ),
+        (
+            "a.csv",
+            table(["question", "answer"], QUESTIONS, CONTEXTS),
+            ["--task", "text-generation"],
+            ["prompt", "completion"],
+        ),
+        ("a.csv", REVIEWS, ["--task", "text-generation"], ["prompt", "completion"]),
+        (
+            "a.tsv",
+            table([], QUESTIONS, CONTEXTS),
+            ["--column", "prompt=0", "--column", "completion=1"],
+            ["prompt", "completion"],
+        ),
+        ("a.jsonl", table(["text"], TEXTS), ["--task", "text-generation"], ["text"]),
+    ],
+)
+def test_chat_data_gets_lora_and_generated_answers(name, rows, arguments, columns):
+    recipe = job_for(write(name, rows), *arguments)[0].spec.recipe.as_written()
+    assert (recipe["task"], recipe["lora"], {*recipe["data"]["columns"]}) == ("text-generation", {}, {*columns})
+    assert ("generation" in recipe) == (columns != ["text"])
+
+
 def test_a_model_that_is_named_is_checked_against_the_data(small):
     assert "does not know" in refusal(write("a.csv", REVIEWS), "--model", small)
 

@@ -49,7 +49,7 @@ def finish(folder, written, processes, sharding="full", fault=None, output="out"
         (2, "full", {}, {"gradientCheckpointing": True, "bestMetric": "loss", "keepCheckpoints": 1}),
         (3, "full", {}, {}),
         (3, "full", {"lora": {"rank": 2}}, {}),
-        (2, "none", {"lora": {}}, {}),
+        (2, "none", {"lora": {}, "quantization": "nf4"}, {}),
     ],
 )
 def test_any_number_of_processes_gives_the_same_weights_and_answers(
@@ -79,6 +79,12 @@ def test_a_padded_model_with_new_tokens_is_sharded_in_half_precision(tmp_path):
     written = recipe(tmp_path, base, precision="fp16") | {"lora": {}}
     alone = run_here(tmp_path, written, "one")
     assert finish(tmp_path, written, 2)["result"]["metrics"]["loss"] == pytest.approx(alone.metrics["loss"], rel=0.01)
+
+
+def test_an_adapter_is_merged_into_the_shards_of_its_base(tmp_path, small_chat):
+    adapter = run_here(tmp_path, recipe(tmp_path, small_chat) | {"lora": {}, "export": {"merge": False}}, "first")
+    status = finish(tmp_path, recipe(tmp_path, adapter.model, maxSteps=0), 2)
+    assert status["result"]["metrics"] == pytest.approx(adapter.metrics, rel=1e-4)
 
 
 def test_a_killed_job_resumes_bit_for_bit(tmp_path):

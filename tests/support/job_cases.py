@@ -3,6 +3,7 @@
 from jobs import DATA_VOLUME, pod_spec, script, trainer
 
 QA = {"spec.recipe.task": "question-answering"}
+CHAT, LORA = {"spec.recipe.task": "text-generation"}, {"spec.recipe.lora": {}}
 TRAINING, DATA = "spec.recipe.training", "spec.recipe.data"
 
 # name: (changes, what the refusal must mention)
@@ -35,6 +36,13 @@ INVALID = {
     "labels of another task": (QA | {f"{DATA}.labelNames": ["a", "b"]}, "data.labelNames is only for"),
     "column of another task": (QA | {f"{DATA}.columns.text": 0}, "data.columns.text is only for"),
     "long stride": (QA | {f"{TRAINING}.docStride": 64, f"{TRAINING}.maxLength": 64}, "docStride must be less"),
+    "4 bits with no adapter": ({"spec.recipe.quantization": "nf4"}, "need lora"),
+    "nothing to export": ({"spec.recipe.export.merge": False}, "need lora"),
+    "4 bits sharded": (LORA | {"spec.recipe.quantization": "nf4", f"{TRAINING}.sharding": "full"}, "cannot be sharded"),
+    "ONNX unmerged": (LORA | {"spec.recipe.export": {"onnx": True, "merge": False}}, "onnx needs the merged model"),
+    "ONNX of a decoder": (CHAT | {"spec.recipe.export.onnx": True}, "export.onnx is for encoders"),
+    "generation of another task": ({"spec.recipe.generation": {}}, "generation is only for"),
+    "no rank": ({"spec.recipe.lora.rank": 0}, "spec.recipe.lora.rank"),
     "web output": ({"spec.output": "ftp://host/run"}, "output cannot be a URL"),
     "web data": ({f"{DATA}.train": "https://example.com/a.csv"}, "train cannot be a URL"),
     "recipe and script": ({"spec.script": {"source": "pass"}}, "recipe or script, not both"),
@@ -75,6 +83,9 @@ INVALID = {
 }
 
 VALID = {
+    "QLoRA": CHAT
+    | LORA
+    | {"spec.recipe.quantization": "nf4", "spec.recipe.generation": {}, "spec.recipe.export.merge": False},
     "least": {},
     "longest name, with dots": {"metadata.name": "9." + "a" * 61},
     "quantities": {"spec.resources.limits": {"cpu": 0.5, "memory": "12Gi", "nvidia.com/gpu": 2}},

@@ -4,13 +4,16 @@ import json
 import math
 import resource
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
+from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Diverged, InvalidInput, StorageFailed
+from finetune_trainer.training.train_step import TrainStep
 from jobs import read_lines, reviews, write_lines
 from training import (
     answers_in,
@@ -53,6 +56,37 @@ def test_a_stopped_run_loses_no_step_and_ends_as_an_unbroken_one(runs, stopped, 
     assert (weights_digest(stopped), history(stopped)) == (weights_digest(unbroken), history(unbroken))
     assert (list(checkpoints(stopped)), list(checkpoints(unbroken))) == ([8, 9], [6, 8, 9])
     assert [path.name for path in stopped.glob(".*")] == [".finetune-run.json"]
+
+
+def test_training_goes_on_during_a_save_and_a_stop_waits_for_it(runs, tmp_path, monkeypatch, caplog):
+    recipe, unbroken, _ = runs
+    commit, run, passed = CheckpointStore.commit, TrainStep.run, threading.Event()
+
+    def late_commit(store, state, fingerprint):
+        assert passed.wait(60), "training waited for the save"
+        commit(store, state, fingerprint)
+
+    def watched(self, step, **options):
+        result = run(self, step, **options)
+        if step == 6:
+            assert not checkpoints(tmp_path / "out")
+            passed.set()
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CheckpointStore, "commit", late_commit)
+        patch.setattr(TrainStep, "run", watched)
+        run_until_checkpoint(tmp_path, changed(recipe, saveEverySteps=6), 6)
+    saved = checkpoints(tmp_path / "out")
+    assert (list(saved), caplog.text.count("of which training paused")) == ([6, 7], 1)
+    for name in ("model.safetensors", "optimizer.safetensors"):  # of step 6, though written after step 7
+        assert (saved[6] / name).read_bytes() == (checkpoints(unbroken)[6] / name).read_bytes()
+
+
+def test_with_no_room_for_a_copy_it_saves_in_the_foreground(runs, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("finetune_trainer.checkpoints.manager.host_memory", lambda: (2**30, 2**27))
+    run_here(tmp_path, runs[0])
+    assert (caplog.text.count("Saved the checkpoint"), "paused" in caplog.text) == (5, False)
 
 
 def test_fp16_resumes_with_its_loss_scale(tmp_path, small):
@@ -246,6 +280,22 @@ def test_format_1_of_the_later_tasks_resumes_and_predicts(tmp_path, monkeypatch,
         for key, value in then.items():
             is_number = key == "score" or (key == "prediction" and "classification" not in task)
             assert answer[key] == (pytest.approx(value, rel=1e-4, abs=1e-5) if is_number else value)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_format_2_resumes_as_it_did_when_it_was_written(tmp_path, monkeypatch, caplog, method):
+    """Release 0.4.0 wrote these on three sharded ranks. Never write them anew."""
+    monkeypatch.chdir(Path(__file__).with_name("format-2"))
+    output = shutil.copytree(Path(method, "checkpoints"), tmp_path / "out/checkpoints").parent
+    run_here(tmp_path, json.loads(Path(method, "recipe.json").read_text()))
+    assert "Resuming from step 2" in caplog.text
+    assert history(output)[-1]["metrics"] == pytest.approx(history(Path(method))[-1]["metrics"], rel=1e-4)
+
+
+def test_a_stored_adapter_gives_the_answers_that_it_gave(monkeypatch):
+    monkeypatch.chdir(Path(__file__).with_name("format-2"))
+    answers = Predictor(Path("lora/adapter")).for_file(InputFile("eval.jsonl"))
+    assert answers_in(answers) == answers_in(predictions(Path("lora")))
 
 
 @pytest.fixture

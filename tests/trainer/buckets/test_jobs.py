@@ -12,6 +12,7 @@ from uuid import uuid4
 import pytest
 
 from bucket_files import Killed, fetched, files_in, on, on_every_kind, put
+from equivalence import distance
 from finetune_trainer.data import locations
 from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Fenced, InvalidInput
@@ -19,9 +20,19 @@ from finetune_trainer.storage import lock
 from finetune_trainer.storage.bucket import Bucket
 from finetune_trainer.storage.lock import Lease, OutputLock, Writer
 from finetune_trainer.storage.model_download import download_model
-from jobs import queries_with_documents, read_lines, reviews
+from jobs import chats, queries_with_documents, read_lines, reviews
 from local_runs import job_file, started, workers
-from training import checkpoints, history, new_channel, run_here, run_until_checkpoint, watching, weights_digest
+from training import (
+    checkpoints,
+    finetune,
+    history,
+    new_channel,
+    recipe_for,
+    run_here,
+    run_until_checkpoint,
+    watching,
+    weights_digest,
+)
 
 pytestmark = pytest.mark.integration
 
@@ -273,3 +284,22 @@ def test_a_job_whose_only_storage_is_s3_survives_a_kill_and_an_outage(server, bu
     copy = fetched(output, tmp_path / "copy")
     assert (list(checkpoints(copy)), history(copy)[-1]["step"]) == ([100, 120], 120)
     assert "label" in Predictor(copy / "model").for_inputs([{"text": "good"}])[0]
+
+
+def test_sharded_ranks_save_to_a_bucket_and_resume_from_it_at_another_size(server, bucket, tmp_path, small_chat):
+    settings = {"maxSteps": 4, "globalBatchSize": 4, "saveEverySteps": 2, "precision": "fp32", "sharding": "full"}
+    recipe = recipe_for(tmp_path, small_chat, chats(8), "text-generation", **settings) | {"lora": {}}
+    run_here(tmp_path, recipe, "one")
+
+    def finish(processes):
+        run = finetune("run", job_file(tmp_path, recipe, processesPerNode=processes, output=str(bucket)))
+        assert run.returncode == 0, run.stderr
+        return run.stderr
+
+    finish(3)
+    for name in (*bucket.list("model/"), manifests(bucket)[4]):
+        bucket.delete(name)
+    assert "Resuming from step 2" in finish(2)
+    download_model(f"{bucket}/model", tmp_path / "copy/model")
+    assert distance(tmp_path / "copy", tmp_path / "one", small_chat) < 1e-3
+    run_here(tmp_path, recipe | {"model": f"{bucket}/adapter"}, "further")

@@ -162,7 +162,8 @@ def plan_memory(size: ModelSize, method: Method, hardware: Hardware, longest_row
     else:
         most, cache = _TOKENS_ON_A_CPU, min(spare / 2, _CACHE_BYTES_ON_A_CPU)
     frozen_dtype = _frozen_dtype(size, method, hardware)
-    for_a_token = max(1, size.cached * frozen_dtype.itemsize)
+    # Reading the prompts also takes the activations of one block.
+    for_a_token = max(1, (size.cached + size.activations / max(1, size.blocks)) * frozen_dtype.itemsize)
     return MemoryPlan(
         frozen_dtype, is_sharded, checkpoints, min(most, max(_LEAST_TOKENS, int(fitting))), int(cache / for_a_token)
     )

@@ -51,8 +51,8 @@ class ModelLocation:
     copy: Path | None = None
     """Where this node has the files of a model from a bucket, or a cache those of one from the hub."""
     commit: str | None = None
-    has_more_files: bool = False
-    """The task reads files that transformers does not, so a cache's copy that another task made would not do."""
+    files_for: str | None = None
+    """A task that reads further files, so that a cache's copy which another task made would not do."""
     wants_prefix_space: bool = False
     chat_template: str | None = None
     adapter: Path | None = None
@@ -69,7 +69,8 @@ class ModelLocation:
 
     @property
     def _cache_key(self) -> list[str | None]:
-        return [self.name, self.revision, *["with the task's files"] * self.has_more_files]
+        """An adapter may have a tokenizer, and then that of its base model is not fetched."""
+        return [self.name, self.revision, *filter(None, [self.files_for, "under an adapter" if self.adapter else None])]
 
     def read_json(self, file: str) -> Any:
         """None if the model has no such file."""

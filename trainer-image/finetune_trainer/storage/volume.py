@@ -149,7 +149,7 @@ class Volume(Storage):
         try:
             for number, name in enumerate(in_removal_order(replaced)):
                 rename(self.path / name, draft / f".replaced-{number}")
-            for inner in {(self.path / name).parent for name in replaced if name.count("/") > 1}:
+            for inner in sorted({(self.path / name).parent for name in replaced if "/" in name}, reverse=True):
                 with contextlib.suppress(OSError):  # it is not empty
                     inner.rmdir()
             for entry in entries:

@@ -50,7 +50,7 @@ def load_inputs(
         recipe.model,
         recipe.revision,
         recipe.trust_remote_code,
-        has_more_files=kind.reader.model_settings is not None,
+        files_for=kind.name if kind.reader.model_settings else None,
         wants_prefix_space=kind.wants_prefix_space and not recipe.training.only_evaluates,
         chat_template=recipe.chat_template,
     )
