@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from finetune_api.recipe import Lora
 from finetune_trainer.data.columns import listed, shown
 from finetune_trainer.models.adapter_files import StoredAdapter
+from finetune_trainer.models.packing.cpu_layers import prefers_onednn
 from finetune_trainer.runtime.errors import InvalidInput, first_line
 from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.tasks.task import AnyTask
@@ -133,12 +134,37 @@ def inject(model: PreTrainedModel, config: "LoraConfig") -> None:
 
 
 def _adapted_linear(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
-    """As peft's own, but adds the update within its multiplication, which spares three passes over the outputs."""
-    flat = inputs.flatten(0, -2)
-    outputs, low = layer.base_layer(flat), layer.lora_A[_ADAPTER](layer.lora_dropout[_ADAPTER](flat))
-    outputs.addmm_(low, layer.lora_B[_ADAPTER].weight.T.to(low.dtype), alpha=layer.scaling[_ADAPTER])
-    result: torch.Tensor = outputs.unflatten(0, inputs.shape[:-1])
-    return result
+    """As peft's own, but adds each update within its multiplication, which spares passes over inputs and outputs."""
+    flat, base, scale = inputs.flatten(0, -2), layer.base_layer, layer.scaling[_ADAPTER]
+    down, up, dtype = layer.lora_A[_ADAPTER], layer.lora_B[_ADAPTER].weight, base.weight.dtype
+    is_plain = isinstance(dropout := layer.lora_dropout[_ADAPTER], torch.nn.Identity)
+    if is_plain and not (flat.is_cpu and prefers_onednn(dtype)):
+        outputs = _with_update(flat.to(dtype), base.weight, base.bias, down.weight.to(dtype), up.to(dtype), scale)
+    else:
+        low = down(dropout(flat))
+        outputs = base(flat).addmm_(low, up.T.to(low.dtype), alpha=scale)
+    return outputs.unflatten(0, inputs.shape[:-1])  # type: ignore[no-any-return]
+
+
+class _WithUpdate(torch.autograd.Function):
+    """The weight and the bias are frozen."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> Any:
+        inputs, weight, bias, down, up, context.scale = arguments
+        low = (inputs @ down.T).mul_(context.scale)
+        context.save_for_backward(inputs, weight, down, up, low)
+        return torch.nn.functional.linear(inputs, weight, bias).addmm_(low, up.T)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        (inputs, weight, down, up, low), (gradient,) = context.saved_tensors, gradients
+        of_low = (gradient @ up).mul_(context.scale)
+        of_inputs = (gradient @ weight).addmm_(of_low, down) if context.needs_input_grad[0] else None
+        return of_inputs, None, None, of_low.T @ inputs, gradient.T @ low, None
+
+
+_with_update: Callable[..., torch.Tensor] = _WithUpdate.apply
 
 
 def merge_in_place(unit: torch.nn.Module) -> None:

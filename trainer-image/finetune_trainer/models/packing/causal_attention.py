@@ -46,10 +46,10 @@ class CausalLayout:
         self.input_ids = self._joined([rows[0][:shared], *(row[shared:] for row in rows)])
         self.positions = self._joined([np.arange(shared), *(np.arange(shared, len(row)) for row in rows)])
         self.labels = self._joined([row[own] for row, own in zip(whole, labelled, strict=True)])
-        # (labels,): the places of the tokens before them
-        self.predicting = self._joined(
-            [own - 1 + (own > shared) * (start - shared) for own, start in zip(labelled, self._starts, strict=True)]
-        )
+        starts = zip(labelled, self._starts, strict=True)
+        before = np.concatenate([own - 1 + (own > shared) * (start - shared) for own, start in starts])
+        # The place of the token before each label, and each such place once.
+        self.predicting, self.needed = self._joined([before]), self._joined([np.unique(before)])
         self._masks: dict[tuple[object, ...], torch.Tensor] = {}
 
     def _joined(self, parts: list[Any], dtype: torch.dtype = torch.int64) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """Runs a language model on a `Batch` and gives its loss: packed for the families that allow it, or else padded."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from finetune_trainer.models.packing.causal_attention import CausalLayout, causal_attention, rows_of, shared_length
 from finetune_trainer.models.packing.padded import HALF_TOLERANCE, BatchModel, cannot_run, narrowest_dtype
 from finetune_trainer.models.packing.token_loss import chunked_losses, token_losses
-from finetune_trainer.models.sharding import unsharded_class
+from finetune_trainer.models.sharding import blocks_of, unsharded_class
 from finetune_trainer.runtime.devices import autocast
 from finetune_trainer.runtime.errors import InvalidInput, is_lost_peer, is_out_of_memory
 from finetune_trainer.tasks.batch import Batch, Row, to_device
@@ -79,9 +80,20 @@ class PackedDecoder(PaddedDecoder):
             module.register_forward_pre_hook(self._choose_attention, with_kwargs=True)
             module.register_forward_hook(self._restore_attention, always_call=True)
         self._own_attention = model.config._attn_implementation
+        self._layout: CausalLayout | None = None
+        # What the last block's MLP gives for a token matters only if that token predicts a label.
+        last: Any = blocks_of(model)[-1].mlp
+        last.forward = functools.partial(self._only_where_needed, last.forward)
+
+    def _only_where_needed(self, mlp: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+        if self._layout is None:
+            return mlp(hidden)
+        needed = mlp(hidden.index_select(1, self._layout.needed))
+        return needed.new_zeros(hidden.shape).index_copy_(1, self._layout.needed, needed)
 
     def _choose_attention(self, _: object, __: object, options: dict[str, Any]) -> None:
-        if "layout" in options:
+        self._layout = options.get("layout")
+        if self._layout:
             self.model.config._attn_implementation_internal = _ATTENTION
 
     def _restore_attention(self, *_: object) -> None:

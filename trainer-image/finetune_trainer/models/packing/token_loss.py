@@ -57,7 +57,7 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        return None, None, None, *(saved * gradients[0] for saved in context.saved_tensors)
+        return None, None, None, *(saved.mul_(gradients[0]) for saved in context.saved_tensors)
 
 
 _with_gradients: Callable[..., tuple[torch.Tensor, torch.Tensor]] = _WithGradients.apply
