@@ -13,7 +13,6 @@ import json
 import os
 import sys
 import tempfile
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +21,7 @@ import torch
 import transformers
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from benchmarks.training.stock_trainer import StepLog, arguments_for
+from benchmarks.training.stock_trainer import StepLog, arguments_for, read_job
 from benchmarks.training.workloads import GROUPED_BATCHES, Example
 
 _IGNORED = -100
@@ -113,12 +112,7 @@ def _exact_match(model: Any, tokenizer: Any, examples: list[Example], max_new_to
 
 
 def main(peer: str, job_file: str) -> None:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    spec = json.loads(Path(job_file).read_text())["spec"]
-    recipe = spec["recipe"] | {"onGpu": "resources" in spec}
-    transformers.set_seed(recipe["training"]["seed"])
-    data = {part: list(map(json.loads, Path(path).read_text().splitlines())) for part, path in recipe["data"].items()}
+    recipe, data = read_job(job_file)
     tokenizer = transformers.AutoTokenizer.from_pretrained(recipe["model"])
     dtype = torch.float32 if recipe["training"]["precision"] == "fp32" else torch.bfloat16
     base: Any = transformers.AutoModelForCausalLM.from_pretrained(

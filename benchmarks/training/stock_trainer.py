@@ -181,13 +181,19 @@ def train_embeddings(
     return {"spearman": evaluator(*columns, write_csv=False)(model)["spearman_cosine"]}
 
 
-def main(style: str, job_file: str) -> None:
+def read_job(job_file: str) -> tuple[dict[str, Any], dict[str, list[Example]]]:
+    """Returns the recipe and its data, and seeds the generators."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     spec = json.loads(Path(job_file).read_text())["spec"]
     recipe = spec["recipe"] | {"onGpu": "resources" in spec}
     transformers.set_seed(recipe["training"]["seed"])
     data = {part: list(map(json.loads, Path(path).read_text().splitlines())) for part, path in recipe["data"].items()}
+    return recipe, data
+
+
+def main(style: str, job_file: str) -> None:
+    recipe, data = read_job(job_file)
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(sys.stderr):
         metrics = (train_embeddings if recipe["task"] == "embedding" else train)(recipe, data, scratch, style)
     print(json.dumps({"status": {"result": {"metrics": metrics}}}))

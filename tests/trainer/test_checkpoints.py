@@ -68,7 +68,7 @@ def test_training_goes_on_during_a_save_and_a_stop_waits_for_it(runs, tmp_path, 
 
     def watched(self, step, **options):
         result = run(self, step, **options)
-        if step == 6:
+        if step == 8:
             assert not checkpoints(tmp_path / "out")
             passed.set()
         return result
@@ -76,11 +76,11 @@ def test_training_goes_on_during_a_save_and_a_stop_waits_for_it(runs, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(CheckpointStore, "commit", late_commit)
         patch.setattr(TrainStep, "run", watched)
-        run_until_checkpoint(tmp_path, changed(recipe, saveEverySteps=6), 6)
+        run_until_checkpoint(tmp_path, changed(recipe, saveEverySteps=8), 8)
     saved = checkpoints(tmp_path / "out")
-    assert (list(saved), caplog.text.count("of which training paused")) == ([6, 7], 1)
-    for name in ("model.safetensors", "optimizer.safetensors"):  # of step 6, though written after step 7
-        assert (saved[6] / name).read_bytes() == (checkpoints(unbroken)[6] / name).read_bytes()
+    assert (list(saved), caplog.text.count("of which training paused")) == ([8, 9], 1)
+    for name in ("model.safetensors", "optimizer.safetensors"):  # of step 8, though written after step 9
+        assert (saved[8] / name).read_bytes() == (checkpoints(unbroken)[8] / name).read_bytes()
 
 
 def test_with_no_room_for_a_copy_it_saves_in_the_foreground(runs, tmp_path, monkeypatch, caplog):
