@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import LlamaTokenizer
 
 import chat_models as models
 from finetune_api.recipe import Recipe
@@ -60,6 +61,13 @@ SHAREGPT = [{"from": "system", "value": "be brief"}, {"from": "human", "value": 
         ({"conversations": [*SHAREGPT, {"from": "gpt", "value": "ho"}]}, {}),
         ({"prompt": "hi\n\nthere", "completion": "ho"}, {"systemPrompt": "be brief"}),
         ({"prompt": turns("hi\n\nthere", system="be brief"), "completion": turns("", "ho")[1:]}, {}),
+        (
+            {
+                "prompt": json.dumps(turns("hi\n\nthere", system="be brief")),
+                "completion": json.dumps(turns("", "ho")[1:]),
+            },
+            {},
+        ),
         ({"instruction": "hi", "input": "there", "output": "ho", "text": "unused"}, {"systemPrompt": "be brief"}),
         ({"instruction": "hi\n\nthere", "input": "", "output": "ho"}, {"systemPrompt": "be brief"}),
     ],
@@ -130,6 +138,47 @@ def test_the_prompt_keeps_its_own_tokens_where_the_answer_would_merge_with_them(
     assert row.input_ids[:-1] != found.task.tokenizer("the film was great")["input_ids"]
 
 
+@pytest.mark.parametrize(("prompt", "completion"), [("Hi:", " ok"), ("Hi: ", "ok"), ("Hi o", "k")])
+def test_sentencepiece_gets_the_prompt_of_inference_and_no_further_space(prepared, tmp_path, prompt, completion):
+    pieces = ["<s>", "</s>", "<unk>", *"▁Hi:ok\n", "▁H", "▁Hi", "▁o", "▁ok"]
+    merges = [("▁", "H"), ("▁H", "i"), ("▁", "o"), ("▁o", "k")]
+    tokenizer = LlamaTokenizer({piece: n for n, piece in enumerate(pieces)}, merges, add_bos_token=True)
+    models.decoder().save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    found = prepared([{"prompt": prompt, "completion": completion}], model=str(tmp_path))
+    (row,), (asked,) = found.rows, found.task.prompt_tokens([found.task.example_from({"prompt": prompt})])
+    assert row.input_ids[: row.targets[0]] == asked == tokenizer(prompt)["input_ids"]
+    assert tokenizer.decode(row.input_ids[1:]) == f"{prompt}{completion}</s>"
+
+
+def test_a_greeting_is_kept_but_not_trained(prepared):
+    (shown,) = prepared([{"messages": turns("", "hello", "a", "b")[1:]}]).shown
+    assert ("hello" in shown, re.findall("«(.*?)»", shown)) == (True, ["b<|close|>"])
+
+
+def test_text_that_a_template_drops_beside_a_tool_call_is_warned_of(prepared):
+    row, template = calling({}), models.WITH_TOOLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+    assert prepared([row], template).summary.warnings == []
+    row["messages"][1]["content"] = "I will look."
+    assert [warning.reason for warning in prepared([row], template).summary.warnings] == ["TextDropped"]
+
+
+def test_an_answer_is_found_where_a_template_rewrites_a_turn_and_writes_a_longer_header(prepared):
+    """As that of gpt-oss does with the text beside a tool call."""
+    template = (
+        "{% for m in messages %}<|open|>{{ m.role }}{{ '/final' if m.role == 'assistant' and not m.tool_calls }}:"
+        "{{ m.content if not (m.tool_calls and messages[-1].role == 'assistant' and not loop.last) }}"
+        "{{ m.tool_calls[0].function.name if m.tool_calls }}<|close|>{% endfor %}"
+        "{{ '<|open|>assistant' if add_generation_prompt }}"
+    )
+    row = calling({})
+    row["messages"][1]["content"] = "hm "
+    assert re.findall("«(.*?)»", "".join(prepared([row], template).shown)) == [
+        ":hm find<|close|>",
+        "/final:in Oslo<|close|>",
+    ]
+
+
 def test_a_start_or_end_token_in_the_data_is_not_doubled(prepared):
     assert prepared([{"prompt": "<s>a", "completion": "b</s>"}], None).shown == ["<s>a«b</s>»"]
     assert prepared([{"text": "<s>a b</s>"}, {"text": "a b"}]).shown == ["<s>«a b</s>»"] * 2
@@ -188,7 +237,7 @@ def test_rows_that_train_nothing_are_counted_and_past_a_tenth_refused(prepared, 
     good = [{"prompt": "a", "completion": "b"}] * 18
     assert len(prepared(good + [lost] * 2, training={"maxLength": 32}).rows) == 18
     assert f"; 2 {phrase}" in caplog.text
-    with pytest.raises(InvalidInput, match=f"3 {phrase}.*, of 21, .* over 10%"):
+    with pytest.raises(InvalidInput, match=f"3 {phrase}.*, of 21\\b.* over 10%"):
         prepared(good + [lost] * 3, training={"maxLength": 32})
 
 
@@ -197,6 +246,7 @@ def nested(depth):
 
 
 RAISING = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + models.PLAIN
+NEVER_THINKS = models.PLAIN.replace("m.content", "m.content.split('</think>')[-1]")
 ASKS_OTHERWISE = models.PLAIN.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
 
 
@@ -205,6 +255,13 @@ ASKS_OTHERWISE = models.PLAIN.replace("assistant\n{% endif %}", "assistant\n<thi
     [
         ({"messages": [{"role": "narrator", "content": "a"}]}, models.PLAIN, "the role narrator is none of system,"),
         ({"messages": [{"content": "a"}]}, models.PLAIN, "a message has no role"),
+        ({"messages": [{"role": "user", "text": "a"}]}, models.PLAIN, "a message has no content, but has text"),
+        (
+            {"messages": turns("a", "<think>x</think>b")},
+            NEVER_THINKS,
+            "the chat template leaves out the answer's reasoning",
+        ),
+        ({"messages": [*turns("a"), turns("", "b")[1] | {"thinking": "x"}]}, models.PLAIN, "the chat .* reasoning"),
         ({"messages": "hello"}, models.PLAIN, "the messages should be JSON"),
         ({"messages": ["a", "b"]}, models.PLAIN, "the messages should be a list of objects"),
         ({"messages": turns([{"type": "image_url"}], "b")}, models.PLAIN, "a message has a part of the type image_url"),
@@ -235,6 +292,14 @@ def test_a_bad_conversation_is_refused_with_its_line(prepared, row, template, me
             "would never stop",
         ),
         ({"messages": turns("a")}, models.PLAIN, {}, "with no answer to train"),
+        (
+            {"instruction": "a", "question": "b", "answer": "c"},
+            models.PLAIN,
+            {},
+            "prompt: instruction, input: question",
+        ),
+        ({"problem": "a", "solution": "b", "answer": "c"}, models.PLAIN, {}, "completion: solution"),
+        ({"instruction": "a", "output": "b", "history": [["c", "d"]]}, models.PLAIN, {}, "write the rows as messages"),
         ({"text": "a", "category": "b"}, models.PLAIN, {}, "prompt: text, completion: category"),
         ({"text": "a"}, models.PLAIN, {"data": {"systemPrompt": "S"}}, "data.systemPrompt has no use"),
     ],

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import chat_models as models
@@ -123,6 +123,15 @@ def test_a_model_that_is_stored_in_half_precision_computes_in_fp32(tmp_path):
             float(models.plain_loss(plain, models.tokenizer_with(), HELD_OUT)), abs=2e-6
         )
     assert {weight.dtype for weight in load_file(f"{result.model}/model.safetensors").values()} == {torch.float32}
+
+
+def test_weights_that_are_stored_in_fp32_beside_others_in_half_precision_are_not_rounded(tmp_path):
+    model = models.small_decoder(tmp_path / "base", "qwen3")
+    stored = load_file(path := f"{model}/model.safetensors")
+    stored |= {name: weight.bfloat16() for name, weight in stored.items() if "mlp" not in name}
+    save_file(stored, path, {"format": "pt"})
+    exported = load_file(f"{run_here(tmp_path, recipe(tmp_path, model, maxSteps=0)).model}/model.safetensors")
+    torch.testing.assert_close(exported, {name: weight.float() for name, weight in stored.items()}, rtol=0, atol=0)
 
 
 def test_a_template_with_the_date_resumes_on_another_day(tmp_path, caplog, monkeypatch):

@@ -110,6 +110,8 @@ def test_nf4_trains_on_4_bits_and_merges_into_what_those_stand_for(tmp_path, fam
     )
     answers = Predictor(output / "adapter").for_file(InputFile(str(tmp_path / "eval.jsonl")))
     assert [one["prediction"] for one in answers] == [one["prediction"] for one in predictions(output)]
+    with pytest.raises(InvalidInput, match="belongs on a base model in 4 bits"):
+        run_here(tmp_path, recipe(tmp_path, str(output / "adapter")), "further")
 
 
 @pytest.mark.parametrize("is_tied", [True, False])
@@ -129,6 +131,12 @@ def test_a_base_model_learns_the_tokens_of_a_template_from_the_user(tmp_path, is
     metrics = history(output)[-1]["metrics"]
     assert {line["prediction"] for line in predictions(output)} <= {"great", "it was dull"}
     merged = AutoModelForCausalLM.from_pretrained(output / "model")
+    asked = models.tokenizer_with().apply_chat_template(
+        HELD_OUT[0]["messages"][:-1], add_generation_prompt=True, return_tensors="pt"
+    )
+    assert (
+        loaded_as_the_card_says(output).generate(**asked, max_new_tokens=20).shape[1] <= asked["input_ids"].shape[1] + 4
+    )
     assert merged.generation_config.eos_token_id == merged.config.eos_token_id == [3, 1]
     for model in (merged, loaded_as_the_card_says(output)):
         assert loss_of(model, output) == pytest.approx(metrics["loss"], rel=1e-4)

@@ -274,13 +274,17 @@ class Truncation:
     advice: str
     is_left_out: bool = False
     """The example gives no row, so past the tolerated share the data is refused."""
+    is_by_length: bool = True
+
+    def at(self, max_length: int) -> str:
+        return f", at a maxLength of {max_length}" * self.is_by_length
 
 
 def refuse_many_left_out(counts: Mapping[Truncation, int], total: int, max_length: int, name: str) -> None:
     for kind, count in counts.items():
         if kind.is_left_out and count > kind.tolerated * total:
             raise InvalidInput(
-                f"In {name}, {count:,} {kind.what}, of {total:,}, at a maxLength of {max_length}. "
+                f"In {name}, {count:,} {kind.what}, of {total:,}{kind.at(max_length)}. "
                 f"That is over {kind.tolerated:.0%}. {kind.advice}"
             )
 
@@ -288,6 +292,4 @@ def refuse_many_left_out(counts: Mapping[Truncation, int], total: int, max_lengt
 def about_truncation(counts: Mapping[Truncation, int], total: int, max_length: int) -> Iterator[JobWarning]:
     for kind, count in counts.items():
         if count > (MANY_ROWS if kind.is_left_out else kind.tolerated) * total:
-            yield warning(
-                kind.reason, f"{count / total:.0%} {kind.what}, at a maxLength of {max_length}. {kind.advice}"
-            )
+            yield warning(kind.reason, f"{count / total:.0%} {kind.what}{kind.at(max_length)}. {kind.advice}")

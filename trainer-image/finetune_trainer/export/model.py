@@ -53,6 +53,8 @@ def write_export(draft: Path, trained: Inference, expected: Expected, run: Finis
         _describe(folder, task, run, model_card(run), {})
     if recipe.lora:
         _save_tokenizer(folder := draft / ADAPTER_FOLDER, task)
+        if isinstance(task, GenerativeTask):  # the base model's own would lack the end tokens
+            placed.model.generation_config.save_pretrained(folder)
         head = task.config_changes() | {"architectures": [unsharded_class(placed.model).__name__]}
         check_adapter(folder, placed, task, expected)
         card = model_card(run, adapter_of=placed.base.name)

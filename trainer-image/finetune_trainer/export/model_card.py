@@ -58,6 +58,8 @@ def model_card(run: FinishedRun, adapter_of: str | None = None) -> str:
 def _adapter_usage(run: FinishedRun, options: str) -> str:
     task, imports = run.data.task, [run.data.task.auto_model.__name__]
     options += "".join(f", {name}={value!r}" for name, value in task.config_changes().items() if name == "id2label")
+    is_generative = isinstance(task, GenerativeTask)
+    imports += ["AutoTokenizer", *["GenerationConfig"] * is_generative]
     if run.recipe.quantization:
         imports.append("BitsAndBytesConfig")
         options += ', quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
@@ -65,7 +67,8 @@ def _adapter_usage(run: FinishedRun, options: str) -> str:
         f"from peft import PeftConfig, PeftModel\nfrom transformers import {', '.join(imports)}\n\n"
         "config = PeftConfig.from_pretrained(folder)\n"
         f"base = {imports[0]}.from_pretrained(config.base_model_name_or_path, revision=config.revision{options})\n"
-        "model = PeftModel.from_pretrained(base, folder)\n"
+        + "base.generation_config = GenerationConfig.from_pretrained(folder)\n" * is_generative
+        + "model, tokenizer = PeftModel.from_pretrained(base, folder), AutoTokenizer.from_pretrained(folder)\n"
     )
 
 

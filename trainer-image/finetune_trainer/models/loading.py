@@ -8,10 +8,13 @@ import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils.hub import cached_file
 
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_trainer.models.adapter_files import StoredAdapter, read_adapter
@@ -162,7 +165,24 @@ def from_pretrained(
         **{"dtype": "auto"} | options,
     )
     _compute_buffers_in_fp32(loaded[0])
+    if "dtype" not in options and any(parameter.itemsize < 4 for parameter in loaded[0].parameters()):
+        _keep_stored_fp32(loaded[0], location.fetch(_folder_of))
     return loaded
+
+
+def _folder_of(name: str, revision: str | None, **_: object) -> Path:
+    return Path(str(cached_file(name, "config.json", revision=revision, local_files_only=True))).parent
+
+
+def _keep_stored_fp32(model: PreTrainedModel, folder: Path) -> None:
+    """transformers gives all weights the dtype of the first, and so rounds a head or a norm that is stored in fp32."""
+    parameters, prefix = dict(model.named_parameters()), f"{model.base_model_prefix}."
+    for path in (*folder.glob("model.safetensors"), *folder.glob("model-*-of-*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in (key for key in file.keys() if file.get_slice(key).get_dtype() == "F32"):  # noqa: SIM118
+                for name in {key, prefix + key, key.removeprefix(prefix)} & parameters.keys():
+                    if list(parameters[name].shape) == file.get_slice(key).get_shape():
+                        parameters[name].data = file.get_tensor(key)
 
 
 def _on_meta(_: object, __: object, parameter: torch.nn.Parameter) -> Any:

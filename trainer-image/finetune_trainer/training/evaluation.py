@@ -101,6 +101,8 @@ class Evaluator:
         asked = [index for index, offsets in enumerate(rows.values("offsets")) if offsets]
         own, answers = asked[self.world.rank :: self.world.size], dict[int, list[int] | None]()
         log.info("Generating %d answers of at most %d tokens", len(asked), generator.max_new_tokens)
+        if lacking := len(self.data.eval_examples) - len(asked):
+            log.warning("%d examples count as wrong, since their last answer was cut off or they are left out", lacking)
         with self.placed.in_lockstep():
             for chunk in chunks(own):
                 prompts = [row.input_ids[: row.offsets[0]] for row in rows.select(np.array(chunk))]

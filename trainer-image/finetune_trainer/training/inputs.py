@@ -60,6 +60,11 @@ def load_inputs(
     def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
         data = PreparedData.open(folder, recipe.task, source.tokenizer)
         _check_settings(recipe, data)
+        if source.location.adapter and source.export.get("quantization") and not recipe.quantization:
+            raise InvalidInput(
+                f"The adapter {recipe.model} belongs on a base model in 4 bits. Set quantization: nf4 and lora: {{}}, "
+                "or give the merged model."
+            )
         if hardware and (empty := empty_model(source, data.task)):
             memory_plan(recipe, data, empty, hardware)
         torch.manual_seed(recipe.training.seed)  # for the new head

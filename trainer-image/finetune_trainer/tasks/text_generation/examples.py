@@ -1,6 +1,7 @@
 """Reads conversations, prompts with completions and plain texts, and has the rules of `data.fitness` for them."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column, match, shown
+from finetune_trainer.data.counts import RowCounts
 from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem
 from finetune_trainer.data.reader import (
     MAX_TEXT_CHARACTERS,
@@ -24,6 +26,7 @@ from finetune_trainer.tasks.text_generation.messages import ASSISTANT, SYSTEM, U
 
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
 _COMPLETIONS = ("completion", "output", "response", "answer", "solution", "target")
+_MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _LABELS = ("label", "labels", "category", "intent", "summary", "translation")
 
 
@@ -51,7 +54,7 @@ def turns_in(values: JsonObject, from_arrow: Collection[str] = ()) -> list[JsonO
     def turns(role: str, speaker: str) -> list[JsonObject]:
         if not is_filled(value := values.get(role)):
             return []
-        if role == "messages" or isinstance(value, list):
+        if role == "messages" or isinstance(value, list) or _MESSAGES_IN_A_CELL.match(str(value)[:100]):
             return messages_of(value, role, has_padded_keys=role in from_arrow)
         return [{"role": speaker, "content": as_text(value, role)}]
 
@@ -87,8 +90,10 @@ def _parse(name: str, values: JsonObject, parsing: Parsing) -> Conversation:
         return Conversation(name, place, None, None, "", str(text))
     from_arrow = {role for role, column in counts.columns.items() if column in counts.types}
     turns = turns_in(values, from_arrow)
+    if turns and turns[0]["role"] == ASSISTANT:  # a greeting answers nothing
+        turns[0]["weight"] = 0
     answers = [number for number, turn in enumerate(turns) if is_trained(turn)]
-    if not turns or answers[:1] == [0]:
+    if not turns or any(turn["role"] == USER and not turn["content"].strip() for turn in turns[: max(answers or [0])]):
         raise UnusableRow("with no prompt")
     if not answers:
         raise UnusableRow("with no answer to train")
@@ -104,6 +109,8 @@ def rules(facts: Facts) -> Iterator[Finding]:
     recipe, has_conversations = facts.recipe, False
     for purpose, own in facts.counts.items():
         has_conversations |= "messages" in own.columns or bool(own.system_prompts - {None})
+        if "prompt" in own.columns:
+            yield from _about_rivals(own, recipe.data.columns.as_written())
         if "text" not in own.columns:
             continue
         if "text" not in recipe.data.columns.as_written() and (
@@ -125,6 +132,22 @@ def rules(facts: Facts) -> Iterator[Finding]:
             f"{facts.model.name} has no chat template, which conversations and system prompts need. "
             "Choose its instruct model, or give a template in recipe.chatTemplate."
         )
+
+
+def _about_rivals(counts: RowCounts, chosen: JsonObject) -> Iterator[Problem]:
+    """An unused column may be the question itself, or the fuller answer."""
+    for role, names in (("prompt", (*_PROMPTS, "history")), ("completion", _COMPLETIONS)):
+        if role not in chosen and (rival := match(names, counts.unused_columns)):
+            found, is_history = counts.columns[role], bool(match(["history"], [rival]))
+            fixes = [Fix(f"{shown(name)} alone is the {role}", {"columns": {role: name}}) for name in (found, rival)]
+            if role == "prompt" and "input" not in counts.columns:
+                fixes.insert(0, Fix("the prompt is both", {"columns": {"prompt": found, "input": rival}}))
+            advice = " To train on earlier turns, write the rows as messages." * is_history
+            yield Problem(
+                f"{counts.name} has the column {shown(rival)} beside {shown(found)}, which is its {role}.{advice}",
+                fixes[-2:-1] if is_history else fixes,
+                can_guess=not is_history,
+            )
 
 
 def _end_tokens(read: Callable[[str], Any]) -> JsonObject:

@@ -18,6 +18,7 @@ _ROLES = {
 }
 # Templates read these beside the content.
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "thinking")
+_KNOWN_KEYS = ("role", "from", "weight", *_TEXT_KEYS)
 
 
 def messages_of(value: Any, column: str, *, has_padded_keys: bool) -> list[JsonObject]:
@@ -29,7 +30,7 @@ def messages_of(value: Any, column: str, *, has_padded_keys: bool) -> list[JsonO
         raise BadValue(f"the conversation has more than {MAX_MESSAGES:,} messages. Shorten or remove the row")
     # JSON that was written from Arrow still has them, which shows in a user's turn with a null for tool calls.
     if has_padded_keys or any(turn.get("role") == USER and turn.get("tool_calls", 0) is None for turn in turns):
-        turns = _without_nulls(turns)
+        turns = _as_before_arrow(turns)
     return list(map(_message, turns))
 
 
@@ -39,7 +40,7 @@ def tools_of(value: Any, *, has_padded_keys: bool) -> list[JsonObject] | None:
     tools = [_structured(tool, "tools") for tool in tools] if isinstance(tools, list) else tools
     if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
         raise BadValue(f"the tools should be a list of objects, but are {_start(tools)}")
-    tools = _without_nulls(tools) if has_padded_keys else tools
+    tools = _as_before_arrow(tools) if has_padded_keys else tools
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
@@ -57,6 +58,8 @@ def _message(turn: JsonObject) -> JsonObject:
     calls = turn.get("tool_calls") or turn.get("function_call")
     if speaker == "function_call":  # ShareGPT's turn for one
         content, calls = None, content
+    if content is None and not calls and (others := [k for k, x in turn.items() if x and k not in _KNOWN_KEYS]):
+        raise BadValue(f"a message has no content, but has {shown(str(others[0]))}")
     message: JsonObject = {"role": role, "content": _content(content, role)}
     message |= {key: text for key in _TEXT_KEYS if (text := as_text(turn.get(key), key))}
     if calls:
@@ -105,10 +108,13 @@ def _structured(value: Any, what: str) -> Any:
     raise BadValue(f"the {what} is nested more than {MAX_NESTING} levels deep")
 
 
-def _without_nulls(value: Any) -> Any:
+def _as_before_arrow(value: Any) -> Any:
+    """Arrow also makes a float of an integer, if another row has a float under its key."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: _as_before_arrow(item) for key, item in value.items() if item is not None}
+    return list(map(_as_before_arrow, value)) if isinstance(value, list) else value
 
 
 def _start(value: Any) -> str:

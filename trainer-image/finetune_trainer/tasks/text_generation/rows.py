@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
@@ -25,16 +25,20 @@ class TokenisedTurn:
 class RowBuilder:
     tokenizer: PreTrainedTokenizerBase
     max_length: int
+    adds_start: bool
+    """Whether a prompt gets the start token that the tokenizer would add, since no template writes one."""
 
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         """Adds no special token, since a template writes its own."""
         found: list[list[int]] = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"] if texts else []
         return found
 
-    def with_start(self, text: str) -> str:
-        """For a text with no template: the start token that the tokenizer would add, unless the text has it."""
-        start = self.tokenizer.bos_token
-        return text if not self._start or text.startswith(start) else start + text
+    def prompts(self, texts: Sequence[str]) -> list[list[int]]:
+        return list(map(self._with_start, self.tokens(texts))) if self.adds_start else self.tokens(texts)
+
+    def _with_start(self, tokens: list[int]) -> list[int]:
+        """As a token and not as text, after which SentencePiece would split the first word otherwise."""
+        return tokens if not tokens or tokens[:1] == self._start else self._start + tokens
 
     @cached_property
     def _start(self) -> list[int]:
@@ -44,21 +48,28 @@ class RowBuilder:
         """Stops at the first turn that is far too long, and cuts its texts."""
         for turn in turns:
             texts = (text[: len(clipped(text, self.tokenizer, self.max_length))] for text in (turn.prompt, turn.answer))
-            yield (short := Turn(next(texts), next(texts), turn.is_last))
+            yield (short := replace(turn, prompt=next(texts), answer=next(texts)))
             if short != turn:
                 return
 
     def tokenise(self, conversations: Sequence[Sequence[Turn]]) -> list[list[TokenisedTurn]]:
         """A prompt keeps the tokens that it has at inference, even where the answer's first would merge with them."""
         turns = [turn for own in conversations for turn in own]
-        prompts, wholes = self.tokens([x.prompt for x in turns]), self.tokens([x.prompt + x.answer for x in turns])
+        prompts, wholes = self.prompts([x.prompt for x in turns]), self.prompts([x.prompt + x.answer for x in turns])
 
         def joined(turn: Turn, prompt: list[int], whole: list[int]) -> TokenisedTurn:
-            tokens = whole if whole[: len(prompt)] == prompt else prompt + self.tokens([turn.answer])[0]
+            tokens = whole if whole[: len(prompt)] == prompt else self._continued(prompt, turn.answer, whole)
             return TokenisedTurn(tokens, len(prompt), turn.is_last)
 
         found = map(joined, turns, prompts, wholes)
         return [[next(found) for _ in own] for own in conversations]
+
+    def _continued(self, prompt: list[int], answer: str, whole: list[int]) -> list[int]:
+        """SentencePiece puts a space before a text of its own, so the answer may have to follow something."""
+        leads = ["", "\n", self.tokenizer.eos_token]
+        pairs = zip(self.tokens(leads), self.tokens([lead + answer for lead in leads]), strict=True)
+        tries = [prompt + own[len(lead) :] for lead, own in pairs if own[: len(lead)] == lead]
+        return next((own for own in tries if self.tokenizer.decode(own) == self.tokenizer.decode(whole)), tries[0])
 
     def of_turns(self, example: int, turns: Sequence[TokenisedTurn]) -> list[Row]:
         """Turns share a row where the later one begins with the earlier. A row that is cut gets no end token.
@@ -79,7 +90,7 @@ class RowBuilder:
         """A long text becomes several rows, which overlap by one token, so that each token is trained once."""
         start, end, rows = self._start, self.tokenizer.eos_token_id, []
         for example, own in zip(texts, self.tokens(list(texts.values())), strict=True):
-            own = start * (own[:1] != start) + own + [end] * (own[-1:] != [end])
+            own = self._with_start(own) + [end] * (own[-1:] != [end])
             size = self.max_length - len(start) - 1
             for first in range(1, len(own), size):
                 opening = start if first > 1 else []

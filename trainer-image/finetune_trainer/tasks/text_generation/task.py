@@ -39,6 +39,14 @@ FORGED = Truncation(
     0.1,
     "Give the messages without the template's markup, which the job adds.",
     is_left_out=True,
+    is_by_length=False,
+)
+TEXT_DROPPED = Truncation(
+    "of the rows have text beside a tool call that the chat template leaves out",
+    "TextDropped",
+    0,
+    "To have it trained, give another template in recipe.chatTemplate.",
+    is_by_length=False,
 )
 _INPUT_ROLES = ("messages", "prompt", "text", "input", "system", "tools")
 _OF_ANSWERS = ("exact_match", "rouge_l")
@@ -126,7 +134,7 @@ class TextGeneration(GenerativeTask[Conversation]):
 
     @cached_property
     def _builder(self) -> RowBuilder:
-        return RowBuilder(self.tokenizer, self.max_length)
+        return RowBuilder(self.tokenizer, self.max_length, adds_start=not self.is_chat)
 
     @property
     def input_roles(self) -> tuple[str, ...]:
@@ -164,7 +172,7 @@ class TextGeneration(GenerativeTask[Conversation]):
         """With no template, a prompt and its completion are joined as they are."""
         if tools or [message["role"] for message in messages] != roles or any("tool_calls" in x for x in messages):
             raise BadValue("the model has no chat template or was trained without, so it takes a prompt alone")
-        return [self._builder.with_start(messages[0]["content"]), *(one["content"] for one in messages[1:])]
+        return [message["content"] for message in messages]
 
     def _prompt_of(self, example: Conversation) -> str:
         messages, tools = self._parts(example)
@@ -175,7 +183,7 @@ class TextGeneration(GenerativeTask[Conversation]):
         )
 
     def prompt_tokens(self, examples: Sequence[Conversation]) -> list[list[int]]:
-        return self._builder.tokens([self._prompt_of(one) if one.messages != "[]" else "" for one in examples])
+        return self._builder.prompts([self._prompt_of(one) if one.messages != "[]" else "" for one in examples])
 
     def _turns(self, example: Conversation) -> Iterator[Turn]:
         messages, tools = self._parts(example)
@@ -199,6 +207,7 @@ class TextGeneration(GenerativeTask[Conversation]):
         for index, turns in zip(conversations, self._builder.tokenise(list(conversations.values())), strict=True):
             rows += (own := self._builder.of_turns(index, turns))
             lost[CUT] += any(len(turn.tokens) > self.max_length for turn in turns)
+            lost[TEXT_DROPPED] += any(turn.drops_text for turn in conversations[index])
             lost[NOTHING_LEFT if turns else FORGED] += not own
         return Encoded(rows, lost)
 

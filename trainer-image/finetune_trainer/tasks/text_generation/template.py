@@ -22,7 +22,8 @@ Messages = Sequence[JsonObject]
 Tools = list[Any] | None
 # It stands in for a text, to show where a template puts that. No template or JSON encoder changes it.
 _MARK = "QZX{}XZQ"
-_CHARACTERS_OF_A_GENERATION_PROMPT = 8
+_CHARACTERS_OF_A_GENERATION_PROMPT, _LONGEST_HEADER = 8, 64
+_REASONING = ("reasoning_content", "thinking")
 _ADVICE = "Choose another model, or give another template in recipe.chatTemplate"
 
 
@@ -32,6 +33,14 @@ class Turn:
     answer: str
     """With its end token."""
     is_last: bool = True
+    drops_text: bool = False
+    """The template has left out the text beside a tool call."""
+
+
+def _holds(answer: str, text: str) -> bool:
+    """A template may change the white space, and write the tags around reasoning its own way."""
+    parts = re.split("</?think>", "".join(text.split()))
+    return all(map("".join(answer.split()).__contains__, parts))
 
 
 def _common_length(*texts: str) -> int:
@@ -65,12 +74,19 @@ class ChatTemplate:
         answer = whole[start:].removesuffix(self._ending[1])
         if not (ends := [found.end() for found in self._control_token.finditer(answer)]):
             raise BadValue(f"the chat template gives an answer no end token. {_ADVICE}")
-        return Turn(prompt, answer[: ends[-1]])
+        has_text = _holds(answer, last["content"])
+        if not (has_text or "tool_calls" in last) or not all(_holds(answer, last.get(key, "")) for key in _REASONING):
+            raise BadValue(f"the chat template leaves out the answer's reasoning, or another part of it. {_ADVICE}")
+        return Turn(prompt, answer[: ends[-1]], drops_text=not has_text)
 
     def _start_of_answer(self, prompt: str, whole: str, before: Messages, tools: Tools) -> int:
         """For a template that changes the prompt once it has an answer, as Mistral's does with a system prompt."""
         marked = self.render([*before, {"role": ASSISTANT, "content": "\ue000"}], tools)
         opening, asked = whole[: _common_length(whole, marked)].rstrip(), prompt.rstrip()
+        unasked = self.render(before, tools)
+        _, found, rest = opening.rpartition(prompt[_common_length(prompt, unasked) :] or _MARK)
+        if found and len(rest) < _LONGEST_HEADER and self.end_token not in rest:
+            return len(opening) - len(rest)
         if not opening.endswith(asked[-_CHARACTERS_OF_A_GENERATION_PROMPT:]):
             raise BadValue(
                 f"the chat template asks for an answer with {prompt[-40:]!r}, but begins the answer with "
