@@ -53,9 +53,9 @@ def scaling(job: Job, precisions: Sequence[str], rounds: int) -> str:
     )
 
 
-def quality(job: Job, metric: str) -> list[str]:
+def quality(job: Job, metric: str, rounds: int) -> list[str]:
     peer, metric_title = "trl" if job.workload.is_chat else "tuned", metric
-    runs = in_turns({trainer: (trainer, job) for trainer in (peer, "ours")}, rounds=3)
+    runs = in_turns({trainer: (trainer, job) for trainer in (peer, "ours")}, rounds)
     if before := re.search(rf"base model first.*?{metric} ([0-9.]+)", runs["ours"][0].log, re.DOTALL):
         metric_title = f"{metric}, from {float(before[1]):.1f}"
     return [
@@ -139,8 +139,10 @@ def main(options: argparse.Namespace, folder: Path) -> None:
         for check in (QUALITY_CHECKS[name] for name in options.workloads if name in QUALITY_CHECKS):
             job = job_on(check.workload, check.workload.read())
             test = write_examples(check.read_test(), folder / "test.jsonl")
-            rows.append(quality(replace(job, learning_rate=check.learning_rate, evaluate_on=test), check.metric))
-        print(report.table([f"data, in {fastest}", "metric", "the peer, with three seeds", "ours"], rows))
+            rows.append(
+                quality(replace(job, learning_rate=check.learning_rate, evaluate_on=test), check.metric, options.rounds)
+            )
+        print(report.table([f"data, in {fastest}", "metric", "the peer, by seed", "ours"], rows))
 
 
 if __name__ == "__main__":
