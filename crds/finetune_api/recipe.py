@@ -153,7 +153,7 @@ class Training(Model):
     micro_batch_size: Count | None = None
     """The most rows in one pass of one process. It changes the memory needed, not the gradient."""
     learning_rate: Annotated[float, Field(gt=0)] = 5e-5
-    """The peak learning rate of AdamW. With `lora`, the default is 0.0002."""
+    """The peak learning rate of AdamW."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """AdamW's weight decay. Biases and normalisation weights have none."""
     warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0
@@ -301,7 +301,7 @@ class Recipe(Model):
     training: Training = Field(default_factory=Training)
     """The settings of the optimizer and the batches."""
     lora: Lora | None = None
-    """Freezes the model, and trains low-rank adapters and any head. `lora: {}` is enough."""
+    """Trains only low-rank adapters and any head, by default at a `learningRate` of 0.0002. `lora: {}` is enough."""
     quantization: Literal["nf4"] | None = None
     """Holds the frozen linear layers in 4 bits (QLoRA)."""
     generation: Generation | None = None

@@ -359,7 +359,7 @@ spec:
                         type: integer
                         description: The most rows in one pass of one process. It changes the memory needed, not the gradient.
                       learningRate:
-                        description: 'The peak learning rate of AdamW. With `lora`, the default is 0.0002. Default: 5e-05.'
+                        description: 'The peak learning rate of AdamW. Default: 5e-05.'
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
@@ -529,7 +529,7 @@ spec:
                         type: array
                         description: 'The linear layers to adapt, by the ends of their names, such as `q_proj`. Unset: all but a head and a router.'
                     type: object
-                    description: 'Freezes the model, and trains low-rank adapters and any head. `lora: {}` is enough.'
+                    description: 'Trains only low-rank adapters and any head, by default at a `learningRate` of 0.0002. `lora: {}` is enough.'
                   quantization:
                     type: string
                     description: Holds the frozen linear layers in 4 bits (QLoRA).
