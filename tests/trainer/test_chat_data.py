@@ -74,8 +74,8 @@ SHAREGPT = [{"from": "system", "value": "be brief"}, {"from": "human", "value": 
 )
 def test_every_format_gives_the_same_row_with_one_start_token(prepared, row, data, caplog):
     assert prepared([row], data=data).shown == [ONE_TURN]
-    assert "its trained tokens in ⟦ ⟧: <s><|open|>system\\nbe brief" in caplog.text
-    assert "assistant\\n⟦ho<|close|>⟧" in caplog.text
+    marked = ONE_TURN.replace("«", "⟦").replace("»", "⟧").replace("\n", "\\n")
+    assert f"The first row, with its trained tokens in ⟦ ⟧: {marked}" in caplog.messages
 
 
 @pytest.mark.parametrize(
