@@ -178,15 +178,14 @@ class CheckpointManager:
         shapes = {name: own.shapes[name] for name in (*weights, *optimizer) if name in own.shapes}
         state = TrainingState(step, weights, optimizer, history, shapes)
         size = sum(tensor.nbytes for tensor in (weights | optimizer).values())
-        overlaps = may_overlap and has_room_for_copy(size * (local_ranks() if self.is_sharded else 1), *host_memory())
-        if overlaps:
-            state = replace(state, weights=_on_host(weights), optimizer=_on_host(optimizer))
-        pause = time.monotonic() - started if overlaps else None
-        self._saved_step = step
-        if overlaps:
-            self._saving = in_background(lambda: self._write(state, best_step, started, pause))
+        if may_overlap and has_room_for_copy(size * (local_ranks() if self.is_sharded else 1), *host_memory()):
+            copy = replace(state, weights=_on_host(weights), optimizer=_on_host(optimizer))
+            pause = time.monotonic() - started
+            self._saved_step = step
+            self._saving = in_background(lambda: self._write(copy, best_step, started, pause))
         else:
-            self._write(state, best_step, started, pause)
+            self._saved_step = step
+            self._write(state, best_step, started, None)
 
     def _write(self, state: TrainingState, best_step: int | None, started: float, pause: float | None) -> None:
         assert self._store

@@ -104,7 +104,10 @@ class CheckpointStore:
 
     def latest_history(self) -> bytes | None:
         for checkpoint in sorted(self.fingerprints, reverse=True):
-            with contextlib.suppress(Incomplete), self._verified(checkpoint, [_HISTORY]) as folder:
+            with (
+                contextlib.suppress(Incomplete),
+                self._verified(checkpoint, self._manifest(checkpoint), [_HISTORY]) as folder,
+            ):
                 return (folder / _HISTORY).read_bytes()
         return None
 
@@ -114,24 +117,24 @@ class CheckpointStore:
     def load(self, checkpoint: Checkpoint, world: World | None = None) -> TrainingState:
         """Raises Incomplete if a checksum is wrong. With `world`, it reads this rank's rows of a sharded checkpoint."""
         manifest = self._manifest(checkpoint)
-        with self._verified(checkpoint, [name for name in _FILES if name in manifest.files]) as folder:
+        with self._verified(checkpoint, manifest, [name for name in _FILES if name in manifest.files]) as folder:
             weights, optimizer = load_file(folder / _WEIGHTS), load_file(folder / _OPTIMIZER)
             history = (folder / _HISTORY).read_bytes()
             shapes = json.loads((folder / _SHAPES).read_bytes()) if _SHAPES in manifest.files else {}
         if shapes:
             names = shards.needed_files(manifest.files, shapes, manifest.details["ranks"], world)
-            with self._verified(checkpoint, names) as folder:
+            with self._verified(checkpoint, manifest, names) as folder:
                 for name, rows in shards.read([folder / name for name in names], shapes, world).items():
                     (optimizer if "/" in name else weights)[name] = rows
-        return TrainingState(checkpoint.step, weights, optimizer, history, shapes if world else {})
+        return TrainingState(checkpoint.step, weights, optimizer, history)
 
     def _manifest(self, checkpoint: Checkpoint) -> Manifest:
         return parse_manifest(self.folder.read(f"{checkpoint.name}/{MANIFEST}"))
 
     @contextlib.contextmanager
-    def _verified(self, checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[Path]:
+    def _verified(self, checkpoint: Checkpoint, manifest: Manifest, names: Sequence[str]) -> Iterator[Path]:
         with (self.folder / checkpoint.name).fetch(names) as folder:
-            verify_files(folder, self._manifest(checkpoint), names)
+            verify_files(folder, manifest, names)
             yield folder
 
     def commit(self, state: TrainingState, fingerprint: JsonObject) -> None:
@@ -185,7 +188,7 @@ class CheckpointStore:
         manifest, checkpoint = other._manifest(source), self._new(source.step)
         target, files = self.folder / checkpoint.name, dict[str, FileEntry]()
         for name in (name for name in manifest.files if _OUR_FILE.fullmatch(f"{source.name}/{name}")):
-            with other._verified(source, [name]) as theirs, target.add(_described(checkpoint)) as ours:
+            with other._verified(source, manifest, [name]) as theirs, target.add(_described(checkpoint)) as ours:
                 shutil.copyfile(theirs / name, ours / name)
                 files |= entries_of(ours, [name])
         with target.add(_described(checkpoint)) as ours:

@@ -20,7 +20,7 @@ from finetune_trainer.tasks.task import AnyTask
 _TRAINED_BYTES = 16
 # Four bits, and a scale in fp32 for each 64 weights.
 _NF4_BYTES = 0.5625
-# For each number that enters or leaves a linear layer. Measured on Llama, with room for the allocator's waste.
+# For each number that enters or leaves a linear layer. An estimate, with room for the allocator's waste.
 _ACTIVATIONS_FOR_A_NUMBER = 1.5
 _USABLE_SHARE = 0.9
 # In fp32, BERT-large keeps 1.7 MB of activations for each token.
@@ -44,7 +44,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class ModelSize:
-    """In numbers, not in bytes."""
+    """In elements, not in bytes."""
 
     parameters: int
     linear: int
@@ -57,7 +57,7 @@ class ModelSize:
     activations: int
     """For each token."""
     cached: int
-    """The keys and values of a token."""
+    """The KV cache of one token."""
     is_decoder: bool
 
     @classmethod

@@ -64,7 +64,7 @@ class PaddedDecoder(BatchModel):
 
 
 class PackedDecoder(PaddedDecoder):
-    """Runs all rows as one sequence, with their common start once, and computes logits only for labels."""
+    """Runs all rows as one sequence, with their shared prefix once, and computes logits only for labels."""
 
     is_packed = True
 
@@ -123,7 +123,7 @@ class PackedDecoder(PaddedDecoder):
 
 
 def _probe(model: PreTrainedModel) -> Batch:
-    """Two rows with a common start."""
+    """Two rows with a shared prefix."""
     config = model.config.get_text_config()
     longest = min(_LONGEST_PROBE, getattr(config, "max_position_embeddings", None) or _LONGEST_PROBE)
     tokens: Iterator[int] = itertools.cycle(range(config.vocab_size // 100, config.vocab_size))
