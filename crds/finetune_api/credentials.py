@@ -7,6 +7,7 @@ and the well-known shapes of tokens.
 import ast
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import re
@@ -174,6 +175,13 @@ def redacted_arguments(words: Sequence[str]) -> list[str]:
     return [redacted(word) for word in _OPTION.sub(hide, "\0".join(words)).split("\0")]
 
 
+def redacted_script(script: Mapping[str, Any]) -> dict[str, Any]:
+    """What tells one `spec.script` from another, with a digest in place of its code."""
+    code = json.dumps([script.get(field) for field in ("source", "files", "project")], sort_keys=True)
+    words = {field: redacted_arguments(script[field]) for field in ("command", "args", "packages") if field in script}
+    return {"code": hashlib.sha256(code.encode()).hexdigest()[:8], **words}
+
+
 def credentials_among(words: Sequence[str]) -> list[str]:
     """The values that `redacted_arguments` hides for their options' names."""
     options = ((name, value.strip("'\"")) for name, _, value in _OPTION.findall("\0".join(words)))
@@ -197,7 +205,14 @@ def credential_in(source: str) -> tuple[str, int] | None:
     with contextlib.suppress(SyntaxError, ValueError):
         if found := next(search(ast.parse(source), "", ""), None):
             return found
-    return next((("A comment", n) for n, line in enumerate(source.split("\n"), 1) if redactor.finds(line)), None)
+    return ("A comment", line) if (line := line_with_credential(source)) else None
+
+
+def line_with_credential(text: str) -> int | None:
+    """The first line with a token of a well-known shape, a URL's password, or a credential of this process."""
+    redactor = _redactor(tuple(os.environ.items()))
+    lines = enumerate(text.split("\n"), 1) if redactor.finds(text) else ()
+    return next((number for number, line in lines if redactor.finds(line)), None)
 
 
 def _named_values(node: ast.AST, own_name: str) -> dict[ast.AST | None, str]:

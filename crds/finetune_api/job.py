@@ -28,6 +28,7 @@ MAIN_FILE = "main.py"
 # Every pod carries a copy, and kubectl keeps one more in an annotation of at most 256 KiB.
 MAX_CODE_CHARACTERS = 100_000
 MAX_NODES = 4096
+MAX_COMMAND_WORDS = 32
 _MAX_FILES = 64
 _FILE_NAME = "^[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}(/[A-Za-z0-9_][-A-Za-z0-9_.]{0,99}){0,7}$"
 
@@ -46,10 +47,22 @@ _MOST_SECONDS = 2**31 - 1
 Seconds = Annotated[int, Field(ge=1, le=_MOST_SECONDS)]
 
 
+class Project(Model):
+    digest: Annotated[str, matching("^[0-9a-f]{64}$", "a SHA-256 in hex", 64)]
+    """The SHA-256 of the snapshot, which is a ZIP archive."""
+    parts: Annotated[int, Field(ge=1, le=32)]
+    """The number of ConfigMaps that the archive is cut into."""
+
+    @property
+    def part_names(self) -> list[str]:
+        """Each is the name of a ConfigMap, and its one key."""
+        return [f"finetune-project-{self.digest[:20]}-{number}" for number in range(self.parts)]
+
+
 class Script(Model):
     source: Annotated[Code, Field(min_length=1)] | None = None
     """Python text, which every process runs as `main.py`."""
-    command: Annotated[list[Word], Field(min_length=1, max_length=32)] | None = None
+    command: Annotated[list[Word], Field(min_length=1, max_length=MAX_COMMAND_WORDS)] | None = None
     """A program in the image and its arguments, in place of `source`. No shell reads it."""
     args: Annotated[list[Word], Field(max_length=64)] | None = None
     """Arguments for `source` or `command`. They are plain text: `$(NAME)` is not expanded."""
@@ -57,8 +70,10 @@ class Script(Model):
     """pip requirements that each node installs at its start."""
     files: Annotated[dict[str, Code], Field(max_length=_MAX_FILES)] | None = None
     """Text files by relative name, written beside the source and importable from it."""
+    project: Project | None = None
+    """A snapshot of a project folder, which each node unpacks and runs in. `finetune submit --code` sets it."""
     working_dir: Location | None = None
-    """The folder to run in. Unset, it is that of the source and the files, or without either the image's."""
+    """The folder to run in. Unset, it is that of the source, the files and the project, or without any the image's."""
     independent_ranks: bool | None = None
     """Lets ranks take optimizer steps without having joined each other, as when each trains a model of its own."""
 
@@ -72,6 +87,11 @@ class Script(Model):
             "source or command is needed",
             "has(self.source) || has(self.command)",
             lambda script: script.source is not None or script.command is not None,
+        ),
+        Rule(
+            "project needs a command, and cannot have a source",
+            "!has(self.project) || !has(self.source)",
+            lambda script: script.project is None or script.source is None,
         ),
         Rule(
             f"files cannot hold {MAIN_FILE} beside source, which is written under that name",
@@ -262,6 +282,14 @@ class JobSpec(Model):
         work = self.recipe or self.script
         assert work
         return runs.run_name(run_id, work)
+
+    @property
+    def named_paths(self) -> list[str]:
+        """What a recipe reads, or the words of a script's command and variables, any of which may be a path."""
+        if self.recipe:
+            return [self.recipe.model, *itertools.chain(*self.recipe.data.locations.values())]
+        words = [*(self.script.command or []), *(self.script.args or [])] if self.script else []
+        return [word.rpartition("=")[2] for word in words] + [one.value for one in self.env or [] if one.value]
 
     @property
     def lacks_output(self) -> bool:

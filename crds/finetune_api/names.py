@@ -11,9 +11,11 @@ JOB_LABEL = f"{GROUP}/job"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 NODE_LABEL = f"{GROUP}/node"
+GRID_LABEL = f"{GROUP}/grid"
 
 MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
-SETTINGS_FILE = "finetune.json"
+SETTINGS_FILE, RECORD_FILE, HISTORY_FILE = "finetune.json", ".finetune-run.json", "history.jsonl"
+PROJECT_MOUNT = "/finetune-project"
 # No cluster has it. `finetune run --device auto` asks for it on a Mac.
 APPLE_GPU = "apple.com/gpu"
 TRAINER_CONTAINER = "trainer"
@@ -33,6 +35,10 @@ SECRET_VARIABLE_PREFIX = "FINETUNE_SECRET_"
 MOUNTED_SECRETS_VARIABLE = "FINETUNE_MOUNTED_SECRETS"
 # Outside a pod, no kubelet enforces the grace period or removes the node's files.
 GRACE_SECONDS_VARIABLE = "FINETUNE_GRACE_SECONDS"
+# Outside a pod, the folder that stands for PROJECT_MOUNT.
+PROJECT_FOLDER_VARIABLE = "FINETUNE_PROJECT_FOLDER"
+# With a `CheckRequest` in it, the ranks of a recipe try the job out, and do not train.
+CHECK_VARIABLE = "FINETUNE_CHECK"
 
 RESERVED_VARIABLES = (
     "WORLD_SIZE",

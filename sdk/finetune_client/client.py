@@ -1,26 +1,38 @@
 """The Python client. Its names are those of the Kubeflow Trainer client, where that has one."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, get_args
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.base import is_bucket_url
+from finetune_api.check import CheckReport
 from finetune_api.job import MAX_NODES, Tracking, Volume
 from finetune_api.messages import VALUE_LINE_PREFIX, IfOutputExists
+from finetune_api.names import GRID_LABEL
 from finetune_api.recipe import Recipe
-from finetune_api.status import Phase
-from finetune_client import job_input, models, stored_logs
-from finetune_client.backends.base import Backend, follow_job, has_reached, poll_job
+from finetune_api.status import EarlierRun, Phase
+from finetune_client import history, job_input, models, stored_logs
+from finetune_client.backends.base import Backend, Inputs, NewClaims, follow_job, has_reached, poll_job, reading
+from finetune_client.comparison import sources
+from finetune_client.comparison.ranking import Comparison
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
 from finetune_client.models import Texts
+from finetune_client.overrides import Override
+from finetune_client.preparation import Changes
+from finetune_client.transfer import download, tables
+from finetune_client.transfer.folders import BucketFolder
 from finetune_client.types import Job, LogLine, Runtime
 
 Fields = Mapping[str, Any]
@@ -52,6 +64,19 @@ class _TrainOptions(TypedDict, total=False):
     tracking: Fields | Tracking | None
     queue: str | None
     spec: Fields | None
+    upload: Mapping[str, AnyPath] | None
+    create_claims: str | None
+
+
+class _SubmitOptions(TypedDict, total=False):
+    overrides: Fields | None
+    code: AnyPath | None
+    command: Sequence[str] | None
+    upload: Mapping[str, AnyPath] | None
+    create_claims: str | None
+    storage_class: str | None
+    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"]
+    force: bool
 
 
 class Client:
@@ -73,6 +98,7 @@ class Client:
         `runtimes` adds to the bundled ones. Each backend ignores the arguments that are for the other.
         """
         self._backend: Backend
+        self._volumes, self._runtimes = volumes, runtimes
         if backend == "kubernetes":
             from finetune_client.backends.kubernetes.backend import ClusterBackend
 
@@ -113,12 +139,17 @@ class Client:
         tracking: Fields | Tracking | None = None,
         queue: str | None = None,
         spec: Fields | None = None,
+        code: AnyPath | None = None,
+        command: Sequence[str] | None = None,
+        upload: Mapping[str, AnyPath] | None = None,
+        create_claims: str | None = None,
     ) -> str:
-        """Starts a job of a function or a recipe, and returns its name at once.
+        """Starts a job of a function, a recipe or a project folder, and returns its name at once.
 
         Every process calls `func(**func_args)`. `resources_per_node` is such as `{"cpu": 4, "memory": "8Gi",
         "gpu": 1}`. `recipe`, `volumes` and `tracking` are written as in a job file, and so is `spec`, which takes
-        any other field: `{"backoffLimit": 1}`.
+        any other field: `{"backoffLimit": 1}`. A recipe's data can be a DataFrame or a Dataset. The last four
+        arguments are those of `submit`.
         """
         if func is not None and not callable(func):
             raise Unusable(f"func is a {type(func).__name__}, not a function. Give a recipe as recipe=.")
@@ -142,19 +173,76 @@ class Client:
             "queue": queue,
         }
         if name is None:
-            name = job_input.generated_name(getattr(func, "__name__", "job"))
-        job = job_input.build_job(name, fields, spec or {})
+            name = job_input.generated_name(Path(code).resolve().name if code else getattr(func, "__name__", "job"))
         if func:
-            arguments = job_input.with_paths(func_args or {}, functools.partial(self._backend.node_path, job))
-            fields["script"] = _packed(func, arguments, packages_to_install or ())
-            job = job_input.build_job(name, fields, spec or {})
-        return self.submit(job)
+            job = job_input.checked(job_input.build_document(name, fields, spec or {}))
+            node_path = functools.partial(self._backend.node_path, job, folders=_folders(upload))
+            fields["script"] = _packed(
+                func, job_input.with_paths(func_args or {}, node_path), packages_to_install or ()
+            )
+        document = job_input.build_document(name, fields, spec or {})
+        return self.submit(document, code=code, command=command, upload=upload, create_claims=create_claims)
 
-    def submit(self, job: Fields | FineTuneJob) -> str:
-        """Starts a complete FineTuneJob, as a job file has it, and returns its name."""
-        valid = job_input.checked(job)
-        self._backend.create(valid)
-        return valid.metadata.name
+    def submit(self, job: Fields | FineTuneJob, **options: Unpack[_SubmitOptions]) -> str:
+        """Starts a FineTuneJob, as a job file has it, and returns its name.
+
+        `overrides` changes fields by their paths, as `--set` does. `code` is a project folder, in which `command`
+        runs. `upload` gives a folder for a volume's name, and `create_claims` the size of any claim that is missing.
+        """
+        return self._submit(job, {}, options)[0]
+
+    def submit_grid(
+        self, job: Fields | FineTuneJob, grid: Mapping[str, Iterable[object]], **options: Unpack[_SubmitOptions]
+    ) -> list[str]:
+        """Starts a job for each combination of the values in `grid`, unless it exists, and returns all their names."""
+        if not grid or any(isinstance(values, str) or not isinstance(values, Iterable) for values in grid.values()):
+            raise Unusable("grid gives a list for each path, such as {'recipe.training.learningRate': [1e-5, 3e-5]}.")
+        return self._submit(job, grid, options)
+
+    def _submit(self, job: object, grid: Mapping[str, Iterable[object]], options: _SubmitOptions) -> list[str]:
+        if unknown := options.keys() - _SubmitOptions.__annotations__.keys():
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        code, command, size = options.get("code"), options.get("command"), options.get("create_claims")
+        if isinstance(command, str) or (command and not code):
+            raise Unusable("command is a list such as ['python', 'train.py'], and needs a project folder as code.")
+        folders = _folders(options.get("upload"))
+        changes = Changes(
+            _overrides(options.get("overrides")),
+            [[Override.of(path, job_input.as_json(value)) for value in values] for path, values in grid.items()],
+            Path(code).expanduser() if code else None,
+            job_input.as_json(command or ()),
+            folders=self._backend.folders | folders,
+        )
+        claims = options.get("storage_class"), options.get("access_mode", "ReadWriteMany")
+        with _validated(job, changes) as (valid, files):
+            jobs, snapshot = changes.jobs_of(valid)
+            new_claims = NewClaims(size, *claims) if size else None
+            self.start(jobs, Inputs(folders, files, snapshot, new_claims, options.get("force", False)))
+        return [one.metadata.name for one in jobs]
+
+    def start(self, jobs: Sequence[FineTuneJob], inputs: Inputs) -> None:
+        """For the command. Of a grid, the jobs that exist are left alone, since a name says what its job trains."""
+        grid = jobs[0].metadata.labels.get(GRID_LABEL)
+        existing = {job.name: job for job in self._backend.jobs(selector=f"{GRID_LABEL}={grid}")} if grid else {}
+        for job in (existing[one.metadata.name] for one in jobs if one.metadata.name in existing):
+            advice = " To try it again, delete it or use `finetune rerun`." * (job.status == "Failed")
+            Display().line(f"{job.name} exists already, and is {job.status}.{advice}")
+        if new := [job for job in jobs if job.metadata.name not in existing]:
+            on_volumes = {at: file for at, file in inputs.tables.items() if not tables.put_in_bucket(file, at)}
+            self._backend.create(new, dataclasses.replace(inputs, tables=on_volumes))
+
+    def check(
+        self, job: Fields | FineTuneJob, *, overrides: Fields | None = None, device: Literal["auto"] | None = None
+    ) -> CheckReport:
+        """Tries a recipe out on this machine, as `finetune check` does, with the folders of this Client's `volumes`."""
+        from finetune_client.check import check
+
+        began = time.time()
+        with _validated(job, Changes(_overrides(overrides)), stores_tables=False) as (valid, _):
+            used = {volume.name for volume in valid.spec.volumes or []}
+            folders = {name: at for name, at in _folders(self._volumes, "A Client's volumes").items() if name in used}
+            file = job_input.JobFile(valid.metadata.name, valid, job_input.with_bundled(self._runtimes))
+            return check(file, folders, began, uses_gpus=device == "auto")
 
     def run(
         self, func: Callable[..., object], *, timeout: float | None = None, **options: Unpack[_TrainOptions]
@@ -191,10 +279,13 @@ class Client:
         else:
             display.line(f"{name} is being suspended. Call resume or delete_job.")
 
-    def list_jobs(self, runtime: str | Runtime | None = None, *, all_namespaces: bool = False) -> list[Job]:
-        """The namespace's jobs, oldest first."""
+    def list_jobs(
+        self, runtime: str | Runtime | None = None, *, all_namespaces: bool = False, selector: str | None = None
+    ) -> list[Job]:
+        """The namespace's jobs, oldest first. `selector` is a label selector, as in kubectl."""
         wanted = runtime.name if isinstance(runtime, Runtime) else runtime
-        jobs = [job for job in self._backend.jobs(all_namespaces=all_namespaces) if wanted in (None, job.runtime)]
+        found = self._backend.jobs(all_namespaces=all_namespaces, selector=selector or "")
+        jobs = [job for job in found if wanted in (None, job.runtime)]
         return sorted(jobs, key=lambda job: (job.creation_timestamp, job.name))
 
     def get_job(self, name: str) -> Job:
@@ -296,12 +387,34 @@ class Client:
         job = None if is_bucket_url(name) else self.get_job(name)
         location = models.model_location(job, run) if job else name
         folder = Path(destination or (f"{name}-model" if job else "model")).expanduser().absolute()
-        with models.drafted(folder) as draft:
-            if job and not is_bucket_url(location):
-                self._backend.copy_folder(job, location, draft)
-            else:
-                models.from_bucket(location, draft)
+        download.check_destination(folder)
+        with reading(self._backend) as open_folder:
+            download.download_model(open_folder(job, location) if job else BucketFolder(location), folder)
         return folder
+
+    def download_output(self, name: str, destination: AnyPath | None = None, *, run: str | None = None) -> Path:
+        """Copies a job's whole output but the checkpoints, by default to `./NAME-output`, and returns that folder."""
+        found = _with_output(job := self.get_job(name), run)
+        folder = Path(destination or f"{name}-output").expanduser().absolute()
+        with reading(self._backend) as open_folder:
+            download.download_output(open_folder(job, found.output or ""), folder, f"{job.uid} {found.run}")
+        return folder
+
+    def get_history(self, name: str, *, run: str | None = None) -> list[dict[str, float]]:
+        """The curves so far: for each step its `loss` or scores such as `eval_f1`. `pandas.DataFrame` takes this."""
+        job = self.get_job(name)
+        with reading(self._backend) as open_folder:
+            return history.as_rows(history.curves_of(job, _with_output(job, run), open_folder))
+
+    def compare(
+        self,
+        *jobs_or_outputs: AnyPath,
+        selector: str | None = None,
+        metric: str | None = None,
+        plot: AnyPath | None = None,
+    ) -> Comparison:
+        """Ranks jobs, output folders and the jobs of a label selector. Print the result, or take its `best`."""
+        return sources.compare(jobs_or_outputs, selector, metric, plot, lambda: self._backend)
 
     @staticmethod
     def predict(
@@ -335,6 +448,43 @@ class Client:
         ) as predictor:
             answers = predictor.for_inputs(rows, top_k)
         return answers[0] if all(isinstance(value, str | None) for value in given.values()) else answers
+
+
+def _folders(given: Mapping[str, AnyPath] | None, argument: str = "upload") -> dict[str, Path]:
+    return job_input.checked_folders(given or {}, argument)
+
+
+def _overrides(given: Fields | None) -> list[Override]:
+    return [Override.of(path, job_input.as_json(value)) for path, value in (given or {}).items()]
+
+
+@contextlib.contextmanager
+def _validated(
+    job: object, changes: Changes, *, stores_tables: bool = True
+) -> Iterator[tuple[FineTuneJob, dict[str, Path]]]:
+    """Yields the job, and temporary files of its DataFrames and Datasets by the locations that it has for them."""
+    with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
+        files: dict[str, Path] = {}
+
+        def store(field: str, table: object) -> str:
+            name = tables.write(field, table, file := Path(scratch, f"{uuid.uuid4().hex}.parquet"))
+            files[location := f"{folder}/{name}"] = file
+            return location if stores_tables else str(file)
+
+        document = tables.with_locations(job, lambda field, table: table)  # refuses a DatasetDict while it is one
+        document = job_input.as_json(document)
+        document = changes.edit(document) if changes and isinstance(document, dict) else document
+        folder = tables.folder_for(job_input.checked(tables.with_locations(document, lambda *_: "table")).spec)
+        yield job_input.checked(tables.with_locations(document, store)), files
+
+
+def _with_output(job: Job, run: str | None) -> EarlierRun:
+    status = job.stored_status
+    if run is None and not (status.run or status.attempts):
+        raise Unusable(f"{job.name} has not started, so it has written nothing.")
+    if not (found := status.as_earlier_run() if run is None else job.find_run(run)).output:
+        raise Unusable(f"{job.name} has no output. Set spec.output, to keep what a job writes.")
+    return found
 
 
 def _packed(func: Callable[..., object], arguments: Fields, packages: Sequence[str]) -> object:

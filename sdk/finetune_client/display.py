@@ -2,6 +2,7 @@
 
 import html
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -17,6 +18,9 @@ from finetune_api.base import JsonObject
 from finetune_api.messages import one_line
 from finetune_api.status import EarlierRun, JobStatus, Progress, Result, metric_title
 from finetune_client.types import Job, JobUpdate, LogLine, Runtime
+
+_DRAW_SECONDS, _PRINT_SECONDS = 0.25, 10
+_MOST_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,25 @@ class Display:
         if message != self._last_message:
             self.line(message)
         self._last_message = message
+
+
+class TransferBar(Display):
+    """Counts bytes. Where there is no bar, as in a CI log, a long transfer prints a line now and then."""
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        super().__init__()
+        self._label, self._total, self.done = label, total, done
+        self._drawn, self._printed = 0.0, time.monotonic()
+
+    def advance(self, count: int) -> None:
+        self.done += count
+        if (now := time.monotonic()) - self._drawn > _DRAW_SECONDS:
+            self._drawn, done = now, min(self.done, self._total)
+            detail = f"{byte_count(done)} of {byte_count(self._total)}"
+            self._screen.show(BarState(self._label, done, self._total, detail))
+            if now - self._printed > _PRINT_SECONDS and not (sys.stderr.isatty() or _is_notebook()):
+                self._printed = now
+                self.line(f"{self._label}: {detail}")
 
 
 def _is_notebook() -> bool:
@@ -154,7 +177,7 @@ def summary(name: str, status: JobStatus, spec: JsonObject) -> str:
         cause = status.cause
         return f"{name} failed ({cause.reason}): {cause.message}" if cause else f"{name} failed."
     rows = _result_rows(status, spec)
-    return "\n".join([f"{name} is complete.", *_aligned(list(rows.items()), indent="  "), *_warnings(status)])
+    return "\n".join([f"{name} is complete.", *aligned(list(rows.items()), indent="  "), *_warnings(status)])
 
 
 def _warnings(status: JobStatus) -> list[str]:
@@ -170,14 +193,14 @@ def description(job: Job) -> str:
         rows |= {"step": _steps(job.progress)} if job.progress else {}
         rows |= {"loss": f"{job.progress.loss:.4f}"} if job.progress and job.progress.loss is not None else {}
         rows["restarts"] = str(job.restarts)
-    lines = [f"{job.name} is {job.status}. {job.message}", *_aligned(list(rows.items()), indent="  ")]
+    lines = [f"{job.name} is {job.status}. {job.message}", *aligned(list(rows.items()), indent="  ")]
     lines += _warnings(job.stored_status)
     if job.nodes:
         nodes = [(node.name, node.status, node.device, str(node.device_count), node.pod_name) for node in job.nodes]
-        lines += ["", *_aligned([("NODE", "STATUS", "DEVICE", "COUNT", "POD"), *nodes])]
+        lines += ["", *aligned([("NODE", "STATUS", "DEVICE", "COUNT", "POD"), *nodes])]
     if job.runs:
         runs = [(run.run, run.phase, _scores(run.metrics), one_line(run.output or "")) for run in job.runs]
-        lines += ["", *_aligned([("EARLIER RUN", "STATUS", "SCORES", "OUTPUT"), *runs])]
+        lines += ["", *aligned([("EARLIER RUN", "STATUS", "SCORES", "OUTPUT"), *runs])]
     if job.traceback:
         lines += ["", job.traceback.rstrip()]
     return "\n".join(lines)
@@ -190,7 +213,7 @@ def run_description(name: str, run: EarlierRun) -> str:
     rows |= {metric: f"{value:.4f}" for metric, value in (run.metrics or {}).items()}
     rows |= {"output": run.output, "model": run.model}
     stated = [(label, one_line(value)) for label, value in rows.items() if value]
-    return "\n".join([f"The run {run.run} of {name} is {run.phase}.", *_aligned(stated, indent="  ")])
+    return "\n".join([f"The run {run.run} of {name} is {run.phase}.", *aligned(stated, indent="  ")])
 
 
 def _scores(metrics: dict[str, float] | None) -> str:
@@ -204,12 +227,22 @@ def job_table(jobs: Sequence[Job], now: datetime, *, with_namespaces: bool = Fal
         return job.namespace, job.name, job.status, job.reason or "", *counts, age
 
     rows = [("NAMESPACE", "NAME", "STATUS", "REASON", "NODES", "STEP", "RESTARTS", "AGE"), *map(row, jobs)]
-    return "\n".join(_aligned([cells[0 if with_namespaces else 1 :] for cells in rows]))
+    return "\n".join(aligned([cells[0 if with_namespaces else 1 :] for cells in rows]))
 
 
 def runtime_table(runtimes: Sequence[Runtime]) -> str:
     rows = [(r.name, r.launcher, r.accelerator or "cpu", "yes" if r.default else "no", r.image) for r in runtimes]
-    return "\n".join(_aligned([("NAME", "LAUNCHER", "DEVICE", "DEFAULT", "IMAGE"), *rows]))
+    return "\n".join(aligned([("NAME", "LAUNCHER", "DEVICE", "DEFAULT", "IMAGE"), *rows]))
+
+
+def byte_count(count: int) -> str:
+    power = min(4, max(0, count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} bytes"
+
+
+def listed(names: Sequence[str]) -> str:
+    others = f" and {len(names) - _MOST_LISTED:,} more" if names[_MOST_LISTED:] else ""
+    return one_line(", ".join(names[:_MOST_LISTED])) + others
 
 
 def duration(seconds: float) -> str:
@@ -248,6 +281,6 @@ def _steps(progress: Progress | None) -> str:
     return f"{progress.step}/{progress.total_steps}" if progress.total_steps else str(progress.step)
 
 
-def _aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], indent: str = "") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

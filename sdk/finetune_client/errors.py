@@ -41,10 +41,6 @@ class ClusterError(ClientError, RuntimeError):
     exit_code = 3
 
 
-class NoSuchFolder(ClientError):
-    """On a job's volume."""
-
-
 class Unreachable(ClusterError):
     """The same request may succeed later."""
 

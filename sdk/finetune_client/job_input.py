@@ -6,17 +6,20 @@ import re
 import secrets
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import resources
-from pathlib import PurePath
+from numbers import Real
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject, Model
 from finetune_api.kubectl_yaml import MAX_BYTES, InvalidYaml, parse_documents
+from finetune_api.messages import one_line
 from finetune_api.runs import UNKNOWN_VARIABLE, has_unknown_variable
 from finetune_api.validation import InvalidResource, M, parse
 from finetune_client.errors import Unusable
+from finetune_client.types import Runtime
 
 _KUBEFLOW_RESOURCES = {"gpu": "nvidia.com/gpu"}
 _MAX_DEPTH = 8
@@ -33,14 +36,16 @@ class JobFile:
     """Of the file's objects beside the job."""
 
 
-def read_job_file(file: BinaryIO, runtime_files: Sequence[BinaryIO] = ()) -> JobFile:
-    """Other objects in the file, such as a claim, are ignored."""
+def read_job_file(
+    file: BinaryIO, runtime_files: Sequence[BinaryIO] = (), edit: Callable[[JsonObject], JsonObject] | None = None
+) -> JobFile:
+    """Other objects in the file, such as a claim, are ignored. `edit` changes the job before it is validated."""
     objects = _objects_in(file)
     jobs = [document for document in objects if document.get("kind") == "FineTuneJob"]
     if len(jobs) != 1:
         raise Unusable(f"{file.name}: needs one object of the kind FineTuneJob, but holds {_kinds(objects)}")
     own = _runtimes_among(objects, file.name)
-    job = _as_created(jobs[0], file.name)
+    job = as_created(edit(jobs[0]) if edit else jobs[0], file.name, in_one_line=bool(edit))
     added = [runtime for runtime_file in runtime_files for runtime in _read_runtime_file(runtime_file)]
     if added and not job.spec.runtime and not any(runtime.spec.default for runtime in added):
         known = " or ".join(sorted({runtime.metadata.name for runtime in added}))
@@ -55,6 +60,23 @@ def read_job_file(file: BinaryIO, runtime_files: Sequence[BinaryIO] = ()) -> Job
 def bundled_runtimes() -> list[FineTuneRuntime]:
     content = (resources.files("finetune_client") / "runtimes.yaml").read_bytes()
     return [parse(FineTuneRuntime, document) for document in parse_documents(content)]
+
+
+def with_bundled(runtimes: Sequence[Runtime | FineTuneRuntime]) -> list[FineTuneRuntime]:
+    by_name = {runtime.metadata.name: runtime for runtime in [*bundled_runtimes(), *map(_as_resource, runtimes)]}
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def _as_resource(runtime: Runtime | FineTuneRuntime) -> FineTuneRuntime:
+    written: object = runtime
+    if isinstance(runtime, Runtime):
+        spec = asdict(runtime)
+        metadata = {"name": spec.pop("name")}
+        written = {"apiVersion": names.API_VERSION, "kind": "FineTuneRuntime", "metadata": metadata, "spec": spec}
+    try:
+        return parse(FineTuneRuntime, written)
+    except InvalidResource as error:
+        raise Unusable(f"runtimes holds one that is not valid: {error}") from None
 
 
 def _demoted(runtime: FineTuneRuntime) -> FineTuneRuntime:
@@ -96,39 +118,50 @@ def _runtimes_among(objects: Sequence[JsonObject], file_name: str) -> list[FineT
     ]
 
 
-def _as_created(document: JsonObject, file_name: str) -> FineTuneJob:
+def as_created(document: JsonObject, file_name: str, *, in_one_line: bool) -> FineTuneJob:
     """Like the API server, drops a status and gives a UID. This one is the same every time."""
-    job = _parse(FineTuneJob, _named({key: value for key, value in document.items() if key != "status"}), file_name)
+    named = _named({key: value for key, value in document.items() if key != "status"})
+    job = _parse(FineTuneJob, named, file_name, in_one_line=in_one_line)
     _check_variables(job, f"{file_name}: ")
     digest = hashlib.sha256(f"{job.metadata.namespace}/{job.metadata.name}".encode()).digest()
     created = {"uid": job.metadata.uid or str(uuid.UUID(bytes=digest[:16])), "deletion_timestamp": None}
     return job.model_copy(update={"metadata": job.metadata.model_copy(update=created)})
 
 
-def _parse(model: type[M], document: JsonObject, place: str) -> M:
+def _parse(model: type[M], document: JsonObject, place: str, *, in_one_line: bool = False) -> M:
     try:
         return parse(model, document)
     except InvalidResource as error:
-        problems = "".join(f"\n  {problem}" for problem in error.problems[:20])
+        problems = f" {one_line(str(error))}" if in_one_line else "".join(f"\n  {one}" for one in error.problems[:20])
         raise Unusable(f"{place} is not a valid {model.__name__}:{problems}") from None
 
 
-def build_job(name: str, fields: Mapping[str, object], other_fields: Mapping[str, object]) -> FineTuneJob:
+def build_document(name: str, fields: Mapping[str, object], other_fields: Mapping[str, object]) -> JsonObject:
     """Both hold fields of the spec. None stands for one that is not set."""
     given = {field: value for field, value in fields.items() if value is not None}
     if twice := sorted(given.keys() & other_fields.keys()):
         raise Unusable(f"spec sets {twice[0]}, which another argument sets too.")
     spec = {**given, **other_fields}
-    return checked({"apiVersion": names.API_VERSION, "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec})
+    return {"apiVersion": names.API_VERSION, "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
 
 
 def checked(job: object) -> FineTuneJob:
     try:
-        valid = parse(FineTuneJob, _named(_as_json(job)))
+        valid = parse(FineTuneJob, _named(as_json(job)))
     except InvalidResource as error:
         raise Unusable(f"The job is not valid: {error}") from None
     _check_variables(valid, "The job is not valid: ")
     return valid
+
+
+def checked_folders(folders: object, argument: str) -> dict[str, Path]:
+    if not isinstance(folders, Mapping):
+        raise Unusable(f"{argument} gives a folder for each name, such as {{'data': '~/data'}}.")
+    resolved = {name: Path(folder).expanduser().resolve() for name, folder in folders.items()}
+    for name, folder in resolved.items():
+        if not folder.is_dir():
+            raise Unusable(f"{argument} gives {folder} for {name}, which is not a folder.")
+    return resolved
 
 
 def _named(document: Any) -> Any:
@@ -146,9 +179,12 @@ def _check_variables(job: FineTuneJob, place: str) -> None:
         raise Unusable(f"{place}spec.output {UNKNOWN_VARIABLE}.")
 
 
+def slug(text: str, longest: int) -> str:
+    return re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")[:longest].rstrip("-")
+
+
 def generated_name(stem: object) -> str:
-    words = re.sub("[^a-z0-9]+", "-", str(stem).lower())[:40].strip("-")
-    return f"{words or 'job'}-{secrets.token_hex(3)}"
+    return f"{slug(str(stem), 40) or 'job'}-{secrets.token_hex(3)}"
 
 
 def as_resources(amounts: object) -> object:
@@ -179,14 +215,16 @@ def with_paths(value: object, node_path: Callable[[str], str], depth: int = 0) -
     return value
 
 
-def _as_json(value: object) -> Any:
+def as_json(value: object) -> Any:
     match value:
         case Model():
             return value.as_written()
         case Mapping():
-            return {key: _as_json(item) for key, item in value.items() if item is not None}
+            return {key: as_json(item) for key, item in value.items() if item is not None}
         case list() | tuple():
-            return list(map(_as_json, value))
+            return list(map(as_json, value))
         case os.PathLike():
             return os.fspath(value)
+        case Real() if hasattr(value, "item"):  # a NumPy number, as from `logspace`
+            return value.item()
     return value

@@ -1,7 +1,6 @@
-"""Downloads a job's model into a new folder, atomically, and opens a model for `predict`."""
+"""Finds a job's model, and opens a model for `predict`."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
@@ -11,6 +10,8 @@ from pydantic.alias_generators import to_camel
 
 from finetune_api.base import is_bucket_url
 from finetune_client.errors import ClientError, Unusable, require_trainer
+from finetune_client.transfer.download import download_model
+from finetune_client.transfer.folders import BucketFolder
 from finetune_client.types import Job
 
 if TYPE_CHECKING:
@@ -39,35 +40,6 @@ def _other_model(job: Job) -> str:
     return f" For the model of an earlier run, add --run {latest.run}." if latest else ""
 
 
-@contextlib.contextmanager
-def drafted(destination: Path) -> Iterator[Path]:
-    """Yields a path that does not exist yet, and afterwards moves what is there to the destination."""
-    try:
-        if os.path.lexists(destination) and not _is_replaceable(destination):
-            raise Unusable(f"{destination} exists already. Remove it, or choose a new folder.")
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".download-") as scratch:
-            draft = Path(scratch) / "model"
-            yield draft
-            draft.rename(destination)  # which fails if the destination has been filled meanwhile
-    except OSError as error:
-        raise ClientError(f"The model cannot be copied to {destination}: {error}") from None
-
-
-def _is_replaceable(folder: Path) -> bool:
-    is_empty = folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir())
-    return is_empty and not folder.samefile(Path.cwd())
-
-
-def from_bucket(url: str, destination: Path) -> None:
-    from finetune_trainer.client_api import ExplainedError, download_model
-
-    try:
-        download_model(url, destination)
-    except ExplainedError as error:
-        raise ClientError(str(error)) from None
-
-
 def input_rows(**given: Texts | None) -> list[dict[str, object]]:
     """Each argument is one text, or one for each row. A single one beside lists holds for all rows."""
     values = {name: value for name, value in given.items() if value is not None}
@@ -93,7 +65,7 @@ def opened(model: str, *, trust_remote_code: bool, device: str, max_new_tokens: 
         folder = Path(model).expanduser()
         if is_bucket_url(model):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-"))) / "model"
-            from_bucket(model, folder)
+            download_model(BucketFolder(model), folder)
         from finetune_trainer.client_api import ExplainedError, InvalidInput, Predictor
 
         try:

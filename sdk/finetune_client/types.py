@@ -71,6 +71,10 @@ class Job:
         return str(self.resource["metadata"]["uid"])
 
     @property
+    def labels(self) -> dict[str, str]:
+        return dict(self.resource["metadata"].get("labels", {}))
+
+    @property
     def is_current(self) -> bool:
         """False from an edit until the operator has seen it."""
         generation: int = self.resource["metadata"]["generation"]

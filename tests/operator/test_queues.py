@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from click.testing import CliRunner
 
-from finetune_client.backends.local.backend import adapt
+from finetune_client.backends.local.placement import adapt
 from finetune_client.cli import main
 from finetune_client.job_input import read_job_file
 from finetune_operator.planner.observation import Problem, Queued

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from finetune_api.kubectl_yaml import parse_documents
-from finetune_client.backends.local.backend import adapt
+from finetune_client.backends.local.placement import adapt
 from finetune_client.backends.local.runner import Placement, process_environment
 from finetune_client.cli import main
 from finetune_client.job_input import read_job_file

@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from finetune_trainer.script import workspace
+from finetune_trainer.script.project import Requirements
 from jobs import ROOT, reviews, write_lines
 from waiting import eventually
 
@@ -30,7 +31,7 @@ def python_with_deepspeed(tmp_path, monkeypatch):
     # Built apart, its setup.py cannot see torch, which it would import three times. It compiles nothing.
     subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "deepspeed"], cwd=tmp_path, check=True)
     (wheel,) = tmp_path.glob("deepspeed-*.whl")
-    return workspace.install([str(wheel)], tmp_path / "packages", tmp_path).python
+    return workspace.install(Requirements([str(wheel)]), tmp_path / "packages", tmp_path).python
 
 
 def job_on_the_cpu(folder, *options):

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from chat_models import small_decoder
-from finetune_client.backends.local.backend import adapt
+from finetune_client.backends.local.placement import adapt
 from finetune_client.job_input import read_job_file
 from jobs import ROOT, distinct_reviews, questions, write_lines
 from shrunk_models import FAMILIES, shrink

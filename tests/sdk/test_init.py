@@ -15,7 +15,7 @@ import pytest
 from click.testing import CliRunner
 
 from finetune_api.tasks import TASKS
-from finetune_client.backends.local.backend import adapt
+from finetune_client.backends.local.placement import adapt
 from finetune_client.cli.local_commands import init, render
 from finetune_client.job_input import read_job_file
 from finetune_trainer.data import fitness

@@ -1,6 +1,6 @@
 """Scripts, run by the local backend in this process."""
 
-from finetune_client.backends.local.backend import adapt
+from finetune_client.backends.local.placement import adapt
 from finetune_client.backends.local.runner import run_locally
 from finetune_client.job_input import JobFile, bundled_runtimes
 from jobs import job, runtime, script

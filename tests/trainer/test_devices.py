@@ -10,8 +10,8 @@ import torch
 
 from equivalence import same_rows
 from finetune_api.names import APPLE_GPU, GRACE_SECONDS_VARIABLE
-from finetune_client.backends.local.backend import adapt
 from finetune_client.backends.local.devices import with_gpus
+from finetune_client.backends.local.placement import adapt
 from finetune_client.job_input import JobFile, bundled_runtimes
 from finetune_operator.planning import resolve_pod_spec
 from finetune_trainer.models.loading import load_model

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from sklearn import metrics
 
 from finetune_client import Client
-from finetune_client.cli.local_commands import predict
+from finetune_client.cli.result_commands import predict
 from finetune_trainer.runtime.errors import InvalidInput
 from jobs import distinct_reviews, write_lines
 from training import examples_of, predictions, problems_of, recipe_for, run_here

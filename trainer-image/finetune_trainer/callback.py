@@ -28,6 +28,9 @@ class FineTuneCallback(TrainerCallback):
             Path(args.output_dir or "", MARKER).touch()
         if state.global_step:
             reporting.note_resumed(state.global_step)
+            for entry in state.log_history:  # the attempt that logged them may not have stored them
+                numbers = {name: value for name, value in _numbers(entry).items() if name != "step"}
+                reporting.replay_metrics(numbers, int(entry["step"]))
         _report_progress(state)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

@@ -1,24 +1,39 @@
-"""What the client takes from the trainer. Each name is imported on first use, since the base install has no torch."""
+"""What the client takes from the trainer. What needs torch, which the base install lacks, is imported on first use."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
+from finetune_trainer.script.output import finished_result
+from finetune_trainer.storage import open_storage
+from finetune_trainer.storage.bucket import Bucket
+from finetune_trainer.storage.model_download import check_copy, download_model, model_objects
+from finetune_trainer.storage.run_record import read_record
 
-__all__ = ["Bucket", "ExplainedError", "Given", "InputFile", "InvalidInput", "Predictor", "download_model", "suggest"]
+__all__ = [
+    "Bucket",
+    "ExplainedError",
+    "Given",
+    "InputFile",
+    "InvalidInput",
+    "Predictor",
+    "check_copy",
+    "download_model",
+    "finished_result",
+    "model_objects",
+    "open_storage",
+    "read_record",
+    "suggest",
+]
 
 if TYPE_CHECKING:
     from finetune_trainer.predict import InputFile, Predictor
-    from finetune_trainer.storage.bucket import Bucket
-    from finetune_trainer.storage.model_download import download_model
     from finetune_trainer.suggest.job import suggest
     from finetune_trainer.suggest.layout import Given
 else:
     _MODULES = {
         "InputFile": "predict",
         "Predictor": "predict",
-        "Bucket": "storage.bucket",
-        "download_model": "storage.model_download",
         "Given": "suggest.layout",
         "suggest": "suggest.job",
     }

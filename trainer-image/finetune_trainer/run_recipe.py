@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from finetune_api.base import JsonObject
+from finetune_api.credentials import redacted_json
 from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER
-from finetune_api.recipe import Recipe
+from finetune_api.recipe import Precision, Recipe
 from finetune_api.status import JobWarning, Progress, Result
 from finetune_trainer.checkpoints.manager import CheckpointManager, differences, fingerprint_of
 from finetune_trainer.checkpoints.store import CheckpointStore
@@ -32,7 +33,7 @@ from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.export.report import FinishedRun
 from finetune_trainer.models.loading import LoadedModel, load_model
-from finetune_trainer.models.memory import Hardware
+from finetune_trainer.models.memory import Hardware, MemoryPlan
 from finetune_trainer.models.packing.model import batch_model
 from finetune_trainer.models.placement import place
 from finetune_trainer.models.source import ModelLocation, open_source
@@ -151,19 +152,15 @@ def _run(
     """Only rank 0 has `kept`."""
     recipe, settings, prepared = config.recipe, config.recipe.training, channel.folder / "prepared"
     store, origin = CheckpointStore(folder) if folder else None, Origin()
-    precision = agree_on_precision(settings.precision, world)
-    hardware = Hardware(
-        world.device.type, min(world.gather(device_memory(world.device))), world.size, DTYPES[precision]
-    )
+    precision, hardware = agree_on_hardware(recipe, world)
     if folder and store and kept:
         store.scan()
         kept.restore(prepared)
-        origin = kept.origin or _origin_of(config, folder, store, world, channel.folder)
+        origin = kept.origin or origin_of(config, folder, store, world, channel.folder)
     is_kept = bool(kept and kept.origin)
     data, loaded = load_inputs(recipe, origin, folder, world, prepared, is_kept=is_kept, hardware=hardware)
     plan = memory_plan(recipe, data, loaded.model, hardware)
     check_before_training(recipe, loaded.model)
-    sampler = data.sampler(settings)
     warn = functools.partial(_warn, channel=channel if world.is_rank_zero else None)
     counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
     if (positive := data.task.positive_label) is not None and len(data.eval_rows):
@@ -172,46 +169,23 @@ def _run(
     fingerprint: JsonObject = {}
     output = stored = None
     if folder and store and kept:
-        fingerprint = _fingerprint(recipe, data, loaded) | origin.fingerprint()
-        output = RunOutput(folder, store, _record_of(config, data, fingerprint), overwrite=config.overwrite)
-        writes = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * bool(sampler.total_steps)
-        writes += [REPORT, REPORT_PAGE] + [SCORED] * bool(recipe.data.predict) + [ADAPTER_FOLDER] * bool(recipe.lora)
-        stored = output.begin(writes, lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)))
+        fingerprint = run_fingerprint(recipe, data, loaded) | origin.fingerprint()
+        output = RunOutput(folder, store, record_of(config, data, fingerprint), overwrite=config.overwrite)
+        stored = output.begin(
+            exported_names(recipe, data),
+            lambda model: counts.replace(metrics=_score_export(model, recipe, data, world)),
+        )
         if not stored:
             kept.save(prepared, origin)
             _take_over(config.unfinished_outputs, store, fingerprint)
     warnings = warn((output and output.stored_warnings) or data.summary.warnings, [])
     if stored and store:
-        _report_stored(stored, recipe, store, sampler, channel)
+        _report_stored(stored, recipe, store, data.sampler(settings), channel)
     if world.broadcast_object(lambda: stored is not None):
         return
 
-    placed = place(
-        loaded, data.task, plan, world, recipe.lora, is_quantized=bool(recipe.quantization), seed=settings.seed
-    )
-    if placed.adapter and placed.adapter.trainable_token_indices:
-        message = (
-            f"{recipe.model} has not learnt the tokens of the chat template, so the adapter also has their embeddings. "
-            "vLLM ignores those in an adapter, and the model would never stop. Serve the merged model there."
-        )
-        warnings = warn([warning("AdapterHasEmbeddings", message)], warnings)
-    with placed.in_lockstep():
-        model = batch_model(placed.model, data.task, DTYPES[precision])
-    train_step = TrainStep(placed, model, data.task, data.train_rows, sampler, settings, precision, world)
-    if config.micro_batch_limit:
-        train_step.batcher.lower_limit(config.micro_batch_limit)
-    lengths = data.train_rows.numbers("length")
-    if len(lengths) and (
-        too_small := about_batch_size(settings.global_batch_size, int(lengths.sum()) / data.train_count, world)
-    ):
-        warnings = warn([too_small], warnings)
-    train_step.wrap_in_ddp()
-    metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
-    checkpoints = CheckpointManager(store, fingerprint, train_step.state, settings, world, metrics.log_checkpoint)
-    evaluator = Evaluator(placed, MicroBatcher(model, world.device, settings.micro_batch_size, plan), data, world)
-    if config.micro_batch_limit and plan.is_sharded:  # whose evaluation cannot shrink its own
-        evaluator.batcher.lower_limit(config.micro_batch_limit)
-    trainer = Trainer(train_step, evaluator, checkpoints, metrics, sampler, settings, world, channel)
+    trainer, found = build_trainer(config, data, loaded, plan, precision, store, fingerprint, world, channel)
+    warnings = warn(found, warnings)
     trainer.resume()
     channel.send(HandlesStop())
     step, scores = trainer.train()
@@ -230,26 +204,88 @@ def _run(
         step=step,
         train_seconds=round(trainer.history.train_seconds, 2),
     )
-    inference = Inference(data.task, placed, evaluator.batcher)
+    inference = Inference(data.task, trainer.evaluator.placed, trainer.evaluator.batcher)
     scored = scored_lines(inference, data, world, lambda: channel.has(StopRequested)) if recipe.data.predict else None
     if output:
-        with output.publishing(result, warnings) as folders:
+        with output.publishing(result, warnings) as (draft, scratch):
             if scored:
-                with (folders[0] / SCORED).open("w", encoding="utf-8") as file:
+                with (draft / SCORED).open("w", encoding="utf-8") as file:
                     file.writelines(scored)
-            expected = write_weights(folders, inference, data, recipe, world)
+            expected = write_weights((draft, scratch), inference, data, recipe, world)
             job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
             made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
             run = FinishedRun(
-                recipe, data, sampler.steps_per_epoch, trainer.history, step, scores, baseline, warnings, made_by
+                recipe,
+                data,
+                trainer.sampler.steps_per_epoch,
+                trainer.history,
+                step,
+                scores,
+                baseline,
+                warnings,
+                made_by,
             )
-            write_export(folders[0], inference, expected, run)
+            write_export(draft, inference, expected, run)
     else:
         collections.deque(scored or (), maxlen=0)
         if folder and plan.is_sharded:
             write_weights(None, inference, data, recipe, world)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
+
+
+def agree_on_hardware(recipe: Recipe, world: World) -> tuple[Precision, Hardware]:
+    precision = agree_on_precision(recipe.training.precision, world)
+    memory = min(world.gather(device_memory(world.device)))
+    return precision, Hardware(world.device.type, memory, world.size, DTYPES[precision])
+
+
+def exported_names(recipe: Recipe, data: PreparedData) -> list[str]:
+    """What the run will write beside `model/`."""
+    names = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * (not recipe.training.only_evaluates)
+    return [*names, REPORT, REPORT_PAGE, *[SCORED] * bool(recipe.data.predict), *[ADAPTER_FOLDER] * bool(recipe.lora)]
+
+
+def build_trainer(
+    config: RunConfig,
+    data: PreparedData,
+    loaded: LoadedModel,
+    plan: MemoryPlan,
+    precision: Precision,
+    store: CheckpointStore | None,
+    fingerprint: JsonObject,
+    world: World,
+    channel: WorkerChannel,
+) -> tuple[Trainer, list[JobWarning]]:
+    """Places the model on its devices. All ranks must call this."""
+    recipe, settings, warnings = config.recipe, config.recipe.training, []
+    sampler = data.sampler(settings)
+    placed = place(
+        loaded, data.task, plan, world, recipe.lora, is_quantized=bool(recipe.quantization), seed=settings.seed
+    )
+    with placed.in_lockstep():
+        model = batch_model(placed.model, data.task, DTYPES[precision])
+    train_step = TrainStep(placed, model, data.task, data.train_rows, sampler, settings, precision, world)
+    if config.micro_batch_limit:
+        train_step.batcher.lower_limit(config.micro_batch_limit)
+    lengths = data.train_rows.numbers("length")
+    if len(lengths) and (
+        too_small := about_batch_size(settings.global_batch_size, int(lengths.sum()) / data.train_count, world)
+    ):
+        warnings.append(too_small)
+    if placed.adapter and placed.adapter.trainable_token_indices:
+        message = (
+            f"{recipe.model} has not learnt the tokens of the chat template, so the adapter also has their embeddings. "
+            "vLLM ignores those in an adapter, and the model would never stop. Serve the merged model there."
+        )
+        warnings.append(warning("AdapterHasEmbeddings", message))
+    train_step.wrap_in_ddp()
+    metrics = MetricsLogger(sampler, data.summary.train_examples, settings.log_every_steps, channel, world)
+    checkpoints = CheckpointManager(store, fingerprint, train_step.state, settings, world, metrics.log_checkpoint)
+    evaluator = Evaluator(placed, MicroBatcher(model, world.device, settings.micro_batch_size, plan), data, world)
+    if config.micro_batch_limit and plan.is_sharded:  # whose evaluation cannot shrink its own
+        evaluator.batcher.lower_limit(config.micro_batch_limit)
+    return Trainer(train_step, evaluator, checkpoints, metrics, sampler, settings, world, channel), warnings
 
 
 def _about_scores(
@@ -286,13 +322,13 @@ def _warn(new: Sequence[JobWarning], earlier: Sequence[JobWarning], channel: Wor
     return [*new, *earlier]
 
 
-def _fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> JsonObject:
+def run_fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> JsonObject:
     steps = data.sampler(recipe.training).total_steps
     method = {"lora": recipe.lora and recipe.lora.model_dump(exclude_none=True), "quantization": recipe.quantization}
     return fingerprint_of(recipe.training, loaded.fingerprint() | data.fingerprint(recipe.training) | method, steps)
 
 
-def _origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world: World, scratch: Path) -> Origin:
+def origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world: World, scratch: Path) -> Origin:
     """That of the checkpoints, if this job is to go on with them. Runs on rank 0 alone."""
     if not store.fingerprints:
         return Origin()
@@ -305,12 +341,12 @@ def _origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world
     # Checkpoints of other settings are about to be removed, and the new run must inherit nothing from them.
     with tempfile.TemporaryDirectory(dir=scratch) as trial, contextlib.suppress(InvalidInput):
         data, loaded = load_inputs(config.recipe, origin, folder, World(0, 1, world.device), Path(trial, "prepared"))
-        if not differences(stored, _fingerprint(config.recipe, data, loaded)):
+        if not differences(stored, run_fingerprint(config.recipe, data, loaded)):
             return origin
     return Origin()
 
 
-def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -> run_record.RunRecord:
+def record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -> run_record.RunRecord:
     """Its settings are those that a checkpoint must match, and those that only shape the export."""
     training = config.recipe.training
     selection = {"evalEverySteps": training.eval_every_steps, "earlyStoppingPatience": training.early_stopping_patience}
@@ -322,6 +358,7 @@ def _record_of(config: RunConfig, data: PreparedData, fingerprint: JsonObject) -
         format_version=run_record.FORMAT_VERSION,
         job=config.writer.job,
         **config.identity,
+        spec={"recipe": redacted_json(config.recipe.as_written())},
         settings=fingerprint
         | {"evalExamples": evaluated, "predictRows": data.summary.predict_digest}
         | prefixed(groups),

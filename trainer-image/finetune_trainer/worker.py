@@ -17,8 +17,9 @@ from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
 from unittest import mock
 
+from finetune_api.check import CheckRequest
 from finetune_api.messages import PEER_LOST
-from finetune_api.names import GRACE_SECONDS_VARIABLE, PARENT_PID_VARIABLE
+from finetune_api.names import CHECK_VARIABLE, GRACE_SECONDS_VARIABLE, PARENT_PID_VARIABLE
 from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
 from finetune_trainer.runtime.errors import ExplainedError, NeedsSmallerMicroBatches, explain, is_disk_full
 from finetune_trainer.runtime.heartbeat import State, heartbeat
@@ -46,7 +47,7 @@ _SAVE_SECONDS = 30
 def import_trainer(*, with_peft: bool = False) -> None:
     """peft needs accelerate, and so does transformers to load a model in 4 bits."""
     with fast_imports(*(name for name in _OPTIONAL_IMPORTS if not (with_peft and name == "accelerate"))):
-        import finetune_trainer.run_recipe  # noqa: F401
+        import finetune_trainer.check_recipe  # noqa: F401
 
         if with_peft:
             import peft  # noqa: F401
@@ -96,6 +97,7 @@ def _wait_for(ranks: Mapping[int, BaseProcess], channel: WorkerChannel) -> int:
 
 
 def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
+    from finetune_trainer.check_recipe import check_recipe
     from finetune_trainer.run_recipe import RunConfig, run_recipe
     from finetune_trainer.runtime.distributed import joined_world
     from finetune_trainer.storage.lock import Writer
@@ -138,7 +140,10 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
             _wait_for_store()
         keep_stores_on_loopback(sys.modules["torch"])
         with joined_world(assignment.accelerator, fail) as world:
-            run_recipe(config, world, channel)
+            if request := os.environ.get(CHECK_VARIABLE):
+                check_recipe(config, CheckRequest.model_validate_json(request), world, channel)
+            else:
+                run_recipe(config, world, channel)
     except Exception as error:
         fail(error)
     exit_at_once(0)

@@ -689,11 +689,28 @@ spec:
                     additionalProperties:
                       maxLength: 100000
                       type: string
+                  project:
+                    properties:
+                      digest:
+                        description: The SHA-256 of the snapshot, which is a ZIP archive.
+                        maxLength: 64
+                        pattern: "^[0-9a-f]{64}$"
+                        type: string
+                      parts:
+                        description: The number of ConfigMaps that the archive is cut into.
+                        maximum: 32
+                        minimum: 1
+                        type: integer
+                    required:
+                    - digest
+                    - parts
+                    type: object
+                    description: A snapshot of a project folder, which each node unpacks and runs in. `finetune submit --code` sets it.
                   workingDir:
                     maxLength: 1024
                     minLength: 1
                     type: string
-                    description: The folder to run in. Unset, it is that of the source and the files, or without either the image's.
+                    description: The folder to run in. Unset, it is that of the source, the files and the project, or without any the image's.
                   independentRanks:
                     type: boolean
                     description: Lets ranks take optimizer steps without having joined each other, as when each trains a model of its own.
@@ -703,6 +720,8 @@ spec:
                   rule: "!(has(self.source) && has(self.command))"
                 - message: source or command is needed
                   rule: has(self.source) || has(self.command)
+                - message: project needs a command, and cannot have a source
+                  rule: "!has(self.project) || !has(self.source)"
                 - message: files cannot hold main.py beside source, which is written under that name
                   rule: "!has(self.source) || !has(self.files) || !('main.py' in self.files)"
                 - message: 'source and files together must have at most 100000 characters: put more in an image, in a package or on a volume'

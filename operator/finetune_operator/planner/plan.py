@@ -1,5 +1,6 @@
 """Decides the next step for one job."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -13,7 +14,7 @@ from finetune_operator.planner.actions import Manifests, Plan, events_for
 from finetune_operator.planner.cleanup import earliest, old_pods, release, wind_down
 from finetune_operator.planner.observation import Observation, Pod, Problem
 from finetune_operator.planner.pending import claim_note, explain_start, size_of, with_advice
-from finetune_operator.planner.pod_spec import check_new_run, resolve_pod_spec, spec_digest
+from finetune_operator.planner.pod_spec import check_new_run, choose_runtime, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
 from finetune_operator.planner.retry_policy import Cause, late_node, root_cause
 from finetune_operator.planner.runs import with_run, without_replaced_models
@@ -221,6 +222,9 @@ class _Planner:
         else:
             reason, message = reasons.SUSPENDED, "The job holds no nodes. Remove spec.suspend to resume it."
             message += self._lost_steps(status)
+        if status.runtime is None:  # from which a client that may not list the runtimes learns the image
+            with contextlib.suppress(Blocked):
+                status = status.replace(runtime=choose_runtime(self.seen.job.spec, self.seen.runtimes, None))
         return replace(released, status=transitions.with_phase(status, "Suspended", reason, message, self.now))
 
     def _lost_steps(self, status: JobStatus) -> str:

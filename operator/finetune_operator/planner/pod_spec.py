@@ -196,7 +196,8 @@ def _check_launcher(spec: JobSpec, runtime: str, launcher: Launcher) -> None:
     if spec.script is None:
         unmet = [] if launcher == "torchrun" else ["recipe"]
     else:
-        asked = [f"script.{field}" for field in ("source", "files", "packages") if getattr(spec.script, field)]
+        needs_launcher = ("source", "files", "project", "packages")
+        asked = [f"script.{field}" for field in needs_launcher if getattr(spec.script, field)]
         unmet = [*asked, *(["tracking"] if spec.tracking else [])] if launcher == "none" else []
     if unmet:
         raise Blocked(

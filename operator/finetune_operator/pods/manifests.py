@@ -6,7 +6,7 @@ from pydantic import Field
 
 from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject, Model
-from finetune_api.job import Script
+from finetune_api.job import Project, Script
 from finetune_operator.pods import scheduling
 from finetune_operator.pods.environment import node_environment, written_by_people
 from finetune_operator.pods.naming import group_name, pod_name, service_name
@@ -91,6 +91,7 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
         {"metadata": pod_spec.template["metadata"]},
         {"metadata": _metadata(job, name)},
         _default_requests(job, pod_spec),
+        _project_layer(job.spec.script.project) if job.spec.script and job.spec.script.project else {},
         _secret_copies(pod_spec) if pod_spec.launcher != "none" else {},
         scheduling.kueue_layer(job, pod_spec.template, attempt),
         scheduling.gang_layer(job, pod_spec, attempt),
@@ -134,6 +135,18 @@ def _default_requests(job: FineTuneJob, pod_spec: ResolvedPodSpec) -> JsonObject
     return {
         "metadata": {"annotations": {DEFAULT_REQUESTS_ANNOTATION: ",".join(requests)}},
         "spec": {"containers": [{"name": names.TRAINER_CONTAINER, "resources": {"requests": requests}}]},
+    }
+
+
+def _project_layer(project: Project) -> JsonObject:
+    """The kubelet reads the ConfigMaps, so the operator needs no right to."""
+    sources = [{"configMap": {"name": name}} for name in project.part_names]
+    mount = {"name": "finetune-project", "mountPath": names.PROJECT_MOUNT, "readOnly": True}
+    return {
+        "spec": {
+            "volumes": [{"name": mount["name"], "projected": {"sources": sources}}],
+            "containers": [{"name": names.TRAINER_CONTAINER, "volumeMounts": [mount]}],
+        }
     }
 
 

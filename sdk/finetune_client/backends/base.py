@@ -1,18 +1,61 @@
 """What the client needs of a place where jobs run, and how it follows a job and its log there."""
 
 import contextlib
+import re
 import time
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from finetune_api import FineTuneJob
-from finetune_client.errors import JobFailed, JobNotFound, Unreachable, WaitTimedOut
+from finetune_api.base import is_bucket_url
+from finetune_api.job import JobSpec
+from finetune_client.errors import JobFailed, JobNotFound, Unreachable, Unusable, WaitTimedOut
+from finetune_client.transfer.folders import BucketFolder, Folder
+from finetune_client.transfer.project import Snapshot
 from finetune_client.types import Job, JobUpdate, LogLine, Runtime
 from finetune_operator.planning import reasons
 
 OUTAGE_SECONDS = 300
 _TICK_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class NewClaims:
+    size: str
+    storage_class: str | None = None
+    access_mode: str = "ReadWriteMany"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"(?=.*[1-9])[0-9]{1,9}(\.[0-9]{1,3})?[MGTP]i?", str(self.size)):
+            raise Unusable(f"The size of a claim is such as 10Gi, and not {self.size!r}.")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What goes from this machine with a job."""
+
+    folders: Mapping[str, Path] = field(default_factory=dict)
+    """By the name of a volume."""
+    tables: Mapping[str, Path] = field(default_factory=dict)
+    """Files, by the path at which the nodes must find them."""
+    project: Snapshot | None = None
+    new_claims: NewClaims | None = None
+    force: bool = False
+    """An upload may replace files that no upload has put there."""
+
+    def check_volumes(self, spec: JobSpec) -> None:
+        known = [volume.name for volume in spec.volumes or []]
+        if unknown := sorted(self.folders.keys() - {*known}):
+            raise Unusable(f"--volume {unknown[0]}: the job has no such volume (it has {', '.join(known) or 'none'})")
+
+
+class VolumeReader(Protocol):
+    def folder(self, job: Job, path: str) -> Folder:
+        """It can be used until the next call."""
+
+    def close(self) -> None: ...
 
 
 class LogFeed(Protocol):
@@ -31,15 +74,18 @@ class Backend(Protocol):
     """Where a method takes a node, None stands for all."""
 
     namespace: str
+    folders: dict[str, Path]
+    """Those of this machine that stand for volumes."""
 
     def runtimes(self) -> list[Runtime]: ...
 
-    def node_path(self, job: FineTuneJob, text: str) -> str:
-        """Where the job's nodes find a path under one of its volumes. Other text stays as it is."""
+    def node_path(self, job: FineTuneJob, text: str, folders: Mapping[str, Path]) -> str:
+        """Where the job's nodes find a path under one of its volumes. `folders` are those of `Inputs`."""
 
-    def create(self, job: FineTuneJob) -> None: ...
+    def create(self, jobs: Sequence[FineTuneJob], inputs: Inputs) -> None:
+        """One job, or those of a grid. If any is refused, none is created."""
 
-    def jobs(self, *, all_namespaces: bool = False) -> list[Job]: ...
+    def jobs(self, *, all_namespaces: bool = False, selector: str = "") -> list[Job]: ...
 
     def job(self, name: str) -> Job: ...
 
@@ -53,8 +99,14 @@ class Backend(Protocol):
 
     def follow_log(self, job: Job, node: int | None) -> LogFeed: ...
 
-    def copy_folder(self, job: Job, folder: str, destination: Path) -> None:
-        """Makes `destination` a copy of what the job's nodes see at `folder`, or raises NoSuchFolder."""
+    def reader(self) -> VolumeReader: ...
+
+
+@contextlib.contextmanager
+def reading(backend: Backend) -> Iterator[Callable[[Job, str], Folder]]:
+    """Yields a function that opens a folder of a job, by its URL or by the path at which its nodes see it."""
+    with contextlib.closing(backend.reader()) as reader:
+        yield lambda job, location: BucketFolder(location) if is_bucket_url(location) else reader.folder(job, location)
 
 
 def poll_job(

@@ -3,8 +3,9 @@
 import click
 
 from finetune_client.cli.cluster_commands import COMMANDS
-from finetune_client.cli.local_commands import init, predict, render, run
+from finetune_client.cli.local_commands import check, init, render, run
 from finetune_client.cli.options import cluster_options
+from finetune_client.cli.result_commands import compare, predict
 
 
 @click.command()
@@ -24,7 +25,7 @@ def completion(context: click.Context, shell: str) -> None:
 
 
 @click.group(
-    commands=[init, run, render, predict, completion, *COMMANDS],
+    commands=[init, check, run, render, predict, compare, completion, *COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="finetune-operator")

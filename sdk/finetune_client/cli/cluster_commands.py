@@ -1,18 +1,21 @@
 """The commands for a cluster. Each is a call or two of the Client."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 import click
 
+from finetune_client.cli.job_options import GivenJob, job_command
 from finetune_client.cli.options import cluster_options, connected, job_names, print_json, with_client
 from finetune_client.errors import JobFailed
 
 if TYPE_CHECKING:
+    from finetune_api import FineTuneJob
     from finetune_api.status import Phase
     from finetune_client.client import Client
 
@@ -26,47 +29,84 @@ def _print(as_json: bool, value: Callable[[], object], text: str) -> None:
     click.echo(json.dumps(value(), indent=2) if as_json else text)
 
 
-@click.command()
-@click.argument("file", type=click.File("rb"))
-@click.option("--wait", "waits", is_flag=True, help="Then wait, as `finetune wait` does.")
+@job_command(volume_help="First upload what this volume's claim lacks of DIR.", has_grid=True, has_code=True)
+@click.option("--create-claims", metavar="SIZE", help="Make the claims that are missing, each of a size such as 10Gi.")
+@click.option("--storage-class", metavar="NAME", help="Of those claims, in place of the cluster's default.")
+@click.option(
+    "--access-mode",
+    type=click.Choice(["ReadWriteMany", "ReadWriteOnce"]),
+    help="Of those claims. The first by default.",
+)
+@click.option("--force", is_flag=True, help="Let an upload replace files that no upload has put there.")
+@click.option("--wait", "waits", is_flag=True, help="Then wait, as `finetune wait` does. A grid ends with its table.")
 @cluster_options
 def submit(
-    file: BinaryIO, waits: bool, namespace: str | None, kube_context: str | None, kubeconfig: str | None, as_json: bool
+    given: GivenJob,
+    create_claims: str | None,
+    storage_class: str | None,
+    access_mode: str | None,
+    force: bool,
+    waits: bool,
+    namespace: str | None,
+    kube_context: str | None,
+    kubeconfig: str | None,
+    as_json: bool,
 ) -> None:
     """Start a job on the cluster, and print its name."""
-    from finetune_client.job_input import read_job_file
+    from finetune_client.backends.base import Inputs, NewClaims
 
-    job_file = read_job_file(file)
-    job = job_file.job
-    if job_file.other_kinds:
-        click.echo(f"Note: only the job is submitted, not the file's {', '.join(job_file.other_kinds)}.", err=True)
+    if (storage_class or access_mode) and not create_claims:
+        raise click.UsageError("--storage-class and --access-mode are for --create-claims.")
+    new_claims = NewClaims(create_claims, storage_class, access_mode or "ReadWriteMany") if create_claims else None
+    files, snapshot = given.read((), is_local=False)
+    job, names = files[0].job, [file.job.metadata.name for file in files]
+    if others := files[0].other_kinds:
+        click.echo(f"Note: only the job is submitted, not the file's {', '.join(others)}.", err=True)
     if "namespace" in job.metadata.model_fields_set:
         namespace = namespace or job.metadata.namespace
     with connected(namespace, kube_context, kubeconfig) as client:
-        name = client.submit(job)
-        if waits:
-            _wait(client, name, ("Complete",), None, as_json)
-        elif as_json:
-            print_json(client.get_job(name).resource)
+        client.start([file.job for file in files], Inputs(given.folders, {}, snapshot, new_claims, force))
+        if snapshot and not job.spec.output:
+            click.echo("Note: the job has no output, so it keeps no file. Add --volume, or --set output=URL.", err=True)
+        if given.grid:
+            _after_grid(client, job, names, waits, as_json)
+        elif waits:
+            _wait(client, names[0], ("Complete",), None, as_json)
         else:
-            click.echo(name)
+            _print(as_json, lambda: client.get_job(names[0]).resource, names[0])
+
+
+def _after_grid(client: "Client", first: "FineTuneJob", names: list[str], waits: bool, as_json: bool) -> None:
+    from finetune_api.names import GRID_LABEL
+    from finetune_client.comparison.ranking import ComparedRun, rank
+
+    selector = f"{GRID_LABEL}={first.metadata.labels[GRID_LABEL]}"
+    if not waits:
+        _print(as_json, lambda: [client.get_job(name).resource for name in names], "\n".join(names))
+        click.echo(f"To see which is best: finetune compare -l {selector} -n {client.namespace}", err=True)
+        return
+    jobs = [client.wait_for_job_status(name, ("Complete", "Failed")) for name in names]
+    comparison = rank([ComparedRun.of_job(job.name, job.resource["spec"], job.stored_status) for job in jobs], None)
+    _print(as_json, comparison.to_json, str(comparison))
+    sys.exit(0 if all(job.status == "Complete" for job in jobs) else 1)
 
 
 @click.command("list")
 @click.option("-A", "--all-namespaces", is_flag=True, help="List those of all namespaces.")
+@click.option("-l", "--selector", help="Only those with these labels, such as finetune.dev/grid=NAME.")
 @with_client
-def list_jobs(client: "Client", all_namespaces: bool, as_json: bool) -> None:
+def list_jobs(client: "Client", all_namespaces: bool, selector: str | None, as_json: bool) -> None:
     """List the jobs of a namespace."""
     from finetune_client.display import job_table
 
-    jobs = client.list_jobs(all_namespaces=all_namespaces)
+    jobs = client.list_jobs(all_namespaces=all_namespaces, selector=selector)
     if as_json:
         print_json([job.resource for job in jobs])
     elif jobs:
         click.echo(job_table(jobs, datetime.now(UTC), with_namespaces=all_namespaces))
     else:
         place = "any namespace" if all_namespaces else f"the namespace {client.namespace}"
-        click.echo(f"There are no jobs in {place}.", err=True)
+        click.echo(f"There are no {'such ' * bool(selector)}jobs in {place}.", err=True)
 
 
 @click.command()
@@ -188,15 +228,18 @@ def delete(client: "Client", name: str, as_json: bool) -> None:
 @click.command()
 @_name
 @click.argument("destination", type=click.Path(path_type=Path), required=False)
+@click.option("--all", "is_all", is_flag=True, help="Copy the whole output, but for the checkpoints.")
 @_run
 @with_client
-def download(client: "Client", name: str, destination: Path | None, run: str | None, as_json: bool) -> None:
+def download(
+    client: "Client", name: str, destination: Path | None, is_all: bool, run: str | None, as_json: bool
+) -> None:
     """Copy a job's model to a new folder.
 
-    Without DESTINATION, that is ./NAME-model.
+    Without DESTINATION, that is ./NAME-model, or with --all ./NAME-output.
     """
-    folder = client.download_model(name, destination, run=run)
-    _print(as_json, lambda: {"model": str(folder)}, str(folder))
+    folder = (client.download_output if is_all else client.download_model)(name, destination, run=run)
+    _print(as_json, lambda: {"output" if is_all else "model": str(folder)}, str(folder))
 
 
 @click.command()

@@ -1,27 +1,30 @@
-"""The commands that need no cluster: `init`, `run`, `render` and `predict`."""
+"""The commands that need no cluster: `init`, `run`, `check` and `render`."""
 
+import contextlib
 import dataclasses
 import errno
 import json
+import os
 import shlex
 import signal
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, NoReturn
 
 import click
 
-from finetune_client.cli.options import data_options, print_json, runtime_option
+from finetune_client.cli.job_options import GivenJob, job_command
+from finetune_client.cli.options import data_options, interruptible, print_json, runtime_option
 from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
 
 if TYPE_CHECKING:
-    from finetune_api import FineTuneRuntime
-    from finetune_api.base import JsonObject
     from finetune_api.job import JobSpec
     from finetune_api.recipe import TaskName
-    from finetune_client.backends.local.backend import LocalJob
+    from finetune_api.status import JobStatus
+    from finetune_client.backends.local.placement import LocalJob
     from finetune_client.job_input import JobFile
+    from finetune_client.transfer.project import Snapshot
 
 _REPEAT_SECONDS = 1
 # Importing them from finetune_api would slow `--help` down.
@@ -73,18 +76,25 @@ def init(
             raise Unusable("The temporary folder has no room for a copy of the data. Set TMPDIR to another.") from None
         raise Unusable(f"{data_file} cannot be read: {error.strerror}.") from None
     if output and str(output) != "-":
-        _write(output, suggestion.text, data_file, force=force)
+        if output.resolve() == Path(data_file).resolve():
+            raise Unusable(f"{output} is the data. Write the job to another file.")
+        _write(output, suggestion.text, force=force)
         file, first = shlex.quote(str(output)), f"Wrote {output}."
     else:
         click.echo(suggestion.text.encode(), nl=False)
         file, first = "job.yaml", "Save the job as job.yaml, or add -o job.yaml."
-    steps = f"{first} Then:\n  finetune run {file}     # here\n  finetune submit {file}  # on a cluster, with your PVCs"
-    click.echo("\n".join([*suggestion.findings, "", steps]), err=True)
+    uploads = (f" --volume {shlex.quote(f'{use}={os.path.relpath(at)}')}" for use, at in suggestion.uploads.items())
+    steps = [
+        f"{first} Then try it out, and train here:",
+        f"  finetune check {file}",
+        f"  finetune run {file}",
+        "Or train on a cluster. This uploads all that is in the folder, but for keys and outputs:",
+        f"  finetune submit {file}{''.join(uploads)} --create-claims {suggestion.claim_size}",
+    ]
+    click.echo("\n".join([*suggestion.findings, "", *steps]), err=True)
 
 
-def _write(path: Path, text: str, data_file: str, *, force: bool) -> None:
-    if path.resolve() == Path(data_file).resolve():
-        raise Unusable(f"{path} is the data. Write the job to another file.")
+def _write(path: Path, text: str, *, force: bool) -> None:
     try:
         with path.open("w" if force else "x", encoding="utf-8") as file:
             file.write(text)
@@ -112,88 +122,72 @@ def _interrupt_on_signals() -> None:
             signal.signal(number, interrupt)
 
 
-def _parse_volumes(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Path]:
-    folders = {}
-    for pair in pairs:
-        name, _equals, folder = pair.partition("=")
-        if not name or not folder:
-            raise click.BadParameter(f"{pair!r} is not of the form NAME=DIR")
-        if name in folders:
-            raise click.BadParameter(f"{name} is given twice")
-        folders[name] = Path(folder).expanduser().resolve()
-        if not folders[name].is_dir():
-            raise click.BadParameter(f"{folder} is not a folder")
-    return folders
-
-
-@click.command()
-@click.argument("file", type=click.File("rb"))
-@click.option(
-    "--volume",
-    "folders",
-    multiple=True,
-    metavar="NAME=DIR",
-    callback=_parse_volumes,
-    help="Use DIR for the paths under this volume's mountPath. Repeat it for each volume.",
+_device_option = click.option(
+    "--device", type=click.Choice(["auto"]), help="Use this machine's GPUs, though the job asks for none."
 )
+_VOLUME_HELP = "Use DIR for the paths under this volume's mountPath. Repeat it for each volume."
+
+
+@job_command(volume_help=_VOLUME_HELP, has_grid=True, has_code=True)
 @runtime_option
-@click.option("--device", type=click.Choice(["auto"]), help="Use this machine's GPUs, though the job asks for none.")
+@_device_option
 @click.option("--overwrite", is_flag=True, help="Replace what an earlier run with other settings wrote to the output.")
-@click.option("--json", "as_json", is_flag=True, help="Print the final FineTuneJob in place of the summary.")
+@click.option("--json", "as_json", is_flag=True, help="Print the final FineTuneJob, or a grid's comparison, as JSON.")
 def run(
-    file: BinaryIO,
-    folders: dict[str, Path],
-    runtime_files: tuple[BinaryIO, ...],
-    device: str | None,
-    overwrite: bool,
-    as_json: bool,
+    given: GivenJob, runtime_files: tuple[BinaryIO, ...], device: str | None, overwrite: bool, as_json: bool
 ) -> None:
     """Run a job on this machine, with its nodes as processes.
 
-    Exits with 0 if the job completes, 1 if it fails, and 2 if the file is not valid.
+    Exits with 0 if the job completes, 1 if it fails, and 2 if the file is not valid. The jobs of a grid take turns.
     """
-    from finetune_client.backends.local.runner import require_launcher, run_locally
-    from finetune_client.display import Display, summary
-    from finetune_client.job_input import read_job_file
+    from finetune_client.backends.local.placement import place
+    from finetune_client.backends.local.runner import require_launcher
+    from finetune_client.display import summary
 
-    job_file = read_job_file(file, runtime_files)
-    if overwrite:
-        spec = job_file.job.spec.model_copy(update={"if_output_exists": "Overwrite"})
-        job_file = dataclasses.replace(job_file, job=job_file.job.model_copy(update={"spec": spec}))
-    local, runtimes = _placed(job_file, folders, uses_gpus=device == "auto")
-    require_launcher(local.job, runtimes, "`finetune run`")
+    given = dataclasses.replace(given, settings=(*given.settings, *["ifOutputExists=Overwrite"] * overwrite))
+    files, snapshot = given.read(runtime_files, is_local=True)
+    placed = [place(file, given.folders, uses_gpus=device == "auto") for file in files]
+    for local in placed:
+        require_launcher(local, "`finetune run`")
+    for note in dict.fromkeys(note for local in placed for note in local.notes):
+        click.echo(f"Note: {note}", err=True)
     _interrupt_on_signals()
-    try:
-        with Display(is_script=local.job.spec.script is not None) as display:
-            for note in local.notes:
-                display.line(f"Note: {note}")
-            status = run_locally(lambda: local.job, local.run, runtimes, display)
-    except KeyboardInterrupt:
-        click.echo(f"Interrupted. The nodes have been stopped.{_about_resuming(local.job.spec)}", err=True)
-        sys.exit(INTERRUPTED)
-    text = summary(job_file.job.metadata.name, status, job_file.job.spec.as_written())
-    click.echo(text, err=as_json or status.phase == "Failed")
+    if given.grid:
+        _run_grid(files, placed, snapshot, as_json)
+    job, status = files[0].job, _run_one(placed[0], snapshot)
+    click.echo(summary(job.metadata.name, status, job.spec.as_written()), err=as_json or status.phase == "Failed")
     if as_json:
-        click.echo(json.dumps(job_file.job.as_written() | {"status": status.to_json()}, indent=2))
+        print_json(job.as_written() | {"status": status.to_json()})
     sys.exit(0 if status.phase == "Complete" else 1)
 
 
-def _placed(
-    file: "JobFile", folders: dict[str, Path], *, uses_gpus: bool
-) -> tuple["LocalJob", list["FineTuneRuntime"]]:
-    from finetune_client.backends.local import devices
-    from finetune_client.backends.local.backend import adapt
+def _run_one(local: "LocalJob", snapshot: "Snapshot | None") -> "JobStatus":
+    from finetune_client.backends.local.runner import run_locally
+    from finetune_client.display import Display
 
-    local = adapt(file, folders)
-    if local.accelerator is None and uses_gpus:
-        accelerator, count = devices.usable_gpus()
-        if count:
-            file = devices.with_gpus(file, accelerator, count)
-            return adapt(file, folders), file.runtimes
-        local.notes.append("torch finds no GPU on this machine, so the job runs on the CPU.")
-    elif local.accelerator is None and devices.seems_to_have_gpu():
-        local.notes.append("the job asks for no GPU, so it runs on the CPU. To use this machine's, add --device auto.")
-    return local, file.runtimes
+    try:
+        with Display(is_script=local.job.spec.script is not None) as display:
+            return run_locally(lambda: local.job, local.run, local.runtimes, display, snapshot)
+    except KeyboardInterrupt:
+        click.echo(f"Interrupted. The nodes have been stopped.{_about_resuming(local.job.spec)}", err=True)
+        sys.exit(INTERRUPTED)
+
+
+def _run_grid(files: list["JobFile"], placed: list["LocalJob"], snapshot: "Snapshot | None", as_json: bool) -> NoReturn:
+    from finetune_client.backends.local.runner import stored_status
+    from finetune_client.comparison.ranking import ComparedRun, rank
+    from finetune_client.display import summary
+
+    runs = []
+    for number, (file, local) in enumerate(zip(files, placed, strict=True), 1):
+        name, spec, stored = file.job.metadata.name, file.job.spec.as_written(), stored_status(local)
+        click.echo(f"Job {number} of {len(files)}: {name}{', which has finished before' * bool(stored)}", err=True)
+        status = stored or _run_one(local, snapshot)
+        click.echo(f"{summary(name, status, spec)}\n", err=True)
+        runs.append(ComparedRun.of_job(name, spec, status))
+    comparison = rank(runs, None)
+    click.echo(json.dumps(comparison.to_json(), indent=2) if as_json else comparison)
+    sys.exit(0 if all(one.status == "Complete" for one in runs) else 1)
 
 
 def _about_resuming(spec: "JobSpec") -> str:
@@ -206,127 +200,68 @@ def _about_resuming(spec: "JobSpec") -> str:
     return f" It resumes only if it looks for what it has saved in {spec.output}."
 
 
-@click.command()
-@click.argument("file", type=click.File("rb"))
+@job_command(volume_help=_VOLUME_HELP)
 @runtime_option
-@click.option("--json", "as_json", is_flag=True, help="Print them as one List in JSON.")
-def render(file: BinaryIO, runtime_files: tuple[BinaryIO, ...], as_json: bool) -> None:
-    """Print the Service, the pods and any PodGroup that the operator would create."""
-    from finetune_api.kubectl_yaml import dump_documents
-    from finetune_client.job_input import read_job_file
+@_device_option
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def check(given: GivenJob, runtime_files: tuple[BinaryIO, ...], device: str | None, as_json: bool) -> None:
+    """Try a job out on this machine, and say how long it would take.
 
-    objects = _objects_for(read_job_file(file, runtime_files))
-    if as_json:
-        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
-    else:
-        click.echo(dump_documents(objects), nl=False)
+    It reads the data, takes a few steps, and writes nothing to the output. Exits with 1 if the job would fail.
+    """
+    began = time.time()
+    from finetune_client import check as checking
 
-
-def _objects_for(file: "JobFile") -> list["JsonObject"]:
-    from finetune_api.status import JobStatus
-    from finetune_operator import planning
-
-    job = file.job
+    (file,), _ = given.read(runtime_files, is_local=True)
+    _interrupt_on_signals()
     try:
-        pod_spec = planning.resolve_pod_spec(job.spec, file.runtimes, None, None)
-    except planning.Blocked as blocked:
-        raise Unusable(f"{file.name}: {blocked.message}") from None
-    try:
-        planning.resolve_pod_spec(job.spec, file.runtimes, None, planning.Policy())
-        planning.check_new_run(job.spec, JobStatus(), pod_spec)
-    except planning.Blocked as blocked:
-        warning = f"Warning: An operator with the chart's default values would refuse this. {blocked.message}"
-        click.echo(warning, err=True)
-    group = planning.build_pod_group(job, pod_spec, 1)
-    pods = [planning.build_pod(job, pod_spec, 1, node) for node in range(job.spec.nodes)]
-    return [planning.build_service(job), *([group] if group else []), *pods]
+        with interruptible():
+            report = checking.check(file, given.folders, began, uses_gpus=device == "auto")
+    except checking.WouldFail as failure:
+        if as_json:
+            print_json({"failure": {"reason": failure.reason, "message": failure.cause}})
+        raise
+    click.echo(report.model_dump_json(indent=2) if as_json else checking.described(file.job.metadata.name, report))
 
 
-@click.command()
-@click.argument("model", type=click.Path(file_okay=False))
-@click.option("--question", help="A question, for a question-answering model.")
-@click.option("--context", help="The passage that holds its answer.")
-@click.option("--prompt", help="What to ask a model that generates text. Its answer is streamed.")
-@click.option("--system", help="A system prompt, in place of the one that the model was trained with.")
-@click.option("--max-new-tokens", type=click.IntRange(1), metavar="N", help="The most tokens in a generated answer.")
-@click.option("--text", help="A text, for any other model.")
-@click.option("--text-pair", help="The second text, for a model that was trained on pairs.")
-@click.option("--file", help="Many inputs, in any format that a job can train on. Each row gives one line.")
-@data_options
+@job_command(has_grid=True)
+@runtime_option
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="Write every row of --file with its answer to this .csv, .jsonl or .parquet file.",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write a grid's jobs here, a file for each.",
 )
-@click.option("--force", is_flag=True, help="Replace that file if it exists.")
-@click.option(
-    "--top-k", type=click.IntRange(1), metavar="K", help="Also give the K likeliest labels, with their scores."
-)
-@click.option("--device", default="auto", help="Such as cpu, cuda or cuda:1. By default, a GPU if there is one.")
-@click.option("--trust-remote-code", is_flag=True, help="Run the Python code that comes with the model.")
-@click.option("--json", "as_json", is_flag=True, help="Print each prediction and its details as JSON.")
-def predict(
-    model: str,
-    question: str | None,
-    context: str | None,
-    prompt: str | None,
-    system: str | None,
-    max_new_tokens: int | None,
-    text: str | None,
-    text_pair: str | None,
-    file: str | None,
-    columns: dict[str, int | str],
-    header: bool | None,
-    encoding: str | None,
-    output: Path | None,
-    force: bool,
-    top_k: int | None,
-    device: str,
-    trust_remote_code: bool,
-    as_json: bool,
-) -> None:
-    """Ask a model that a job exported.
+@click.option("--json", "as_json", is_flag=True, help="Print them as one List in JSON.")
+def render(given: GivenJob, runtime_files: tuple[BinaryIO, ...], output: Path | None, as_json: bool) -> None:
+    """Print the Service, the pods and any PodGroup that the operator would create.
 
-    MODEL is its folder or its bucket URL.
+    With --grid, print the grid's FineTuneJobs instead.
     """
-    from finetune_api.messages import printable
-    from finetune_client import models
+    from finetune_api.kubectl_yaml import dump_documents
+    from finetune_client.check import refusal_of, resolved
+    from finetune_operator import planning
 
-    inputs = models.input_rows(
-        question=question, context=context, prompt=prompt, system=system, text=text, text_pair=text_pair
-    )
-    if bool(inputs) == bool(file):
-        raise click.UsageError("Give --text, or --prompt, or --question and --context, or else --file.")
-    if not file and (columns or encoding or output or header is not None):
-        raise click.UsageError("--column, --header, --encoding and --output are for a --file.")
-    if output and output.exists() and not force:
-        raise Unusable(f"{output} exists. Choose another name, or add --force to replace it.")
-    with models.opened(
-        model, trust_remote_code=trust_remote_code, device=device, max_new_tokens=max_new_tokens
-    ) as predictor:
-        from finetune_trainer.client_api import InputFile
-
-        source = InputFile(file or "", columns, header, encoding)
-        if output:
-            try:
-                click.echo(f"Wrote {predictor.score_file(source, output, top_k):,} rows to {output}.", err=True)
-            except OSError as error:
-                raise Unusable(f"{output} cannot be written: {error.strerror or error}.") from None
-            return
-        if (
-            inputs
-            and not as_json
-            and predictor.stream(inputs[0], lambda text: click.echo(printable(text), nl=False), top_k)
-        ):
-            click.echo()
-            return
-        for answer in predictor.for_file(source, top_k) if file else predictor.for_inputs(inputs, top_k):
-            click.echo(printable(json.dumps(answer, ensure_ascii=False) if as_json else _in_one_line(answer)))
-
-
-def _in_one_line(answer: "JsonObject") -> str:
-    value = answer.get("label", answer["prediction"])
-    if "top" in answer:
-        value = ", ".join(f"{one['label']} ({one['score']:.3f})" for one in answer["top"])
-    return " ".join(value.splitlines()) if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if output and (as_json or not given.grid):
+        raise click.UsageError("--output is for a --grid, and writes YAML.")
+    files, _ = given.read(runtime_files, is_local=False)
+    job, pod_spec = files[0].job, next(iter([resolved(file) for file in files]))
+    for refusal in dict.fromkeys(filter(None, map(refusal_of, files))):
+        click.echo(f"Warning: {refusal}", err=True)
+    if given.grid:
+        objects = [file.job.as_written() for file in files]
+        for one in objects:
+            del one["metadata"]["uid"]
+    else:
+        pods = [planning.build_pod(job, pod_spec, 1, node) for node in range(job.spec.nodes)]
+        objects = [planning.build_service(job), *filter(None, [planning.build_pod_group(job, pod_spec, 1)]), *pods]
+    if output:
+        for one in objects:
+            with contextlib.suppress(OSError):  # writing says why
+                output.mkdir(parents=True, exist_ok=True)
+            _write(path := output / f"{one['metadata']['name']}.yaml", dump_documents([one]), force=True)
+            click.echo(path)
+    elif as_json:
+        print_json({"apiVersion": "v1", "kind": "List", "items": objects})
+    else:
+        click.echo(dump_documents(objects), nl=False)

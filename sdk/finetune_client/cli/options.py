@@ -42,13 +42,19 @@ def with_client(command: Command) -> Command:
 
 
 @contextlib.contextmanager
-def connected(namespace: str | None, context: str | None, kubeconfig: str | None) -> Iterator["Client"]:
+def interruptible() -> Iterator[None]:
     try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)  # click's own code would mean that the job has failed
+
+
+@contextlib.contextmanager
+def connected(namespace: str | None, context: str | None, kubeconfig: str | None) -> Iterator["Client"]:
+    with interruptible():
         from finetune_client.client import Client
 
         yield Client(namespace=namespace, context=context, kubeconfig=kubeconfig)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)  # click's own code would mean that the job has failed
 
 
 def job_names(context: click.Context, _: click.Parameter, typed: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 
 from finetune_api.base import JsonObject
+from finetune_api.names import RECORD_FILE
 from finetune_api.recipe import Training
 from finetune_trainer.checkpoints import shards
 from finetune_trainer.checkpoints.store import Checkpoint, CheckpointStore, Tensors, TrainingState
@@ -19,7 +20,6 @@ from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.memory import host_memory, local_ranks
 from finetune_trainer.runtime.process import in_background
 from finetune_trainer.storage.manifest import Incomplete
-from finetune_trainer.storage.run_record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 

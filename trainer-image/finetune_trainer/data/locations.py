@@ -12,6 +12,7 @@ from pathlib import Path
 
 from finetune_api.kubectl_yaml import dump_line
 from finetune_api.messages import one_line
+from finetune_api.names import RECORD_FILE
 from finetune_api.recipe import Purpose
 from finetune_api.runs import LOG_FILE
 from finetune_trainer.data.formats import format_of
@@ -19,7 +20,6 @@ from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
 from finetune_trainer.storage import hub
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.run_record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from finetune_api.base import JsonObject
 from finetune_api.credentials import redacted
 from finetune_api.messages import printable
-from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER, SETTINGS_FILE
+from finetune_api.names import ADAPTER_FOLDER, HISTORY_FILE, MODEL_FOLDER, SETTINGS_FILE
 from finetune_api.recipe import Recipe
 from finetune_trainer.data.outputs import json_line
 from finetune_trainer.export.checks import Expected, check_adapter, check_export, finish_training, write_onnx
@@ -26,7 +26,7 @@ from finetune_trainer.training.preparation import PreparedData
 
 FORMAT_VERSION = 1
 HAS_RUN_RECORD = "hasRunRecord"
-CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", "history.jsonl", "history.png"
+CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", HISTORY_FILE, "history.png"
 REPORT, REPORT_PAGE, SCORED = "report.json", "report.html", "scored.jsonl"
 
 

@@ -82,21 +82,9 @@ class RunOutput:
         """
         present = self._list()
         own = self._own_files(present)
-        has_export = self._has_export(present)
-        if has_export:
-            obstacle = self._obstacle_to_reuse(present)
-            if obstacle is None:
-                return self._recorded_result(present, own) if self._record else self._scored_result(score_export)
-            if not self._overwrite:
-                raise InvalidInput(f"{self._folder} holds {obstacle}. {self._advice(obstacle)}")
-        others = {c: found for c, stored in self._checkpoints.fingerprints.items() if (found := self._compare(stored))}
-        if others and not self._overwrite:
-            place, found = self._checkpoints.folder, others[max(others)]
-            raise InvalidInput(f"{place} holds checkpoints of another run ({found}). {self._advice(found)}")
-        # Files in `model` that no job has ever used mean that the folder is something else.
-        is_new = self._record is None and not own and not self._checkpoints.fingerprints
-        self._refuse_foreign(present, own, [*writes, *(name for name in present if is_new and name.startswith(_MODEL))])
-
+        if self._is_finished(writes, present, own):
+            return self._recorded_result(present, own) if self._record else self._scored_result(score_export)
+        others, has_export = self._other_checkpoints(), self._has_export(present)
         if others or has_export:
             log.info(
                 "Overwriting the earlier run in %s. Any model there stays until the new one is ready", self._folder
@@ -105,6 +93,29 @@ class RunOutput:
         if not has_export:
             self._write_record(replacing=own)
         return None
+
+    def is_finished(self, writes: Collection[str]) -> bool:
+        """Refuses what `begin` would, and changes nothing."""
+        present = self._list()
+        return self._is_finished(writes, present, self._own_files(present))
+
+    def _other_checkpoints(self) -> dict[store.Checkpoint, str]:
+        return {c: found for c, stored in self._checkpoints.fingerprints.items() if (found := self._compare(stored))}
+
+    def _is_finished(self, writes: Collection[str], present: Collection[str], own: Collection[str]) -> bool:
+        if self._has_export(present):
+            obstacle = self._obstacle_to_reuse(present)
+            if obstacle is None:
+                return True
+            if not self._overwrite:
+                raise InvalidInput(f"{self._folder} holds {obstacle}. {self._advice(obstacle)}")
+        if (others := self._other_checkpoints()) and not self._overwrite:
+            place, found = self._checkpoints.folder, others[max(others)]
+            raise InvalidInput(f"{place} holds checkpoints of another run ({found}). {self._advice(found)}")
+        # Files in `model` that no job has ever used mean that the folder is something else.
+        is_new = self._record is None and not own and not self._checkpoints.fingerprints
+        self._refuse_foreign(present, own, [*writes, *(name for name in present if is_new and name.startswith(_MODEL))])
+        return False
 
     @contextlib.contextmanager
     def publishing(self, result: Result, warnings: Sequence[JobWarning]) -> Iterator[tuple[Path, Path]]:

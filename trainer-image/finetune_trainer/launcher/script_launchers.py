@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 import psutil
 
-from finetune_api.credentials import redacted, redacted_json
+from finetune_api.credentials import redacted, redacted_json, redacted_script
 from finetune_api.job import Script
 from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
@@ -65,6 +65,7 @@ class PlainLauncher(Launcher):
             self._is_first_node,
             assignment.unfinished_outputs or (),
             named,
+            {"script": redacted_script(script.as_written())},
         )
         self._completed_before = assignment.completed_before
         self._output = ScriptOutput(location, channel.folder, run)

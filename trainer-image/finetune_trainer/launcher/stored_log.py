@@ -1,28 +1,35 @@
-"""Copies all that a node prints to `logs/` in the output, with credentials hidden, so that it outlives the pod."""
+"""Copies a node's log and its metrics to `logs/` in the output, with credentials hidden, so that they outlive it."""
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from finetune_api.credentials import redacted
 from finetune_api.messages import Assignment
-from finetune_api.runs import LOGS_FOLDER
+from finetune_api.names import RECORD_FILE
+from finetune_api.runs import LOGS_FOLDER, StoredCurves
+from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage import open_storage
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.run_record import RECORD_FILE, read_record
+from finetune_trainer.storage.run_record import read_record
 from finetune_trainer.storage.volume import draft_name
+from finetune_trainer.tracking.delivery import MetricsQueue
 
 log = logging.getLogger(__name__)
 
 HEAD_BYTES, TAIL_BYTES = 2**20, 3 * 2**20
+MAX_CURVES, MAX_POINTS, _LONGEST_NAME = 64, 2000, 250
 # The whole file is written each time, so a long one is written less often.
 _PAUSE_SECONDS, _BYTES_A_SECOND = 5, 2**16
 _POLL_SECONDS, _DRAIN_SECONDS, _LAST_WRITE_SECONDS = 0.05, 1, 10
@@ -58,11 +65,49 @@ def _end_of_lines(content: bytes) -> int:
     return max(content.rfind(b"\n"), content.rfind(b"\r")) + 1
 
 
+class BoundedCurves:
+    """Collects the metrics that rank 0 reports. A curve that grows too long keeps every other point, and its last."""
+
+    def __init__(self, channel: WorkerChannel) -> None:
+        self._queues = [MetricsQueue(channel.metrics_file(replayed=replayed)) for replayed in (True, False)]
+        self._start_time = time.time()
+        self._curves: dict[str, dict[int, float]] = {}
+        self._strides: dict[str, int] = {}
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def size(self) -> int:
+        """The number of values reported so far."""
+        for point in (point for queue in self._queues for points in queue.batches() for point in points):
+            for name, value in point.metrics.items():
+                if math.isfinite(value) and (name in self._curves or len(self._curves) < MAX_CURVES):
+                    self._add(name[:_LONGEST_NAME], point.step, value)
+        return self._counts.total()
+
+    def _add(self, name: str, step: int, value: float) -> None:
+        curve, stride = self._curves.setdefault(name, {}), self._strides.get(name, 1)
+        if step not in curve:
+            if curve and (self._counts[name] - 1) % stride:  # it was kept only for being the last
+                curve.popitem()
+            if len(curve) >= MAX_POINTS:
+                curve = self._curves[name] = dict([*curve.items()][::2])
+                self._strides[name] = 2 * stride
+            self._counts[name] += 1
+        elif curve[step] != value:
+            self._counts[""] += 1
+        curve[step] = value
+
+    def text(self) -> str:
+        curves = {name: sorted(curve.items()) for name, curve in self._curves.items()}
+        return StoredCurves(start_time=self._start_time, curves=curves).model_dump_json()
+
+
 @contextlib.contextmanager
-def stored_log(output: str, assignment: Assignment) -> Iterator[None]:
+def stored_log(output: str, assignment: Assignment, channel: WorkerChannel) -> Iterator[None]:
     """Enter it before any child starts. A log that cannot be stored fails no job, and delays its end only briefly."""
     kept, ended = BoundedLog(), threading.Event()
-    writer = threading.Thread(target=_keep_writing, args=(kept, output, assignment, ended), daemon=True)
+    files = {"log": kept, "curves": BoundedCurves(channel)}
+    writer = threading.Thread(target=_keep_writing, args=(files, output, assignment, ended), daemon=True)
     writer.start()
     try:
         with _copied(sys.stdout.fileno(), kept), _copied(sys.stderr.fileno(), kept):
@@ -107,22 +152,25 @@ def _copied(descriptor: int, kept: BoundedLog) -> Iterator[None]:
             idle_seconds += 0 if is_writing.is_set() else _POLL_SECONDS
 
 
-def _keep_writing(kept: BoundedLog, output: str, assignment: Assignment, ended: threading.Event) -> None:
-    written, is_last = 0, False
+def _keep_writing(
+    files: Mapping[str, BoundedLog | BoundedCurves], output: str, assignment: Assignment, ended: threading.Event
+) -> None:
+    written, is_last = dict.fromkeys(files, 0), False
     while not is_last:
-        is_last = ended.wait(_PAUSE_SECONDS + min(written, HEAD_BYTES + TAIL_BYTES) / _BYTES_A_SECOND)
-        if (size := kept.size) == written:
-            continue
+        is_last = ended.wait(_PAUSE_SECONDS + min(written["log"], HEAD_BYTES + TAIL_BYTES) / _BYTES_A_SECOND)
         try:
-            _write(open_storage(output), assignment, redacted(kept.text()).encode())
-            written = size
+            for kind, kept in files.items():
+                if (size := kept.size) != written[kind]:
+                    text = redacted(kept.text()) if kind == "log" else kept.text()  # the queue has hidden its own
+                    _write(open_storage(output), assignment, kind, text.encode())
+                    written[kind] = size
         except Exception as error:
             if is_last:
                 log.warning("The log could not be stored in the output: %s", error)
 
 
-def _write(output: Storage, assignment: Assignment, content: bytes) -> None:
-    folder, name = output / f"{LOGS_FOLDER}/{assignment.run}", f"{assignment.pod}.log"
+def _write(output: Storage, assignment: Assignment, kind: str, content: bytes) -> None:
+    folder, name = output / f"{LOGS_FOLDER}/{assignment.run}", f"{assignment.pod}.{kind}"
     if isinstance(folder, Bucket):
         return replace(folder, retries=False).write(name, content)  # the next write is the retry
     (path := Path(str(folder))).mkdir(parents=True, exist_ok=True)

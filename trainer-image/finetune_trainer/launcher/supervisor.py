@@ -126,7 +126,7 @@ def _run(stop: StopSignal) -> int:
         tracked = assignment if os.environ["RANK"] == "0" else assignment.replace(tracking=None)
         collector = NodeCollector(channel, int(os.environ["FINETUNE_ATTEMPT"]), bool(os.environ["FINETUNE_OUTPUT"]))
         if os.environ["FINETUNE_OUTPUT"] and assignment.run and assignment.pod:
-            logs.enter_context(stored_log(os.environ["FINETUNE_OUTPUT"], assignment))
+            logs.enter_context(stored_log(os.environ["FINETUNE_OUTPUT"], assignment, channel))
         with serving_status(collector, host, int(port)), tracking(channel, tracked, script) as finish_tracking:
             try:
                 channel.reserve_room()

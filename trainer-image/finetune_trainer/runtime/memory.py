@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import resource
+import sys
 from pathlib import Path
 
 import psutil
@@ -22,6 +24,21 @@ def host_memory(cgroups: Path = _CGROUPS) -> tuple[int, int]:
             used = re.search(rf"(?m)^{name} (\d+)", (cgroups / counters).read_text())
             return min(limit, host.total), min(limit - int(used[1] if used else 0), host.available)
     return host.total, host.available
+
+
+def past_peak_bytes() -> int:
+    """By how much this process was once larger than it is now."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(0, peak - int(psutil.Process().memory_info().rss))
+
+
+def node_bytes() -> int:
+    """Of the launcher and all below it, as a rank sees them. Pages that the processes share count once."""
+    launcher, total = psutil.Process().parent().parent(), 0
+    for process in (launcher, *launcher.children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().pss if sys.platform == "linux" else process.memory_info().rss
+    return total
 
 
 def local_ranks() -> int:

@@ -8,11 +8,10 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from finetune_api.names import MODEL_FOLDER
+from finetune_api.names import MODEL_FOLDER, RECORD_FILE
 from finetune_api.runs import LOG_FILE
 from finetune_trainer.storage.base import in_removal_order, in_write_order
 from finetune_trainer.storage.manifest import json_digest
-from finetune_trainer.storage.run_record import RECORD_FILE
 from finetune_trainer.storage.volume import DRAFT_NAME
 
 _HASHED_BYTES = 2**26

@@ -64,6 +64,7 @@ class ScriptRun:
     is_first_node: bool
     unfinished_outputs: Sequence[str] = ()
     named_paths: Sequence[Path] = ()
+    spec: JsonObject | None = None
 
     def wrote(self, record: RunRecord) -> bool:
         """`spec.env` may change during a run, but with another one a complete run's result is not this job's."""
@@ -81,13 +82,29 @@ def named_paths(script: Script, output: str) -> list[Path]:
 
 
 def settings_of(script: Script, env_digest: str | None, named: Sequence[Path]) -> JsonObject:
-    """Only digests are stored, since an argument may be a credential."""
+    """Digests, since an argument may be a credential, which must still count."""
+    project = [script.project.digest] if script.project else []
     return {
-        SCRIPT_KEY: json_digest([script.source, script.command, script.files, script.packages]),
+        SCRIPT_KEY: json_digest([script.source, script.command, script.files, script.packages, *project]),
         "arguments": json_digest(script.args),
         "env": env_digest,
         "files that its arguments name": json_digest([fingerprint(path) for path in named if path.is_file()]),
     }
+
+
+def finished_result(script: Script, output: str, run: str) -> Result | None:
+    """Of any job that has completed this very run in the output, on the files that its arguments name now."""
+    if not ((record := read_record(storage := open_storage(output))) and record.run == run):
+        return None
+    is_same = record.settings == settings_of(script, record.settings.get("env"), named_paths(script, output))
+    return _result_in(storage, record) if is_same else None
+
+
+def _result_in(storage: Storage, record: RunRecord) -> Result | None:
+    """None unless the run is complete and still has its model."""
+    if not (record.result and record.is_complete) or (record.result.model and not storage.list(f"{MODEL_FOLDER}/")):
+        return None
+    return record.result.replace(model=record.result.model and str(storage / MODEL_FOLDER))
 
 
 def decide(record: RunRecord | None, run: ScriptRun, output: str) -> Verdict:
@@ -133,11 +150,7 @@ class ScriptOutput:
         """None if the output is no longer this run's, or has lost its model."""
         storage = open_storage(self.location) if self.location else None
         record = read_record(storage) if storage else None
-        if not (storage and record and record.result and record.is_complete and self._run.wrote(record)):
-            return None
-        if record.result.model and not storage.list(f"{MODEL_FOLDER}/"):
-            return None
-        return record.result.replace(model=record.result.model and f"{self.location}/{MODEL_FOLDER}")
+        return _result_in(storage, record) if storage and record and self._run.wrote(record) else None
 
     def open(self, is_stopping: Callable[[], bool]) -> None:
         """Node 0 takes the lock, and makes room for the run. The other nodes only read the record."""
@@ -217,6 +230,7 @@ class ScriptOutput:
             run_id=run.run_id,
             run=run.name,
             settings=run.settings,
+            spec=run.spec,
             folders=earlier.folders if earlier and verdict == "continue" and own else self._folders,
             result=earlier.result if earlier and verdict == "continue" else None,
             earlier_model=earlier.earlier_model if earlier and is_same_script else self._model_digest(),

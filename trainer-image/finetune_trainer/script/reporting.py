@@ -156,6 +156,11 @@ def note_loss(loss: float) -> None:
     _update(loss=loss if math.isfinite(loss) else None)
 
 
+def replay_metrics(metrics: Mapping[str, float], step: int) -> None:
+    if channel := _channel_of_rank_0():
+        channel.append_metrics(step, metrics, replayed=True)
+
+
 def note_resumed(step: int) -> None:
     _update(step=step, resumed_from_step=step, checkpoint_step=step)
 

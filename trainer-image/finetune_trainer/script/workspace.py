@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import venv
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from finetune_api.base import Record
 from finetune_api.job import MAIN_FILE, Script
 from finetune_api.names import SECRET_VARIABLE_PREFIX
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
+from finetune_trainer.script import project
 from finetune_trainer.script.startup import finetune_hooks
 from finetune_trainer.script.startup.finetune_hooks import NODE_VARIABLE, Node
 
@@ -26,7 +27,9 @@ log = logging.getLogger(__name__)
 CODE_FOLDER = "code"
 _PIP = ["-m", "pip", "install", "--no-input", "--no-cache-dir", "--disable-pip-version-check", "--progress-bar=off"]
 _UNREACHABLE = re.compile(r"Retrying \(Retry|connection broken|timed out|too many 5\d\d|HTTP error (429|5\d\d)", re.I)
-_WRONG_REQUEST = re.compile(r"No matching distribution|ResolutionImpossible|Invalid requirement|User for |\b40[13]\b")
+_WRONG_REQUEST = re.compile(
+    r"No matching distribution|ResolutionImpossible|Invalid requirement|Could not open req|User for |\b40[13]\b"
+)
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,14 @@ class Overlay:
         return Path(sysconfig.get_path("purelib", "venv", {"base": str(self.folder)}))
 
 
-def install(requirements: Sequence[str], folder: Path, code: Path) -> Overlay:
+def install(wanted: project.Requirements, folder: Path, code: Path) -> Overlay:
     overlay = Overlay(folder)
     venv.create(folder, symlinks=True, with_pip=find_spec("pip") is None)
     below = [*([site.getusersitepackages()] if site.ENABLE_USER_SITE else []), *site.getsitepackages()]
     (overlay.packages / "below.pth").write_text("".join(f"import site; site.addsitedir({path!a})\n" for path in below))
-    log.info("Installing %s", ", ".join(requirements))
+    log.info("Installing %s", ", ".join(filter(None, [wanted.file, *wanted.packages])))
     with subprocess.Popen(
-        [overlay.python, *_PIP, "--", *requirements],
+        [overlay.python, *_PIP, *(["-r", wanted.file] if wanted.file else []), "--", *wanted.packages],
         cwd=code,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -66,11 +69,11 @@ def install(requirements: Sequence[str], folder: Path, code: Path) -> Overlay:
                 lines.append(line.rstrip())
                 log.info("pip: %s", lines[-1])
     if pip.returncode:
-        raise failure(lines)
+        raise failure(lines, wanted.origin)
     return overlay
 
 
-def failure(lines: Sequence[str]) -> ExplainedError:
+def failure(lines: Sequence[str], origin: str = "script.packages") -> ExplainedError:
     """pip says that a package does not exist also when it cannot reach the index, which is worth another attempt."""
     output = "\n".join(lines)
     errors = [line.split(":", 1)[1].strip() for line in lines if line.lower().startswith("error:")]
@@ -78,8 +81,8 @@ def failure(lines: Sequence[str]) -> ExplainedError:
     if _UNREACHABLE.search(output):
         return ExplainedError(f"pip could not reach its index: {cause}. Check the pod's network and PIP_INDEX_URL")
     if _WRONG_REQUEST.search(output):
-        return InvalidInput(f"script.packages: {cause}. Check the name, and for a private index PIP_INDEX_URL.")
-    return ExplainedError(f"pip could not install script.packages: {cause}")
+        return InvalidInput(f"{origin}: {cause}. Check the name, and for a private index PIP_INDEX_URL.")
+    return ExplainedError(f"pip could not install {origin}: {cause}")
 
 
 class Invocation(Record):
@@ -107,8 +110,12 @@ class Invocation(Record):
 
 def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool, accelerator: str | None) -> Invocation:
     code = scratch / CODE_FOLDER
+    code.mkdir()
+    own = project.unpack(script.project, code) if script.project else project.Requirements()
     _write_code(script, code)
-    overlay = install(script.packages, scratch / "packages", code) if script.packages else None
+    wanted = replace(own, packages=[*own.packages, *(script.packages or [])])
+    overlay = install(wanted, scratch / "packages", code) if wanted.packages or wanted.file else None
+    has_code = script.source or script.files or script.project
     python = overlay.python if overlay else Path(sys.executable)
     nodes, rank, processes = (int(os.environ[f"PET_{name}"]) for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE"))
     master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
@@ -118,13 +125,14 @@ def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool, a
         variables["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate and the Trainer ignore the other CPU ranks
     return Invocation(
         argv=[*(script.command or [str(python), str(code / MAIN_FILE)]), *(script.args or [])],
-        folder=str(code / (script.working_dir or "")) if script.source or script.files or script.working_dir else None,
+        folder=str(code / (script.working_dir or "")) if has_code or script.working_dir else None,
         search_paths={
             "PATH": [str(python.parent), str(Path(sys.executable).parent)],
             # For the image's own programs, which name its Python in their first line.
             "PYTHONPATH": [
                 str(Path(finetune_hooks.__file__).parent),
                 str(code),
+                *([str(code / "src")] if script.project and (code / "src").is_dir() else []),
                 *([str(overlay.packages)] if overlay else []),
             ],
         },
@@ -141,7 +149,6 @@ def _write_code(script: Script, folder: Path) -> None:
             compile(script.source.encode(), MAIN_FILE, "exec", dont_inherit=True)
         except (SyntaxError, ValueError) as error:
             raise InvalidInput(f"script.source is not valid Python: {error}.") from None
-    folder.mkdir()
     for name, text in files.items():
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from finetune_api.base import BUCKET_SCHEMES, JsonObject, is_bucket_url
 from finetune_api.credentials import redacted
@@ -137,11 +137,16 @@ class Bucket(Storage):
     def has(self, name: str) -> bool:
         return name in self.list(name)
 
-    def download(self, name: str, path: Path) -> None:
+    def download(self, name: str, path: Path, on_bytes: Callable[[int], None] = lambda _: None) -> None:
+        class CountedFile(io.BufferedWriter):
+            def write(self, content: Any) -> int:
+                on_bytes(written := super().write(content))
+                return written
+
         def request(provider: Provider) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent) as partial:
-                with Path(partial, "file").open("wb") as file:
+                with CountedFile(io.FileIO(Path(partial, "file"), "w")) as file:
                     provider.download(self.name, self._key(name), file)
                 Path(partial, "file").replace(path)
 

@@ -18,10 +18,10 @@ from typing import Literal
 from pydantic import ValidationError
 
 from finetune_api.base import Record
+from finetune_api.names import RECORD_FILE
 from finetune_trainer.runtime.errors import ExplainedError, Fenced, InvalidInput
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.run_record import RECORD_FILE
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ _NO_WEIGHTS = (".json", ".txt", ".md", ".model", ".py")
 def download_model(url: str, destination: Path, *, with_subfolders: bool = True) -> None:
     """Fills a new or empty folder, and leaves it as it was unless the complete model arrives."""
     bucket = Bucket.at(url)
-    objects = _model_objects(bucket, with_subfolders)
+    objects = model_objects(bucket, with_subfolders)
     is_new = not destination.exists()
     try:
         destination.mkdir(parents=True, exist_ok=True)
@@ -31,10 +31,7 @@ def download_model(url: str, destination: Path, *, with_subfolders: bool = True)
             draft = Path(scratch)
             for name, path in {name: bucket.place(name, draft) for name in objects}.items():
                 bucket.download(name, path)
-            if _model_objects(bucket, with_subfolders) != objects:
-                raise InvalidInput(f"The model {bucket} changed while it was downloaded. Try again.")
-            if missing := _missing_part(draft, objects if with_subfolders else bucket.list()):
-                raise InvalidInput(f"The model {bucket} is incomplete: {missing}.")
+            check_copy(bucket, objects, draft, with_subfolders)
             for name in in_write_order(entry.name for entry in draft.iterdir()):
                 (draft / name).rename(destination / name)
     except OSError as error:
@@ -45,7 +42,14 @@ def download_model(url: str, destination: Path, *, with_subfolders: bool = True)
                 destination.rmdir()
 
 
-def _model_objects(bucket: Bucket, with_subfolders: bool) -> dict[str, FileInfo]:
+def check_copy(bucket: Bucket, objects: dict[str, FileInfo], copy: Path, with_subfolders: bool = True) -> None:
+    if model_objects(bucket, with_subfolders) != objects:
+        raise InvalidInput(f"The model {bucket} changed while it was downloaded. Try again.")
+    if missing := _missing_part(copy, objects if with_subfolders else bucket.list()):
+        raise InvalidInput(f"The model {bucket} is incomplete: {missing}.")
+
+
+def model_objects(bucket: Bucket, with_subfolders: bool = True) -> dict[str, FileInfo]:
     found = bucket.list()
     objects = {name: stored for name, stored in found.items() if with_subfolders or _NEEDED.fullmatch(name)}
     if is_unfinished(objects):

@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from pydantic import Field, ValidationError
 
 from finetune_api.base import JsonObject
+from finetune_api.names import RECORD_FILE
 from finetune_api.status import JobWarning, Result
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.manifest import Versioned
 
-RECORD_FILE = ".finetune-run.json"
 FORMAT_VERSION = 1
 # Only a script's record has this among its settings.
 SCRIPT_KEY = "script"
@@ -30,6 +30,8 @@ class RunRecord(Versioned):
     run: str | None = None
     settings: JsonObject
     """All that shapes the export. Two runs with the same settings are the same run."""
+    spec: JsonObject | None = None
+    """The recipe or the script, with credentials hidden, for `finetune compare`."""
     result: Result | None = None
     """Set once the export is complete."""
     warnings: list[JobWarning] = Field(default_factory=list)

@@ -59,6 +59,9 @@ class Suggestion:
     text: str
     """The job, as YAML."""
     findings: list[str]
+    uploads: dict[str, Path]
+    """The folders that the job reads, by the name of their volume."""
+    claim_size: str
 
 
 def suggest(location: str, given: Given) -> Suggestion:
@@ -112,6 +115,7 @@ def _suggestion(
     train = _absolute(location)
     name = given.name or name_for(train)
     model = given.model or _MODELS.get(layout.task, _USUAL_MODELS)[not english]
+    model_folder = _absolute(model) if not is_bucket_url(model) and Path(model).is_dir() else None
     longest = min(_LENGTHS.get(layout.task, _USUAL_LENGTHS)[-1], source.max_length if source else math.inf)
     found = {role: column for role, column in facts.first.columns.items() if role in ROLES}
     columns = (found if layout.are_usual else {}) | checked.data["columns"]
@@ -133,13 +137,16 @@ def _suggestion(
         data["maxEvalExamples"] = _MOST_GENERATED if facts.eval.total() > _MOST_GENERATED else None
     recipe = {
         "task": layout.task,
-        "model": model,
+        "model": str(model_folder or model),
         **method,
         "data": without_none(data),
         "training": {"epochs": 3} | without_none(training),
     }
     folder = train if train.is_dir() else next(parent for parent in train.parents if parent.is_dir())
-    spec = {"recipe": recipe, "volumes": _volumes(folder, runs), "output": str(runs / JOB_VARIABLE / RUN_VARIABLE)}
+    held_out_folder = _absolute(held_out).parent if held_out else None
+    mounts = _mounts({"data": folder, "eval": held_out_folder, "model": model_folder, "runs": runs})
+    volumes = [{"name": use, "claimName": f"{name}-{use}", "mountPath": str(at)} for use, at in mounts.items()]
+    spec = {"recipe": recipe, "volumes": volumes, "output": str(runs / JOB_VARIABLE / RUN_VARIABLE)}
     job = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
     parsed(FineTuneJob, job)
     language = "English" if english else "not plainly English"
@@ -151,7 +158,7 @@ def _suggestion(
         "columns": "by position, from 0" if layout.header is False else "",
         "maxLength": on_length,
         **{key: f"a guess: {p.fixes[0].condition}" for p in checked.guesses for key in p.fixes[0].fields},
-        "volumes": "for a cluster: PVCs of yours, mounted so that the paths hold there too",
+        "volumes": "for a cluster: PVCs, mounted so that the paths hold there too",
     }
     findings = [
         *_about_data(layout, columns, facts),
@@ -162,9 +169,8 @@ def _suggestion(
         *map(_about_guess, checked.guesses),
         *(f"Warning: {warning.message}" for warning in checked.warnings),
     ]
-    if not is_bucket_url(model) and Path(model).is_dir():
-        findings.append("Note: on a cluster, the model's folder must be on a volume too.")
-    return Suggestion(_with_comments(dump_documents([job]), comments), findings)
+    uploads = {use: at for use, at in mounts.items() if use != "runs"}
+    return Suggestion(_with_comments(dump_documents([job]), comments), findings, uploads, _claim_size(model_folder))
 
 
 def _absolute(location: str) -> Path:
@@ -193,10 +199,19 @@ def _length(layout: Layout, tokens: list[int]) -> tuple[int, str]:
     return length, f"about {beyond(length):.0%} of the rows have over {length} tokens, and are {fate}"
 
 
-def _volumes(data: Path, runs: Path) -> list[JsonObject]:
+def _claim_size(folder: Path | None) -> str:
+    """A run's checkpoints and export take up to 16 times the weights, and any model of ours has at most 1.1 GiB."""
+    weights = sum(file.stat().st_size for file in folder.glob("*") if file.is_file()) if folder else 0
+    return f"{max(20, math.ceil(16 * weights / 2**30))}Gi"
+
+
+def _mounts(folders: Mapping[str, Path | None]) -> dict[str, Path]:
     """Each is mounted where it is on this machine, so that `finetune run` needs no --volume."""
-    folders = {"data": data} if runs.is_relative_to(data) else {"data": data, "runs": runs}
-    return [{"name": name, "claimName": name, "mountPath": str(at)} for name, at in folders.items() if at != at.parent]
+    mounts: dict[str, Path] = {}
+    for name, folder in folders.items():
+        if folder and folder != folder.parent and not any(map(folder.is_relative_to, mounts.values())):
+            mounts[name] = folder
+    return mounts
 
 
 def _about_data(layout: Layout, columns: Mapping[str, object], facts: fitness.Facts) -> Iterator[str]:

@@ -88,6 +88,9 @@ class LabelTask(SequenceTask[T, Ranking]):
 
     problem_type: ClassVar[str]
 
+    def shown_target(self, row: Row) -> str:
+        return ", ".join(self.labels[index].name for index in row.targets) or "no label"
+
     @staticmethod
     def logged_classes(facts: Facts) -> Classes:
         classes = classes_of(facts)

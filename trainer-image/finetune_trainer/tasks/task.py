@@ -130,6 +130,10 @@ class Task(ABC, Generic[T, Prediction]):
         """For the log, where it is not plain what a row trains."""
         return None
 
+    def shown_target(self, row: Row) -> str | None:
+        """What the row teaches, in the data's own terms."""
+        return None
+
     @abstractmethod
     def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
         """A step's loss is the sum of this over all micro-batches of all ranks, over the global batch's `loss_count`.

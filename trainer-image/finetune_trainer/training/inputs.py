@@ -1,8 +1,10 @@
 """Gives every rank the prepared data and the pretrained model. Only rank 0 reads the data."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from transformers import PreTrainedModel
@@ -27,6 +29,8 @@ from finetune_trainer.training.preparation import PreparedData
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 def load_inputs(
     recipe: Recipe,
@@ -38,10 +42,42 @@ def load_inputs(
     is_kept: bool = False,
     hardware: Hardware | None = None,
 ) -> tuple[PreparedData, LoadedModel]:
-    """Rank 0 prepares the data in `folder` and sends it to the other nodes. Every rank loads the model.
+    """Every rank loads the model. One that is too large for the `hardware` is refused before it is downloaded."""
+
+    def load(source: ModelSource, data: PreparedData) -> tuple[PreparedData, LoadedModel]:
+        return load_for(recipe, source, data, hardware)
+
+    return with_inputs(recipe, origin, output, world, folder, load, is_kept=is_kept)
+
+
+def load_for(
+    recipe: Recipe, source: ModelSource, data: PreparedData, hardware: Hardware | None
+) -> tuple[PreparedData, LoadedModel]:
+    if hardware and (empty := empty_model(source, data.task)):
+        memory_plan(recipe, data, empty, hardware)
+    torch.manual_seed(recipe.training.seed)  # for the new head
+    loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
+    if recipe.training.only_evaluates and loaded.untrained_weights:
+        raise InvalidInput(
+            f"{recipe.model} has no trained head for {recipe.task} (it lacks {min(loaded.untrained_weights)}), "
+            "so its scores would be chance. Train it first."
+        )
+    return replace(data, task=data.task.adapted_to(loaded.model, has_trained_head=not loaded.new_weights)), loaded
+
+
+def with_inputs(
+    recipe: Recipe,
+    origin: Origin,
+    output: Storage | None,
+    world: World,
+    folder: Path,
+    use: Callable[[ModelSource, PreparedData], T],
+    *,
+    is_kept: bool = False,
+) -> T:
+    """Rank 0 prepares the data in `folder` and sends it to the other nodes. Then every rank calls `use`.
 
     Rank 0's `origin` gains the commits that it resolves. With `is_kept`, the folder has the run's own data already.
-    A model that is too large for the `hardware` is refused before its weights are downloaded.
     """
     shared = Cache(Path(recipe.data.cache_dir) if recipe.data.cache_dir else None)
     downloads = Downloads(shared, origin.commits, origin.legacy)
@@ -57,7 +93,7 @@ def load_inputs(
     folder.mkdir(exist_ok=True)
     location = location.on_disk(lambda url, name: _broadcast_model(url, world, folder.with_name(name)))
 
-    def load(source: ModelSource) -> tuple[PreparedData, LoadedModel]:
+    def load(source: ModelSource) -> T:
         data = PreparedData.open(folder, recipe.task, source.tokenizer)
         _check_settings(recipe, data)
         if source.location.adapter and source.export.get("quantization") and not recipe.quantization:
@@ -65,16 +101,7 @@ def load_inputs(
                 f"The adapter {recipe.model} belongs on a base model in 4 bits. Set quantization: nf4 and lora: {{}}, "
                 "or give the merged model."
             )
-        if hardware and (empty := empty_model(source, data.task)):
-            memory_plan(recipe, data, empty, hardware)
-        torch.manual_seed(recipe.training.seed)  # for the new head
-        loaded = load_model(source, data.task, data.summary.head_rows, recipe.training.dropout)
-        if recipe.training.only_evaluates and loaded.untrained_weights:
-            raise InvalidInput(
-                f"{recipe.model} has no trained head for {recipe.task} (it lacks {min(loaded.untrained_weights)}), "
-                "so its scores would be chance. Train it first."
-            )
-        return replace(data, task=data.task.adapted_to(loaded.model, has_trained_head=not loaded.new_weights)), loaded
+        return use(source, data)
 
     if not world.is_rank_zero:
         world.broadcast_files(folder)
@@ -95,9 +122,8 @@ def load_inputs(
             )
             preparation.prepare(recipe, files, source, shared, folder, legacy=origin.legacy)
     world.broadcast_files(folder)
-    ready = (
-        load(source) if shared.root else None
-    )  # the other ranks wait for its copy, so that the hub is asked only once
+    # The other ranks wait for its copy, so that the hub is asked only once.
+    ready = load(source) if shared.root else None
     world.broadcast_object(lambda: source.location.keep_copy(downloads))
     return ready or load(source)
 

@@ -11,7 +11,6 @@ from collections.abc import Mapping
 from finetune_api.status import Progress
 from finetune_trainer.runtime.channel import TokenRate, WorkerChannel
 from finetune_trainer.runtime.distributed import World
-from finetune_trainer.tracking.delivery import TrackerConfig
 from finetune_trainer.training.history import History
 from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import StepResult
@@ -35,7 +34,6 @@ class MetricsLogger:
         self._log_every = log_every
         self._channel = channel
         self._is_rank_zero = world.is_rank_zero
-        self._is_tracked = world.is_rank_zero and channel.has(TrackerConfig)
         self._losses_since_point: list[float] = []
         self._losses: deque[float] = deque(maxlen=_LOSS_WINDOW)
         self._steps = self._rows = self._tokens = 0
@@ -120,7 +118,7 @@ class MetricsLogger:
                 self._channel.send_progress(progress, self._token_rate.per_second)
 
     def _track(self, step: int, group: str, metrics: Mapping[str, float], *, replayed: bool = False) -> None:
-        if self._is_tracked:
+        if self._is_rank_zero:
             with contextlib.suppress(OSError):  # a lost point must not end the training
                 named = {f"{group}/{name}": value for name, value in metrics.items()}
                 self._channel.append_metrics(step, named, replayed=replayed)

@@ -168,35 +168,34 @@ def prepare(
         versions = _versions(files)
         digests = {path: _digest_of_file(path) for path in versions}
         key = settings | _contents_key(files, digests)
-        if _versions(files) == versions:
-            if _key_in(folder) != key and (entry := cache.get(_KIND, key)):
-                for name in (
-                    SUMMARY,
-                    _TRAIN_ROWS,
-                    _EVAL_ROWS,
-                    _EVAL_EXAMPLES,
-                    *[_ROWS_TO_SCORE] * ("predict" in files),
-                ):
-                    shutil.copyfile(entry / name, folder / name)
-            if _key_in(folder) == key:
+        with cache.filling(_KIND, key):
+            if _versions(files) == versions and _restore(cache, key, folder, has_rows_to_score="predict" in files):
                 return _repeat_report(folder, "The data is tokenised already")
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, collected_logs() as report:
-            try:
-                examples = load_examples(recipe, files, kind.reader, Path(scratch), legacy=legacy)
-            except InvalidInput:
-                if _versions(files) == versions:
-                    raise
-            if changed := [path for path, version in _versions(files).items() if version != versions[path]]:
-                log.info("%s changed while it was read", changed[0])
-                continue
-            summary = _tokenise(examples, source, max_length, folder)
-            if "predict" in files:
-                summary = _keep_rows_to_score(recipe, files["predict"], summary, source, folder)
-        summary = summary.replace(report=report, key=key, files=list(_data_files(files, digests, examples.facts)))
-        (folder / SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
-        cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
-        return None
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, collected_logs() as report:
+                try:
+                    examples = load_examples(recipe, files, kind.reader, Path(scratch), legacy=legacy)
+                except InvalidInput:
+                    if _versions(files) == versions:
+                        raise
+                if changed := [path for path, version in _versions(files).items() if version != versions[path]]:
+                    log.info("%s changed while it was read", changed[0])
+                    continue
+                summary = _tokenise(examples, source, max_length, folder)
+                if "predict" in files:
+                    summary = _keep_rows_to_score(recipe, files["predict"], summary, source, folder)
+            summary = summary.replace(report=report, key=key, files=list(_data_files(files, digests, examples.facts)))
+            (folder / SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
+            cache.put(_KIND, key, {path.name: path for path in folder.iterdir()})
+            return None
     raise InvalidInput(f"{changed[0]} changed each of the {_READS} times that it was read. Train on a copy of it.")
+
+
+def _restore(cache: Cache, key: JsonObject, folder: Path, *, has_rows_to_score: bool) -> bool:
+    """Whether the folder has the rows of this key now."""
+    if _key_in(folder) != key and (entry := cache.get(_KIND, key)):
+        for name in (SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES, *[_ROWS_TO_SCORE] * has_rows_to_score):
+            shutil.copyfile(entry / name, folder / name)
+    return _key_in(folder) == key
 
 
 def reuse(recipe: Recipe, source: ModelSource, folder: Path, *, legacy: bool) -> bool:

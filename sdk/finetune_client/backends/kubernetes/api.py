@@ -10,7 +10,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlencode
 
 import urllib3
@@ -24,15 +24,72 @@ from kubernetes.stream.ws_client import create_websocket, get_websocket_url
 
 from finetune_api import names
 from finetune_api.base import JsonObject
+from finetune_api.messages import one_line
 from finetune_client.errors import ClientError, ClusterError, JobNotFound, Unreachable, Unusable
 
 _CONNECT_SECONDS = 5
 READ_SECONDS = 60
+_STDIN, _STDOUT, _STDERR = b"\0", b"\1", b"\2"
+_MESSAGE_BYTES = 2**18
 _LOCALLY = 'To train on this machine, use `finetune run` or Client(backend="local").'
 
 
 class Silent(Unreachable):
     """Nothing has come for READ_SECONDS, which a quiet log also causes."""
+
+
+class Absent(ClusterError):
+    """An object other than a job, or a pod's log, is not there."""
+
+
+class AlreadyExists(Unusable):
+    pass
+
+
+class Forbidden(ClusterError):
+    pass
+
+
+class Command(Protocol):
+    """A running process. Both calls raise Unreachable once it has ended, or the connection to it."""
+
+    def write(self, content: bytes) -> None: ...
+
+    def read(self) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+class _PodCommand:
+    """Each message of the exec protocol begins with the number of its stream."""
+
+    def __init__(self, connection: websocket.WebSocket) -> None:
+        self._connection, self._complaint = connection, b""
+
+    def write(self, content: bytes) -> None:
+        with self._explained():
+            for start in range(0, len(content), _MESSAGE_BYTES):
+                self._connection.send_binary(_STDIN + content[start : start + _MESSAGE_BYTES])
+
+    def read(self) -> bytes:
+        with self._explained():
+            while isinstance(message := self._connection.recv(), bytes) and message:
+                if message[:1] == _STDOUT:
+                    return message[1:]
+                if message[:1] == _STDERR or not self._complaint:
+                    self._complaint += message[1:]
+            raise ConnectionError("it was closed")
+
+    def close(self) -> None:
+        self._connection.shutdown()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (websocket.WebSocketException, OSError) as error:
+            cause = self._complaint.decode(errors="replace").strip().rpartition("\n")[2] or _root_cause(error)
+            raise Unreachable(f"The connection to the pod broke: {one_line(cause[:300])}.") from None
 
 
 class Api:
@@ -56,23 +113,21 @@ class Api:
         with self._explained(), contextlib.closing(self._send("GET", path, None, query)) as response:
             yield from (line.removesuffix(b"\n") for line in response)
 
-    def frames(self, path: str, query: Sequence[tuple[str, str]]) -> Generator[tuple[int, bytes], None, None]:
-        """Yields the channel and the content of each message that a command in a pod sends."""
-        url = get_websocket_url(f"{self._server}{path}?{urlencode(query)}")
+    def start_command(self, pod: str, container: str, command: Sequence[str]) -> "Command":
+        query = [("container", container), *((stream, "true") for stream in ("stdin", "stdout", "stderr"))]
+        url = get_websocket_url(f"{self._server}{pod}/exec?{urlencode([*query, *(('command', w) for w in command)])}")
         with self._explained():
             try:
                 connection = create_websocket(self._client.configuration, url, self._credentials())
             except websocket.WebSocketBadStatusException as error:
-                raise explain(self._server, path, error.status_code, error.resp_body or b"") from None
-            try:
-                connection.settimeout(READ_SECONDS)
-                while message := connection.recv():
-                    yield message[0], message[1:]
-            finally:
-                connection.shutdown()
+                raise explain(self._server, f"{pod}/exec", error.status_code, error.resp_body or b"") from None
+        connection.settimeout(READ_SECONDS)
+        return _PodCommand(connection)
 
     def _send(self, method: str, path: str, body: JsonObject | None, query: dict[str, str]) -> Any:
-        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        # A strategic patch adds to a list. Custom resources do not take one.
+        patch = "merge-patch" if names.GROUP in path else "strategic-merge-patch"
+        content_type = f"application/{patch}+json" if method == "PATCH" else "application/json"
         headers = {"Accept": "application/json, */*", "Content-Type": content_type, "User-Agent": "finetune"}
         url = f"{self._server}{path}?{urlencode(query)}"
         timeouts = (_CONNECT_SECONDS, READ_SECONDS)
@@ -105,10 +160,6 @@ def _root_cause(error: BaseException) -> str:
     return " ".join(str(getattr(error, "strerror", None) or error).split()).rstrip(".")
 
 
-class Absent(ClusterError):
-    """A pod or its log is not there."""
-
-
 def explain(server: str, path: str, code: int, body: bytes) -> ClientError:
     status = _status(body)
     said = " ".join(str(status.get("message", f"HTTP {code}")).split()).rstrip(".")
@@ -121,10 +172,12 @@ def explain(server: str, path: str, code: int, body: bytes) -> ClientError:
         case 403 if is_ours and not namespace and names.JOB_PLURAL in path:
             return ClusterError(f"{said}. Choose one namespace with -n, or ask an administrator for that right.")
         case 403 if is_ours and not namespace:
-            return ClusterError(
+            return Forbidden(
                 f"{said}. Runtimes are in no namespace, so ask an administrator to add your group to the chart's "
                 "runtimeReaders. Jobs run without this right."
             )
+        case 403 if "exceeded quota" in said:
+            return ClusterError(f"{said}. Delete what is no longer needed, or ask an administrator for more quota.")
         case 403 if "cannot " in said:
             role = f"the role edit in the namespace {namespace}"
             return ClusterError(f"{said}. Ask an administrator for {role}, or choose another with -n.")
@@ -136,10 +189,10 @@ def explain(server: str, path: str, code: int, body: bytes) -> ClientError:
             return ClusterError(
                 f"{server} has no FineTuneJob CRD. Install the Helm chart, or choose another --context."
             )
-        case 400 | 404 if not is_ours and "/pods/" in path:
+        case 400 | 404 if not is_ours and ("/pods/" in path or (code == 404 and details.get("name"))):
             return Absent(f"{said}.")
         case 409 if status.get("reason") == "AlreadyExists":
-            return Unusable(f"The job {details.get('name')} exists already. Delete it, or choose another name.")
+            return AlreadyExists(f"The job {details.get('name')} exists already. Delete it, or choose another name.")
         case 400 | 413 | 422 if is_ours:
             return Unusable(f"The cluster rejects the job: {said}.")
     if code in (410, 429) or code >= 500:

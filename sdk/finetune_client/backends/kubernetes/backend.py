@@ -1,22 +1,24 @@
 """The client's jobs on a cluster."""
 
-import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from finetune_api import FineTuneJob, names
-from finetune_api.base import JsonObject
-from finetune_client.backends.base import LogFeed
-from finetune_client.backends.kubernetes import logs, pvc_copy
+from finetune_api.job import JobSpec
+from finetune_client.backends.base import Inputs, LogFeed
+from finetune_client.backends.kubernetes import logs
 from finetune_client.backends.kubernetes.api import Api, find_access, no_job
-from finetune_client.errors import ClusterError, Unusable
+from finetune_client.backends.kubernetes.runtimes import runtimes_for, understood
+from finetune_client.backends.kubernetes.submission import Submission
+from finetune_client.backends.kubernetes.transfer_pod import Runtimes, reader_pod
+from finetune_client.backends.kubernetes.volume_access import VolumeAccess, VolumeFolder
+from finetune_client.errors import Unusable
+from finetune_client.transfer.folders import Folder
 from finetune_client.types import Job, LogLine, Runtime
 
 _GROUP = f"/apis/{names.API_VERSION}"
 _NAME = re.compile("[a-z0-9][-.a-z0-9]*")
-# The rest of a job's metadata is the server's to write.
-_OWN_METADATA = {"name", "labels", "annotations", "owner_references", "finalizers"}
 
 
 class ClusterBackend:
@@ -25,6 +27,7 @@ class ClusterBackend:
         self.namespace = namespace or default_namespace
         if not _NAME.fullmatch(self.namespace):
             raise Unusable(f"{self.namespace!r} cannot be the name of a namespace.")
+        self.folders: dict[str, Path] = {}
         self._api = Api(configuration)
         self._jobs = f"{_GROUP}/namespaces/{self.namespace}/{names.JOB_PLURAL}"
         self._pods = f"/api/v1/namespaces/{self.namespace}/pods"
@@ -32,20 +35,15 @@ class ClusterBackend:
     def runtimes(self) -> list[Runtime]:
         return list(map(Runtime.of, self._api.call("GET", f"{_GROUP}/{names.RUNTIME_PLURAL}")["items"]))
 
-    def node_path(self, job: FineTuneJob, text: str) -> str:
+    def node_path(self, job: FineTuneJob, text: str, folders: Mapping[str, Path]) -> str:
         return text
 
-    def create(self, job: FineTuneJob) -> None:
-        if "namespace" in job.metadata.model_fields_set and job.metadata.namespace != self.namespace:
-            raise Unusable(f"The job names the namespace {job.metadata.namespace}, but {self.namespace} is chosen.")
-        metadata = job.metadata.model_dump(include=_OWN_METADATA, exclude_unset=True, exclude_none=True)
-        body = {"apiVersion": job.api_version, "kind": job.kind, "metadata": metadata, "spec": job.spec.as_written()}
-        # Otherwise the CRD of an earlier release would drop in silence the fields that it does not know.
-        self._api.call("POST", self._jobs, body, fieldValidation="Strict")
+    def create(self, jobs: Sequence[FineTuneJob], inputs: Inputs) -> None:
+        Submission(self._api, self.namespace, self._jobs, self.jobs).create(jobs, inputs)
 
-    def jobs(self, *, all_namespaces: bool = False) -> list[Job]:
+    def jobs(self, *, all_namespaces: bool = False, selector: str = "") -> list[Job]:
         path = f"{_GROUP}/{names.JOB_PLURAL}" if all_namespaces else self._jobs
-        return list(map(Job.of, self._api.call("GET", path)["items"]))
+        return list(map(Job.of, self._api.call("GET", path, labelSelector=selector)["items"]))
 
     def job(self, name: str) -> Job:
         return Job.of(self._api.call("GET", self._path(name)))
@@ -65,19 +63,34 @@ class ClusterBackend:
     def follow_log(self, job: Job, node: int | None) -> LogFeed:
         return logs.Follower(self._api, self._pods, job, node)
 
-    def copy_folder(self, job: Job, folder: str, destination: Path) -> None:
-        manifest = pvc_copy.reader_pod(job, folder, self._cpu_runtime())
-        pvc_copy.copy_folder(self._api, self._pods, job, manifest, folder, destination)
-
-    def _cpu_runtime(self) -> JsonObject | None:
-        """Not every user may list the runtimes."""
-        with contextlib.suppress(ClusterError):
-            specs = (item["spec"] for item in self._api.call("GET", f"{_GROUP}/{names.RUNTIME_PLURAL}")["items"])
-            return next((spec for spec in specs if spec.get("default") and not spec.get("accelerator")), None)
-        return None
+    def reader(self) -> "_VolumeReader":
+        return _VolumeReader(self._api, self.namespace, self._jobs)
 
     def _path(self, name: str) -> str:
         """An empty name would stand for all jobs."""
         if not _NAME.fullmatch(name):
             raise no_job(repr(name), self.namespace)
         return f"{self._jobs}/{name}"
+
+
+class _VolumeReader:
+    """Jobs that have the same volume, as those of a grid do, are read through one pod."""
+
+    def __init__(self, api: Api, namespace: str, jobs_path: str) -> None:
+        self._api, self._namespace, self._jobs_path = api, namespace, jobs_path
+        self._access: VolumeAccess | None = None
+        self._runtimes: dict[str, Runtimes] = {}
+
+    def folder(self, job: Job, path: str) -> Folder:
+        spec, recorded = understood(JobSpec, job.resource["spec"]), job.stored_status.runtime
+        if (key := str(recorded)) not in self._runtimes or not recorded:
+            self._runtimes[key] = runtimes_for(self._api, self._jobs_path, spec, recorded.spec if recorded else None)
+        manifest = reader_pod(job, spec, path, self._runtimes[key])
+        if not (self._access and self._access.manifest["spec"] == manifest["spec"]):
+            self.close()
+            self._access = VolumeAccess(self._api, self._namespace, manifest)
+        return VolumeFolder(self._access, path.rstrip("/"))
+
+    def close(self) -> None:
+        if self._access:
+            self._access.close()

@@ -3,13 +3,16 @@
 import os
 import tempfile
 import threading
+import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from finetune_api import FineTuneJob, FineTuneRuntime
+from finetune_api import FineTuneJob
 from finetune_api.status import JobStatus
+from finetune_client.backends.local.placement import LocalJob
 from finetune_client.backends.local.runner import run_locally
+from finetune_client.transfer.project import Snapshot
 from finetune_client.types import Job, LogLine
 from finetune_operator.planning import reasons, transitions
 
@@ -61,15 +64,18 @@ class _Deleted(Exception):
 
 
 class BackgroundJob:
-    def __init__(self, job: FineTuneJob, run: str, runtimes: Sequence[FineTuneRuntime]) -> None:
+    def __init__(self, local: LocalJob, project: Snapshot | None, after: "BackgroundJob | None") -> None:
+        """It starts once the job `after` has ended."""
         self.log_file = LogFile()
-        self._job = job
+        self._job, self._after = local.job, after
         self._status = JobStatus()
         self._created = datetime.now(UTC)
         self._is_deleted = False
         self._has_planned = threading.Event()
         # A daemon, or Python would wait for the job to finish before it ran the handler that stops it.
-        self._thread = threading.Thread(target=self._run, args=(run, runtimes), name=job.metadata.name, daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(local, project), name=local.job.metadata.name, daemon=True
+        )
 
     def start(self) -> None:
         self._thread.start()
@@ -110,9 +116,16 @@ class BackgroundJob:
             raise _Deleted
         return self._job
 
-    def _run(self, run: str, runtimes: Sequence[FineTuneRuntime]) -> None:
+    def _is_busy(self) -> bool:
+        return self._thread.is_alive() or bool(self._after and self._after._is_busy())
+
+    def _run(self, local: LocalJob, project: Snapshot | None) -> None:
         try:
-            self.update(run_locally(self._wanted, run, runtimes, self))
+            while self._after and self._after._is_busy() and self._wanted():
+                message = "The job waits for the earlier ones of its grid."
+                self.update(transitions.waiting(self._status, reasons.QUEUED, message, datetime.now(UTC)))
+                time.sleep(0.2)
+            self.update(run_locally(self._wanted, local.run, local.runtimes, self, project))
         except _Deleted:
             self._has_planned.set()
         except Exception as error:  # whoever waits must hear of it

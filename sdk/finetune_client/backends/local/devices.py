@@ -1,4 +1,4 @@
-"""`finetune run --device auto`: gives a job that asks for no GPU those of this machine."""
+"""This machine's GPUs, and jobs that are changed to fit its devices."""
 
 import platform
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.validation import parse
-from finetune_client.job_input import JobFile
+from finetune_client.job_input import JobFile, bundled_runtimes
 
 _NVIDIA_GPU = "nvidia.com/gpu"
 # In a process of its own, since CUDA would keep memory in this one.
@@ -25,6 +25,22 @@ def usable_gpus() -> tuple[str, int]:
     answer = subprocess.run([sys.executable, "-P", "-c", _COUNT], capture_output=True, text=True, check=False).stdout
     cuda, apple = map(int, answer.split()[-2:] or (0, 0))
     return (names.APPLE_GPU, 1) if apple else (_NVIDIA_GPU, cuda)
+
+
+def has_gpus(accelerator: str, count: int) -> bool:
+    if not seems_to_have_gpu():
+        return False
+    own, own_count = usable_gpus()
+    return own == accelerator and own_count >= count
+
+
+def on_one_cpu(file: JobFile) -> JobFile:
+    document = file.job.as_written()
+    spec = document["spec"] | {"nodes": 1, "processesPerNode": 1}
+    for container in spec.get("podTemplate", {}).get("spec", {}).get("containers", []):
+        container.pop("resources", None)
+    document["spec"] = {field: value for field, value in spec.items() if field not in ("resources", "runtime")}
+    return replace(file, job=parse(FineTuneJob, document), runtimes=bundled_runtimes())
 
 
 def with_gpus(file: JobFile, accelerator: str, count: int) -> JobFile:

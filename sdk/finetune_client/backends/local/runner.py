@@ -23,9 +23,12 @@ from finetune_api.base import JsonObject
 from finetune_api.messages import MAX_VALUE_BYTES, Assignment, ProgressReport
 from finetune_api.pod_template import parse_quantity
 from finetune_api.status import JobStatus
+from finetune_client.backends.local.placement import LocalJob
 from finetune_client.errors import require_trainer
+from finetune_client.transfer.project import Snapshot
 from finetune_client.types import LogLine
 from finetune_operator.planning import Exit, Observation, Pod, Report, plan, resolve_pod_spec, trainer_of
+from finetune_trainer.client_api import ExplainedError, finished_result
 
 LOOPBACK = "127.0.0.1"
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
@@ -60,7 +63,7 @@ def process_environment(
         **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(placement.master_port)),
         names.PROGRESS_ADDRESS_VARIABLE: placement.progress_address,
         names.OUTCOME_FILE_VARIABLE: str(placement.outcome_file),
-        "TMPDIR": str(placement.folder),
+        **dict.fromkeys(("TMPDIR", names.PROJECT_FOLDER_VARIABLE), str(placement.folder)),
     }
     if Assignment.model_validate_json(own[names.ASSIGNMENT_VARIABLE]).launcher != "none":
         placed["PYTHONSAFEPATH"] = "1"  # a user's own tokenize.py must not hide Python's
@@ -108,7 +111,6 @@ class ProcessPod:
         self._exit: Exit | None = None
         self._last_line = ""
         trainer = trainer_of(manifest)
-        placement.folder.mkdir(parents=True)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._process = subprocess.Popen(
             process_command(trainer),
@@ -179,16 +181,31 @@ class Watcher(Protocol):
     def update(self, status: JobStatus) -> None: ...
 
 
-def require_launcher(job: FineTuneJob, runtimes: Sequence[FineTuneRuntime], user: str) -> None:
-    if resolve_pod_spec(job.spec, runtimes, None, None).launcher == "torchrun":
+def require_launcher(local: LocalJob, user: str) -> None:
+    if resolve_pod_spec(local.job.spec, local.runtimes, None, None).launcher == "torchrun":
         require_trainer(user)
 
 
+def stored_status(local: LocalJob) -> JobStatus | None:
+    """Of a script that has completed before. A recipe's own pod finds that out, since it must read the data first."""
+    spec = local.job.spec
+    if not (spec.script and spec.output) or spec.if_output_exists == "Overwrite":
+        return None
+    with contextlib.suppress(ExplainedError):  # the run itself then says so
+        if result := finished_result(spec.script, spec.output, local.run):
+            return JobStatus(phase="Complete", run=local.run, output=spec.output, result=result)
+    return None
+
+
 def run_locally(
-    wanted: Callable[[], FineTuneJob], run: str, runtimes: Sequence[FineTuneRuntime], watcher: Watcher
+    wanted: Callable[[], FineTuneJob],
+    run: str,
+    runtimes: Sequence[FineTuneRuntime],
+    watcher: Watcher,
+    project: Snapshot | None = None,
 ) -> JobStatus:
     """`wanted` is asked before each reconcile, so that the job can be edited. If it raises, the nodes are stopped."""
-    with contextlib.closing(_Machine(watcher)) as machine:
+    with contextlib.closing(_Machine(watcher, project)) as machine:
         status, report = wanted().status, None
         while True:
             job = wanted().model_copy(update={"status": status})
@@ -209,10 +226,10 @@ def run_locally(
 class _Machine:
     """Stands in for the kubelets: it starts, observes and stops the pods' processes."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: Watcher, project: Snapshot | None) -> None:
         # Not a TemporaryDirectory, whose exit handler could remove the folder while the nodes are still saving.
         self._scratch = Path(tempfile.mkdtemp(prefix="finetune-"))
-        self._watcher = watcher
+        self._watcher, self._project = watcher, project
         self._pods: dict[str, ProcessPod] = {}
 
     def observe(self) -> list[Pod]:
@@ -235,6 +252,9 @@ class _Machine:
 
     def _start(self, manifest: JsonObject, placement: Placement) -> ProcessPod:
         node = int(manifest["metadata"]["labels"][names.NODE_LABEL])
+        placement.folder.mkdir(parents=True)
+        for name, content in self._project.parts.items() if self._project else ():
+            (placement.folder / name).write_bytes(content)
         return ProcessPod(manifest, placement, lambda text: self._watcher.log(LogLine(node, text)))
 
     def delete(self, pod_names: Sequence[str]) -> None:

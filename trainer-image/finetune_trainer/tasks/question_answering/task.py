@@ -106,6 +106,11 @@ class QuestionAnswering(Task[Question, Span]):
     def encode(self, examples: Sequence[Question], first_index: int) -> Encoded:
         return encode_windows(examples, first_index, self.tokenizer, self.max_length, self.stride)
 
+    def shown_target(self, row: Row) -> str:
+        start, end = row.targets
+        answer = self.tokenizer.decode(row.input_ids[start : end + 1], skip_special_tokens=True)
+        return str(answer) or "no answer in this window"
+
     def loss_sum(self, output: Any, batch: Batch) -> torch.Tensor:
         # The stock head lets padding into the softmax, so its loss changes with the batch.
         logits = torch.stack([output.start_logits, output.end_logits], dim=-1).float()  # (rows, tokens, 2)

@@ -67,6 +67,9 @@ class Regression(SequenceTask[ScoredText, float]):
         scale = [self.mean, self.deviation]
         return {"pairs": self.pairs} | ({} if scale == [0, 1] else {"scale": scale})
 
+    def shown_target(self, row: Row) -> str:
+        return f"{row.targets[0]:g}"
+
     def config_changes(self) -> JsonObject:
         # Without the last two, the pipeline and CrossEncoder would apply a sigmoid.
         return {

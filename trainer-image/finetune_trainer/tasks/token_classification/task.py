@@ -20,7 +20,7 @@ from finetune_trainer.data.fitness import Facts
 from finetune_trainer.data.reader import BadValue
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import analysis
-from finetune_trainer.tasks.batch import Batch, to_device
+from finetune_trainer.tasks.batch import Batch, Row, to_device
 from finetune_trainer.tasks.task import Encoded, Task
 from finetune_trainer.tasks.token_classification.examples import READER, TaggedText, checked_length, words_of
 from finetune_trainer.tasks.token_classification.fitness import tags_for
@@ -93,6 +93,10 @@ class TokenClassification(Task[TaggedText, Window]):
 
     def fingerprint(self, best_metric: str | None) -> JsonObject:
         return {"labels": self.tags, "training.docStride": self.stride}
+
+    def shown_target(self, row: Row) -> str:
+        tagged = [(token, tag) for token, tag in zip(row.input_ids, row.targets, strict=True) if tag != IGNORED]
+        return " ".join(f"{self.tokenizer.convert_ids_to_tokens(token)}/{self.tags[tag]}" for token, tag in tagged)
 
     def config_changes(self) -> JsonObject:
         return {"id2label": dict(enumerate(self.tags)), "label2id": self._indices, "problem_type": None}

@@ -1,0 +1,1 @@
+"""`finetune compare`: finds runs, ranks them, and plots their curves."""

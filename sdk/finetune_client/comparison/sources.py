@@ -1,0 +1,98 @@
+"""Finds the runs that names, folders, bucket URLs and a label selector stand for."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from finetune_api.base import is_bucket_url
+from finetune_api.messages import one_line
+from finetune_api.names import RECORD_FILE
+from finetune_api.status import JobStatus
+from finetune_client.backends.base import Backend, reading
+from finetune_client.comparison.plot import check_plot_file, plot
+from finetune_client.comparison.ranking import ComparedRun, Comparison, rank
+from finetune_client.errors import Unusable
+from finetune_client.history import Curves, curves_of, read_curves
+from finetune_client.transfer.folders import BucketFolder, LocalFolder, explained
+from finetune_client.types import Job
+from finetune_trainer.client_api import open_storage
+
+_MAX_DEPTH = 4
+
+
+def compare(
+    places: Sequence[str | os.PathLike[str]],
+    selector: str | None,
+    metric: str | None,
+    plot_file: str | os.PathLike[str] | None,
+    connect: Callable[[], Backend],
+) -> Comparison:
+    """`connect` is called only for jobs, so that outputs need no cluster."""
+    if plot_file:
+        check_plot_file(Path(plot_file))
+    outputs, names = [], []
+    for place in (os.fspath(place) for place in places):
+        outputs += (found := outputs_in(place))
+        if not found and not re.fullmatch("[a-z0-9][-.a-z0-9]*", place):
+            raise Unusable(
+                f"There is no output in {one_line(place)}. Release 0.3.0's are compared by their jobs' names."
+            )
+        names += [] if found else [place]
+    backend = connect() if names or selector else None
+    jobs = [*map(backend.job, names), *(backend.jobs(selector=selector) if selector else [])] if backend else []
+    jobs = list({job.name: job for job in jobs}.values())
+    runs = [*map(ComparedRun.of_output, dict.fromkeys(outputs))]
+    if not (runs or jobs):
+        raise Unusable(
+            f"No job has the labels {selector}." if selector else "Name jobs or outputs, or give a selector."
+        )
+    comparison = rank(
+        [*runs, *(ComparedRun.of_job(job.name, job.resource["spec"], _status(job)) for job in jobs)], metric
+    )
+    if plot_file:
+        curves = {(run.output, run.run): _curves_in(run) for run in runs}
+        plot(comparison, curves | (_curves_of(backend, jobs) if backend else {}), Path(plot_file))
+    return comparison
+
+
+def _status(job: Job) -> JobStatus:
+    """After an edit that the operator has not seen yet, the result is that of other settings."""
+    return job.stored_status if job.finished or job.status != "Complete" else JobStatus()
+
+
+def _curves_in(run: ComparedRun) -> Curves:
+    assert run.output
+    folder = BucketFolder(run.output) if is_bucket_url(run.output) else LocalFolder(Path(run.output))
+    return read_curves(folder, run.run, is_exported=run.is_recipe and run.status == "Complete")
+
+
+def _curves_of(backend: Backend, jobs: Sequence[Job]) -> dict[tuple[str | None, str | None], Curves]:
+    started = [job for job in jobs if job.stored_status.attempts]
+    with reading(backend) as open_folder:
+        return {
+            (job.stored_status.output, job.run): curves_of(job, job.stored_status.as_earlier_run(), open_folder)
+            for job in started
+        }
+
+
+def outputs_in(place: str) -> list[str]:
+    """The output itself, or those in a folder such as `runs`. Anything else has none, and may be a job's name."""
+
+    def found(folder: Path, depth: int) -> Iterator[str]:
+        if (folder / RECORD_FILE).exists():
+            yield str(folder)
+        elif depth < _MAX_DEPTH and folder.is_dir():
+            for inner in sorted(folder.glob("[!.]*/")):
+                with contextlib.suppress(PermissionError):
+                    yield from found(inner, depth + 1)
+
+    if is_bucket_url(place):
+        with explained():
+            names = [] if (bucket := open_storage(place)).read(RECORD_FILE) else list(bucket.list())
+        return [str(bucket / name).rpartition("/")[0] for name in names if name.endswith(f"/{RECORD_FILE}")] or [place]
+    try:
+        return list(found(Path(os.path.expanduser(place)), 0))  # noqa: PTH111  # Path's raises for an unknown user
+    except OSError as error:
+        raise Unusable(f"{place} cannot be read: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Moves files to a job and from it: data, project folders, tables and outputs."""
