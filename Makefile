@@ -33,7 +33,7 @@ FROM_SOURCE := PYTHONPATH=$(subst $() ,:,$(abspath crds operator trainer-image s
 IMAGE_SOURCES := $(shell find crds operator trainer-image sdk -type f -not -name '*.pyc') pyproject.toml constraints.txt
 
 .PHONY: help install demo demo-local test lint test-unit test-integration test-servers test-control-plane test-e2e shell \
-	images dist generate format pins clean chaos bench bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest test-stand-in-gpu system-packages
+	images dist generate format pins clean chaos bench bench-check bench-gpu bench-operator bench-data bench-recovery bench-start test-gpu test-oldest test-stand-in-gpu system-packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-20s %s\n", $$1, $$2}' Makefile
@@ -114,6 +114,9 @@ bench-recovery: $(CLUSTER_PARTS) ## The time from a deleted pod to the next trai
 
 bench-start: $(VENV) ## The time from `finetune run` to the first step, beside the previous release
 	$(BIN)/python -m benchmarks.start $(ARGS)
+
+bench-check: $(VENV) ## What `finetune check` expects, beside what the run then takes; needs FINETUNE_DATA
+	$(BIN)/python -m benchmarks.check $(ARGS)
 
 bench-data: $(VENV) ## Time and memory of preparing data, beside `datasets` and the previous release; needs FINETUNE_DATA
 	$(BIN)/python -m benchmarks.preparation $(ARGS)
