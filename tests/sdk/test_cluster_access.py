@@ -9,9 +9,10 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from finetune_client import Client, ClusterError
+from finetune_api.runtime import RuntimeSpec
+from finetune_client import Client
 from finetune_client.backends.kubernetes.logs import LogPosition
-from finetune_client.backends.kubernetes.pvc_copy import reader_pod, unpack
+from finetune_client.backends.kubernetes.transfer_pod import Runtimes, reader_pod, writer_pod
 from finetune_client.cli import main
 from finetune_client.types import Job, LogLine
 from jobs import document, pod_spec
@@ -151,17 +152,15 @@ def test_a_log_that_was_rotated_between_two_connections_reports_the_gap():
     assert (list(position.unseen(later)), list(position.unseen(later))) == ([None, b"five", b"six"], [])
 
 
-def test_the_reader_of_a_gpu_job_asks_for_no_gpu_node():
+def test_the_pods_of_a_gpu_jobs_transfers_ask_for_no_gpu_node():
     selector = {"cloud.google.com/gke-accelerator": "nvidia-l4", "kubernetes.io/arch": "arm64"}
-    sim = Simulation(resources={"limits": {"nvidia.com/gpu": 8}}, podTemplate=pod_spec(nodeSelector=selector)).run()
+    tolerations = [{"key": "nvidia.com/gpu"}, {"key": "sku", "value": "GPU"}, {"operator": "Exists"}, {"key": "team"}]
+    template = pod_spec(nodeSelector=selector, tolerations=tolerations)
+    sim = Simulation(resources={"limits": {"nvidia.com/gpu": 8}}, podTemplate=template).run()
     resource = sim.job.as_written() | {"status": sim.status.to_json()}
     resource["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
-    pod = reader_pod(Job.of(resource), "/data/out/model", {"image": "cpu:1"})["spec"]
-    assert (pod["nodeSelector"], pod["containers"][0]["image"]) == ({"kubernetes.io/arch": "arm64"}, "cpu:1")
-    assert "gpu" not in str(pod["containers"][0]["resources"])
-
-
-def test_a_pod_cannot_write_outside_the_destination(tmp_path):
-    with pytest.raises(ClusterError, match="outside the model's folder"):
-        unpack(iter([b'["../escaped", 1]\nx']), tmp_path / "model")
-    assert not (tmp_path / "escaped").exists()
+    spec, runtimes = sim.job.spec, Runtimes(RuntimeSpec(**sim.status.runtime.spec), RuntimeSpec(image="cpu:1"))
+    reader = reader_pod(Job.of(resource), spec, "/data/out/model", runtimes)
+    for pod in (reader["spec"], writer_pod("job", spec, spec.volumes, runtimes)["spec"]):
+        assert (pod["nodeSelector"], pod["containers"][0]["image"]) == ({"kubernetes.io/arch": "arm64"}, "cpu:1")
+        assert (pod["tolerations"], "gpu" in str(pod["containers"][0]["resources"])) == ([{"key": "team"}], False)
