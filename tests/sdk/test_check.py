@@ -26,8 +26,8 @@ from training import changed, finetune, new_channel, recipe_for, run_here
 
 TARGETS = {
     "text-classification": "0",
-    "question-answering": "new york",
-    "token-classification": "dull/B-mood in/O paris/B-city",
+    "question-answering": "{city}",
+    "token-classification": "the/O the/O the/O the/O the/O the/O plot/O was/O {mood}/B-mood in/O paris/B-city",
     "multi-label-classification": "travel",
     "text-regression": "5000",
 }
@@ -50,8 +50,8 @@ def _only_this_process(monkeypatch):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_task_is_tried_and_a_row_is_shown(tmp_path, model_for, task):
-    rows = EXAMPLES[task](60)
-    held_out = recipe_for(tmp_path / "eval", "", rows[48:])["data"]["train"]
+    rows = EXAMPLES[task](90)
+    held_out = recipe_for(tmp_path / "eval", "", EXAMPLES[task](90)[78:])["data"]["train"]
     recipe = recipe_for(tmp_path, model_for(task), rows[:48], task, {"eval": held_out}, globalBatchSize=16, epochs=2)
     report = checked(tmp_path, changed(recipe, bestMetric="loss"))
     assert not (tmp_path / "out").exists()
@@ -60,7 +60,8 @@ def test_every_task_is_tried_and_a_row_is_shown(tmp_path, model_for, task):
         *(result.train_examples, result.eval_examples, result.step),
     )
     assert (report.steps_taken > 1, report.row.tokens > 3) == (True, True)
-    assert report.row.target.endswith(TARGETS[task]) if task in TARGETS else report.row.target is None
+    city, mood = rows[0].get("answers", {}).get("text", [""])[0].lower(), rows[0].get("tokens", "??!")[-3]
+    assert report.row.target == (TARGETS[task].format(city=city, mood=mood) if task in TARGETS else None)
     assert ("⟦" in report.row.text) == (task == "text-generation")
 
 

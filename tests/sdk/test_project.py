@@ -88,7 +88,7 @@ def test_keys_are_left_out_and_named(tmp_path, capsys):
     (tmp_path / "settings").symlink_to(".env")
     assert names_in(tmp_path) == ["credentials/__init__.py", "env.py", "train.py"]
     said = capsys.readouterr().err
-    assert "as keys or .env files: .env, .env.local, .ssh, account.json, conf/prod.env, id_ed25519, settings" in said
+    assert "as keys or .env files: .env, .env.local, .ssh, account.json, conf.yaml, conf/prod.env, id_ed25519" in said
 
 
 @pytest.mark.parametrize(

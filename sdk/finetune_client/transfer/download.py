@@ -101,12 +101,13 @@ def _unshown(_: int) -> None:
 
 def _downloaded(destination: Path, run: str) -> dict[str, list[str | None]]:
     """For each file, its version in the output and its stamp here."""
-    with contextlib.suppress(FileNotFoundError, ValueError):
+    if not (destination / DOWNLOADED).exists():
+        return {}
+    with contextlib.suppress(ValueError):
         match json.loads((destination / DOWNLOADED).read_bytes()):
             case {"run": str(earlier), "files": dict(files)} if earlier == run:
                 return files
-        raise Unusable(f"{destination} holds the download of another run. Choose a new folder.")
-    return {}
+    raise Unusable(f"{destination} holds the download of another run. Choose a new folder.")
 
 
 def _stamp(path: Path) -> str | None:

@@ -41,7 +41,7 @@ class Selection:
 
     def say_what_is_left_out(self) -> None:
         for kind, names in self.left_out.items():
-            Display().line(f"Left out of {one_line(str(self.root))}, as {kind}: {listed(names)}")
+            Display().line(f"Left out of {one_line(str(self.root))}, as {kind}: {listed(sorted(names))}")
 
 
 def _local_paths(paths: Collection[str | None], spec: JobSpec, folders: Mapping[str, Path]) -> list[Path]:
