@@ -28,7 +28,8 @@ pytestmark = pytest.mark.throwaway
 
 TRAIN = """\
 import os, time, in_house, torch.distributed as dist
-from finetune_trainer import output_folder, report_checkpoint, report_metrics, report_progress, report_result, should_stop
+from finetune_trainer import output_folder, report_checkpoint, report_metrics, report_progress, report_result
+from finetune_trainer import should_stop
 from lib.version import VERSION
 
 dist.init_process_group("gloo")
@@ -55,18 +56,20 @@ class User:
         self.settings["users"][0]["user"] = {"token": space.kubectl("create", "token", "ada").stdout}
         self.settings["contexts"][0]["context"]["namespace"] = space.name
         self.space, self.kubeconfig, self.home = space, folder / "kubeconfig", folder / "banking"
-        self.home.mkdir()
+        self.programs = folder / "bin"
+        for own in (self.home, self.programs):
+            own.mkdir()
+        (self.programs / "git").symlink_to(shutil.which("git"))
 
     def invoke(self, line):
         self.kubeconfig.write_text(json.dumps(self.settings))
-        programs = os.path.dirname(shutil.which("git"))  # noqa: PTH120
-        assert not shutil.which("kubectl", path=programs)
-        environment = os.environ | {"KUBECONFIG": str(self.kubeconfig), "PATH": programs}
+        environment = os.environ | {"KUBECONFIG": str(self.kubeconfig), "PATH": str(self.programs)}
         command = [*FINETUNE, *shlex.split(line)[1:]]
         return subprocess.run(command, cwd=self.home, env=environment, capture_output=True, text=True, check=False)
 
     def __call__(self, line):
-        assert (done := self.invoke(line)).returncode == 0, done.stderr
+        done = self.invoke(line)
+        assert done.returncode == 0, done.stderr
         return done
 
     def complaint(self, line):

@@ -100,3 +100,9 @@ def test_retention_removes_the_pods_and_the_service_and_nothing_runs_again():
     sim.wait(30)
     sim.settle()
     assert (sim.status.phase, sim.pods, sim.has_service) == ("Complete", {}, False)
+
+
+def test_a_job_that_begins_suspended_shows_its_runtime_and_is_not_bound_to_it():
+    sim = Simulation(suspend=True)
+    sim.settle()
+    assert (sim.pods, sim.status.runtime.spec["image"] != "", sim.status.runtime.pinned) == ({}, True, False)

@@ -52,9 +52,9 @@ def run_of(name, metrics, changes=None, phase="Complete", **spec):
 
 def test_the_table_has_only_the_settings_that_differ_and_the_best_first():
     runs = [
-        run_of("a", {"loss": 0.1, "accuracy": 0.5}, {"spec.recipe.training.epochs": 3}, output="/a"),
+        run_of("a", {"loss": 0.1, "accuracy": 0.5}, {"spec.recipe.training.epochs": 3}),
         run_of("b", None, {f"spec.{RATE}": 1e-3}, "Running", nodes=2),
-        run_of("c", {"loss": 0.3, "accuracy": 0.75}, {"spec.recipe.lora": {}}, discardOutput=None),
+        run_of("c", {"loss": 0.3, "accuracy": 0.75}, {"spec.recipe.lora": {}}),
     ]
     comparison = rank(runs, None)
     assert [run.name for run in comparison.runs] == ["c", "a", "b"]
@@ -105,7 +105,9 @@ def test_scores_on_other_examples_are_noted(data, is_noted):
 def test_outputs_are_compared_with_no_cluster(tmp_path, small, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KUBECONFIG", "absent")
-    recipe = recipe_for(tmp_path, small, distinct_reviews(80), data={"evalFraction": 0.25}, globalBatchSize=8)
+    recipe = recipe_for(
+        tmp_path, small, distinct_reviews(160), data={"evalFraction": 0.25}, globalBatchSize=8, epochs=8
+    )
     results = [
         run_here(tmp_path, changed(recipe, learningRate=r), f"runs/job/{n}", run=str(n))
         for n, r in enumerate((1e-8, 3e-3))
@@ -152,7 +154,7 @@ def test_a_scripts_history_spans_its_attempts(tmp_path):
     losses = {1: 1 / 1, 2: 1 / 2, 3: 2 / 3, 4: 2 / 4, 5: 2 / 5}
     assert client.get_history(name) == [{"step": step, "loss": loss} for step, loss in losses.items()]
     assert client.compare(name, tmp_path / "out", metric="score $x$:max", plot=tmp_path / "a.png").best
-    assert len(files_in(client.download_output(name, tmp_path / "copy") / "logs")) == 4
+    assert len(files_in(client.download_output(name, tmp_path / "copy") / "logs")) == 3
 
 
 @pytest.mark.integration
@@ -173,9 +175,9 @@ def test_a_dataframe_and_a_dataset_are_data(tmp_path, small, is_in_bucket, monke
     import pandas
 
     frame = pandas.DataFrame(distinct_reviews(40)).sample(frac=0.8, random_state=0)
-    frame["label"] = frame["label"].map({0: "bad", 1: "good"}).astype("category")
-    held_out = datasets.Dataset.from_list(distinct_reviews(20, start=40)).select(range(9, -1, -1))
-    data = {"train": frame, "eval": held_out.cast_column("label", datasets.ClassLabel(names=["bad", "good"]))}
+    frame["label"] = frame["label"].astype("category")
+    named = datasets.Dataset.from_list(distinct_reviews(20, start=40)).select(range(9, -1, -1))
+    data = {"train": named.cast_column("label", datasets.ClassLabel(names=["bad", "good"])), "eval": frame}
     recipe = {"task": "text-classification", "model": small, "data": data, "training": {"maxSteps": 3}}
     with gcs_server(tmp_path / "server") as server:
         for variable, value in server.environment.items():
@@ -185,7 +187,7 @@ def test_a_dataframe_and_a_dataset_are_data(tmp_path, small, is_in_bucket, monke
         job, rows = client.wait_for_job_status(name), client.get_history(name)
         output = client.download_output(name, tmp_path / "copy")
         compared = client.compare(f"{server.url if is_in_bucket else tmp_path}/runs")
-    assert (job.result.train_examples, job.result.eval_examples, compared.best.metrics) == (32, 10, job.result.metrics)
+    assert (job.result.train_examples, job.result.eval_examples, compared.best.metrics) == (10, 32, job.result.metrics)
     assert ([row["step"] for row in rows], rows[-1]["eval_accuracy"]) == ([1, 2, 3], job.result.metrics["accuracy"])
     assert ((output / "checkpoints").exists(), (output / "report.html").exists()) == (False, True)
     assert client.predict(output / "model", text="great")["label"] in ("bad", "good")

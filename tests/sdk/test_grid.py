@@ -84,7 +84,7 @@ def invoke(tmp_path, monkeypatch):
         (["--grid", f"{RATE}=1e-5,0.00001"], "are the same job"),
         (["--grid", "nodes=1", "--grid", "nodes=2"], "has nodes twice"),
         (
-            ["--grid", "nodes=1,2,3,4,5"] + ["--grid", f"{EPOCHS}={','.join('123456789' * 2)}"],
+            ["--grid", "nodes=1,2,3,4,5", "--grid", f"{EPOCHS}={','.join('123456789' * 2)}"],
             "90 jobs, and may have 64",
         ),
     ],

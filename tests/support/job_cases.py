@@ -2,6 +2,7 @@
 
 from jobs import DATA_VOLUME, pod_spec, script, trainer
 
+PROJECT = {"digest": "0" * 64, "parts": 2}
 QA = {"spec.recipe.task": "question-answering"}
 CHAT, LORA = {"spec.recipe.task": "text-generation"}, {"spec.recipe.lora": {}}
 TRAINING, DATA = "spec.recipe.training", "spec.recipe.data"
@@ -79,6 +80,7 @@ INVALID = {
     "huge quantity": ({"spec.resources.limits.memory": 1e100}, "spec.resources.limits.memory"),
     "pasted space": ({"spec.image": "image\u00a0"}, "spec.image"),
     "path twice": ({"spec.volumes": [DATA_VOLUME, DATA_VOLUME | {"name": "b"}]}, "one mountPath twice"),
+    "project and source": (script(source="pass", project=PROJECT), "project needs a command"),
     "volume twice": ({"spec.volumes": [DATA_VOLUME, DATA_VOLUME]}, "spec.volumes"),
 }
 
@@ -96,6 +98,7 @@ VALID = {
     "buckets": {"spec.output": "s3://a/run", "spec.recipe.model": "gs://b/model", f"{DATA}.train": "az://c/*.csv"},
     "source": script(source="é" * 60_000, files={"lib/a-1.py": "#" * 40_000}, args=["", "$$"], packages=["a>=1"]),
     "command": script(command=["python", "main.py"], files={"main.py": ""}, workingDir="/app"),
+    "project": script(command=["./train"], project=PROJECT),
     "tracking": {"spec.output": "s3://a/b", "spec.tracking": {"tensorboard": True, "mlflow": {"uri": "http://a:1"}}},
     "longest queue": {"spec.queue": "9." + "q" * 61},
     "secrets": {"spec.secrets": ["bucket", "index"]},
