@@ -8,6 +8,7 @@ from finetune_api.base import Model, Record
 
 JOB_VARIABLE, RUN_VARIABLE = "$(FINETUNE_JOB)", "$(FINETUNE_RUN)"
 LOGS_FOLDER = "logs"
+CURVES_FORMAT = 1
 # Within an output: the run, and then the pod's name, which ends with a digest of the job, the attempt and the node.
 # Beside the log of node 0 are the `StoredCurves` of its attempt.
 LOG_FILE = re.compile(
@@ -25,7 +26,7 @@ KNOWN_VARIABLES_CEL = f"!self.replace('{JOB_VARIABLE}', '').replace('{RUN_VARIAB
 class StoredCurves(Record):
     """The metrics that one attempt has reported, thinned out to a bounded size."""
 
-    format_version: int = 1
+    format_version: int = CURVES_FORMAT
     start_time: float
     """Seconds since the epoch, which order the attempts also of several jobs."""
     curves: dict[str, list[tuple[int, float]]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from finetune_api.base import JsonObject
 from finetune_api.names import HISTORY_FILE
-from finetune_api.runs import LOG_FILE, LOGS_FOLDER, StoredCurves
+from finetune_api.runs import CURVES_FORMAT, LOG_FILE, LOGS_FOLDER, StoredCurves
 from finetune_api.status import EarlierRun
 from finetune_client.errors import ClientError
 from finetune_client.transfer.download import copies
@@ -32,9 +32,12 @@ def read_curves(output: Folder, run: str | None, *, is_exported: bool) -> Curves
         try:
             if exported:
                 return _of_export(map(json.loads, files[HISTORY_FILE].read_bytes().splitlines()))
-            return merged(StoredCurves.model_validate_json(path.read_bytes()) for path in files.values())
+            attempts = [StoredCurves.model_validate_json(path.read_bytes()) for path in files.values()]
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ClientError(f"The history in {output} is not as a job writes it.") from None
+    if any(attempt.format_version > CURVES_FORMAT for attempt in attempts):
+        raise ClientError(f"The history in {output} is of a later release, so upgrade this package.")
+    return merged(attempts)
 
 
 def _of_export(lines: Iterable[JsonObject]) -> Curves:
@@ -55,7 +58,7 @@ def merged(attempts: Iterable[StoredCurves]) -> Curves:
     for attempt in sorted(attempts, key=lambda attempt: attempt.start_time):
         for stored, points in attempt.curves.items():
             name = stored.removeprefix("train/").replace("eval/", "eval_")  # as the Hugging Face Trainer names them
-            curves[name] = [point for point in curves.get(name, []) if point[0] < points[0][0]] + points
+            curves[name] = [point for point in curves.get(name, []) if not points or point[0] < points[0][0]] + points
     return curves
 
 

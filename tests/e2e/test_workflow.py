@@ -11,6 +11,7 @@ import uuid
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from client_functions import files_in
@@ -180,6 +181,14 @@ def test_transfers_survive_a_connection_that_keeps_breaking(ada):
     assert (3 <= while_uploading <= 8, 3 <= relay.cuts - while_uploading <= 8) == (True, True)
 
 
+def one_mebibyte_at(folder):
+    """Each node has a mount namespace of its own. Returns the folder as each one sees it."""
+    nodes = [one.parent().pid for one in psutil.process_iter() if one.name() == "kubelet"]
+    for pid in nodes:
+        subprocess.run(["nsenter", f"-t{pid}", "-m", "mount", "-ttmpfs", "-osize=1m", "tmpfs", folder], check=True)
+    return [Path(f"/proc/{pid}/root{folder}") for pid in nodes]
+
+
 def test_a_refusal_is_one_line_and_leaves_nothing(ada, tmp_path):
     job = document(changes=script(source="pass"), volumes=[DATA_VOLUME], suspend=True)
     ada.write({"job.yaml": json.dumps(job), "files/a": "1"})
@@ -196,13 +205,10 @@ def test_a_refusal_is_one_line_and_leaves_nothing(ada, tmp_path):
     ada.write({"files/a": "2"})
     assert "has another a, which the job job may read" in ada.complaint(f"{submit} --name second")
     volume = ada.space.get("pv", ada.space.get("pvc", "data")["spec"]["volumeName"])["spec"]["hostPath"]["path"]
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", volume], check=True)
-    try:
-        ada.write({"files/large": bytes(2**21)})
-        assert "has 1.0 MiB free, and the upload needs 2.0 MiB" in ada.complaint(f"{submit} --name second")
-        assert list(Path(volume).iterdir()) == []
-    finally:
-        subprocess.run(["umount", "--lazy", volume], check=True)
+    ada.write({"files/large": bytes(2**21), "files/a": "1"})
+    views = one_mebibyte_at(volume)
+    assert "has 1.0 MiB free, and the upload needs 2.0 MiB" in ada.complaint(f"{submit} --name second")
+    assert [path for view in views for path in view.iterdir()] == []
 
     ada.space.kubectl("delete", "rolebinding", "ada")
     ada.space.kubectl("create", "role", "jobs", "--verb=*", "--resource=finetunejobs,pods,persistentvolumeclaims")

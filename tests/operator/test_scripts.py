@@ -38,6 +38,7 @@ def test_an_image_without_the_launcher_runs_the_command_and_needs_no_result():
     [
         ("plain", {}, "recipe"),
         ("none", script(source="pass"), "script.source"),
+        ("none", script(command=["a"], project={"digest": "0" * 64, "parts": 1}), "script.project"),
         ("none", script(command=["a"], packages=["b"]), "script.packages"),
         ("none", script(command=["a"]) | {"spec.tracking.tensorboard": True}, "tracking"),
     ],

@@ -14,7 +14,8 @@ from finetune_api.status import JobStatus, Result
 from finetune_client import Client, Runtime, Unusable
 from finetune_client.cli import main
 from finetune_client.comparison.ranking import ComparedRun, rank
-from finetune_client.history import merged
+from finetune_client.history import merged, read_curves
+from finetune_client.transfer.folders import LocalFolder
 from finetune_trainer.launcher.stored_log import MAX_CURVES, MAX_POINTS, BoundedCurves
 from jobs import DATA_VOLUME, ROOT, distinct_reviews, document, script
 from training import changed, new_channel, recipe_for, run_here
@@ -207,3 +208,9 @@ def test_a_table_that_cannot_be_sent_is_named(tmp_path):
         with pytest.raises(Unusable, match=words):
             Client("local").train(recipe={"task": "embedding", "model": "a", "data": {"train": table}}, output=tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_curves_and_the_record_of_format_1_are_read():
+    run = ComparedRun.of_output(str(output := ROOT / "tests/sdk/format-1/output"))
+    assert (run.metrics, run.settings["script.command"]) == ({"f1": 0.5}, ["python", "train.py", "--size", "2"])
+    assert read_curves(LocalFolder(output), run.run, is_exported=False) == {"loss": [(1, 1), (2, 0.5)]}

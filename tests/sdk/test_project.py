@@ -9,13 +9,14 @@ import zipfile
 import pytest
 from click.testing import CliRunner
 
+from finetune_api.job import Project
 from finetune_client import Client, Runtime, Unusable
 from finetune_client.cli import main
 from finetune_client.transfer.project import MAX_BYTES, with_snapshot
 from finetune_client.transfer.selection import MAX_FILES, select
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.script.project import Requirements, requirements_in, unpack
-from jobs import DATA_VOLUME, job, runtime, script
+from jobs import DATA_VOLUME, ROOT, job, runtime, script
 from training import finetune
 from waiting import eventually
 
@@ -201,3 +202,9 @@ def test_every_attempt_runs_the_code_that_was_submitted(tmp_path):
     folder_with(tmp_path, {"app/lib/version.py": "VERSION = '2'", "gate": ""})
     client.resume(name)
     assert json.loads(client.wait_for_job_status(name, polling_interval=0.1).result.value)[0] == "11"
+
+
+def test_a_snapshot_of_format_1_is_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setenv("FINETUNE_PROJECT_FOLDER", str(stored := ROOT / "tests/sdk/format-1/project"))
+    unpack(Project.model_validate_json((stored / "project.json").read_bytes()), tmp_path)
+    assert "report_result" in (tmp_path / "train.py").read_text()

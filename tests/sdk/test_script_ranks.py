@@ -178,3 +178,15 @@ if os.environ["FINETUNE_ATTEMPT"] == "1": raise KeyError(values)
     status, log = run_script({"source": source}, backoffLimit=1)
     assert json.loads(status.result.value) == {"****": ["****", "****"]}
     assert not {word for word in ("'one", "madeup-t") if word in f"{status.to_json()}{log}"}
+
+
+def test_a_script_need_not_destroy_its_process_group():
+    source = """\
+import atexit
+atexit.register(lambda: print("still joined:", dist.is_initialized()))
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+"""
+    status, log = run_script({"source": source}, nodes=2)
+    assert (status.phase, str(log).count("still joined: False")) == ("Complete", 2)

@@ -78,20 +78,22 @@ def _curves_of(backend: Backend, jobs: Sequence[Job]) -> dict[tuple[str | None, 
 
 
 def outputs_in(place: str) -> list[str]:
-    """The output itself, or those in a folder such as `runs`. Anything else has none, and may be a job's name."""
+    """The output itself, and those within, as a grid's can be. Anything else has none, and may be a job's name."""
 
     def found(folder: Path, depth: int) -> Iterator[str]:
         if (folder / RECORD_FILE).exists():
             yield str(folder)
-        elif depth < _MAX_DEPTH and folder.is_dir():
+        if depth < _MAX_DEPTH and folder.is_dir():
             for inner in sorted(folder.glob("[!.]*/")):
                 with contextlib.suppress(PermissionError):
                     yield from found(inner, depth + 1)
 
     if is_bucket_url(place):
         with explained():
-            names = [] if (bucket := open_storage(place)).read(RECORD_FILE) else list(bucket.list())
-        return [str(bucket / name).rpartition("/")[0] for name in names if name.endswith(f"/{RECORD_FILE}")] or [place]
+            names = list((bucket := open_storage(place)).list())
+        return [str(bucket / name).rpartition("/")[0] for name in names if f"/{name}".endswith(f"/{RECORD_FILE}")] or [
+            place
+        ]
     try:
         return list(found(Path(os.path.expanduser(place)), 0))  # noqa: PTH111  # Path's raises for an unknown user
     except OSError as error:

@@ -88,8 +88,9 @@ def _part(root: str, name: str, digest: str) -> Path:
 def _uploads(root: str) -> dict[str, list[str]]:
     """The digest and the version of each file that an upload has put there."""
     with contextlib.suppress(OSError, ValueError):
-        if isinstance(listed := json.loads(Path(root, UPLOADS).read_bytes()), dict):
-            return listed
+        listed = json.loads(Path(root, UPLOADS).read_bytes())
+        if isinstance(listed, dict) and listed.get("formatVersion") == 1:
+            return dict(listed["files"])
     return {}
 
 
@@ -156,7 +157,7 @@ def verify(root: str, files: dict[str, tuple[str, int]]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         check_writable(str(folder))
         uploads[name] = [digest, _version(part.stat())]
-    _draft_of_uploads(root, files).write_text(json.dumps(uploads))
+    _draft_of_uploads(root, files).write_text(json.dumps({"formatVersion": 1, "files": uploads}))
 
 
 def _draft_of_uploads(root: str, files: dict[str, tuple[str, int]]) -> Path:

@@ -81,7 +81,7 @@ def download_output(folder: Folder, destination: Path, run: str) -> None:
             stamps = {name: [entry.version, _stamp(part)] for name, (entry, part) in parts.items()}
             for name in parts.keys() & earlier.keys():  # or an interruption would leave files that look foreign
                 (destination / name).unlink(missing_ok=True)
-            (staging / DOWNLOADED).write_text(json.dumps({"run": run, "files": earlier | stamps}))
+            (staging / DOWNLOADED).write_text(json.dumps({"formatVersion": 1, "run": run, "files": earlier | stamps}))
             (staging / DOWNLOADED).replace(destination / DOWNLOADED)
             _place(parts, destination)
 
@@ -105,7 +105,7 @@ def _downloaded(destination: Path, run: str) -> dict[str, list[str | None]]:
         return {}
     with contextlib.suppress(ValueError):
         match json.loads((destination / DOWNLOADED).read_bytes()):
-            case {"run": str(earlier), "files": dict(files)} if earlier == run:
+            case {"formatVersion": 1, "run": str(earlier), "files": dict(files)} if earlier == run:
                 return files
     raise Unusable(f"{destination} holds the download of another run. Choose a new folder.")
 

@@ -50,6 +50,10 @@ class Forbidden(ClusterError):
     pass
 
 
+class QuotaExceeded(ClusterError):
+    pass
+
+
 class Command(Protocol):
     """A running process. Both calls raise Unreachable once it has ended, or the connection to it."""
 
@@ -177,7 +181,7 @@ def explain(server: str, path: str, code: int, body: bytes) -> ClientError:
                 "runtimeReaders. Jobs run without this right."
             )
         case 403 if "exceeded quota" in said:
-            return ClusterError(f"{said}. Delete what is no longer needed, or ask an administrator for more quota.")
+            return QuotaExceeded(f"{said}. Delete what is no longer needed, or ask an administrator for more quota.")
         case 403 if "cannot " in said:
             role = f"the role edit in the namespace {namespace}"
             return ClusterError(f"{said}. Ask an administrator for {role}, or choose another with -n.")

@@ -9,17 +9,19 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
+import tenacity
+
 from finetune_api.base import JsonObject
 from finetune_api.messages import one_line
 from finetune_client.backends.kubernetes import claims
-from finetune_client.backends.kubernetes.api import Absent, Api, Command
+from finetune_client.backends.kubernetes.api import Absent, Api, Command, QuotaExceeded
 from finetune_client.backends.kubernetes.transfer_pod import CONTAINER, LABEL
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, ClusterError, Unreachable
 from finetune_client.transfer.folders import Entry, FileChanged, OnBytes, resume_file
 
 T = TypeVar("T")
-START_SECONDS, STALL_SECONDS, _END_SECONDS = 600, 120, 60
+START_SECONDS, STALL_SECONDS, _END_SECONDS, _QUOTA_SECONDS = 600, 120, 60, 15
 # The agent's source follows on stdin, since a URL may be only a few kilobytes long.
 _BOOTSTRAP = "import sys; exec(sys.stdin.buffer.read(int(sys.argv[1])))"
 
@@ -118,10 +120,19 @@ class VolumeAccess:
             self._remove_ended_pods()
             node = claims.node_holding(self._api, self._namespace, claims.claims_of(self.manifest["spec"]))
             spec = self.manifest["spec"] | ({"nodeName": node, "nodeSelector": {}} if node else {})
-            created = self._api.call("POST", self._pods, self.manifest | {"spec": spec})
-            self._pod = f"{self._pods}/{created['metadata']['name']}"
+            self._pod = f"{self._pods}/{self._create(self.manifest | {'spec': spec})['metadata']['name']}"
         self._await_start(pod := self._pod)
         return AgentConnection(lambda command: self._api.start_command(pod, CONTAINER, command))
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(QuotaExceeded),
+        wait=tenacity.wait_fixed(1),
+        stop=tenacity.stop_after_delay(_QUOTA_SECONDS),
+        reraise=True,
+    )
+    def _create(self, pod: JsonObject) -> JsonObject:
+        """The pods of a job that has just finished hold their quota for a few seconds more."""
+        return self._api.call("POST", self._pods, pod)
 
     def _has_ended(self, pod: str) -> bool:
         with contextlib.suppress(Absent):

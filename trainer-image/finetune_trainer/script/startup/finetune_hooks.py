@@ -5,6 +5,7 @@ The script may bring another Python, so this uses the standard library alone, an
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import io
 import json
@@ -200,6 +201,19 @@ def keep_stores_on_loopback(torch: Any) -> None:
     torch.distributed.TCPStore.__init__ = __init__
 
 
+def _leave_gloo(torch: Any, pid: int) -> None:
+    """Otherwise its threads can free the last collective's tensors while Python ends, which aborts the process."""
+    distributed, has_raised = torch.distributed, hasattr(sys, "last_value")  # then a collective may never end
+    with contextlib.suppress(Exception):
+        if (
+            os.getpid() == pid
+            and not has_raised
+            and distributed.is_initialized()
+            and distributed.get_backend() == "gloo"
+        ):
+            distributed.destroy_process_group()
+
+
 class _AfterImport:
     """Calls a function once torch has been imported, since importing it here would slow every process down."""
 
@@ -236,6 +250,7 @@ def install() -> None:
         _prepare_launcher(launcher, node)
 
     def on_torch(torch: Any) -> None:
+        atexit.register(_leave_gloo, torch, os.getpid())
         with contextlib.suppress(AttributeError, KeyError):  # a torch that lacks one of these still runs the script
             if node.master == "127.0.0.1":
                 keep_stores_on_loopback(torch)
