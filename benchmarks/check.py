@@ -75,7 +75,7 @@ def main(folder: Path) -> None:
     print("| workload | check took, s | expected, s | run, s | ratio | expected, MiB | run, MiB | ratio |")
     print(f"{'| --- ' * 8}|")
     for name in parser.parse_args().workloads:
-        spec = specs[name] | {"output": str(folder / name)}
+        spec: dict[str, Any] = specs[name] | {"output": str(folder / name)}
         snapshot_download(spec["recipe"]["model"], allow_patterns=["*.json", "model.safetensors", "*.txt"])
         header = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}}
         (job := folder / f"{name}.json").write_text(json.dumps(header | {"spec": spec}))

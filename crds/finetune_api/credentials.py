@@ -21,7 +21,9 @@ from finetune_api.names import MOUNTED_SECRETS_VARIABLE, SECRET_VARIABLE_PREFIX
 HIDDEN = "****"
 # A shorter value, such as 1 or yes, is all over any log.
 _SHORTEST, _SHORTEST_WITHIN_A_WORD = 4, 8
-_LONGEST_PARSED = 2**14
+_LONGEST_PARSED, _LONGEST_NAMED = 2**14, 2**9
+# A variable, a call, a sentence, a number, or a keyword of YAML or JSON.
+_NO_LITERAL = re.compile(r"[$({\[ ]|^(\d+|null|none|true|false)$", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Za-z][a-z]*")
 _PASSWORD = re.compile(r"PASS(WORD|WD|PHRASE)S?$")
 _KEY = re.compile(r"(API|ACCESS|ACCOUNT|STORAGE|PRIVATE|SECRET)_?KEYS?(_|$)")
@@ -175,6 +177,17 @@ def redacted_arguments(words: Sequence[str]) -> list[str]:
     return [redacted(word) for word in _OPTION.sub(hide, "\0".join(words)).split("\0")]
 
 
+def redacted_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """To tell runs apart. Only a short value is shown, since a long one may be a credential of no known kind."""
+
+    def shown(name: str, value: str) -> str:
+        if is_credential(name, value) or redacted(value) != value:
+            return HIDDEN
+        return f"sha256:{hashlib.sha256(value.encode(errors='replace')).hexdigest()[:8]}" if value[24:] else value
+
+    return {name: shown(name, value) for name, value in variables.items()}
+
+
 def redacted_script(script: Mapping[str, Any]) -> dict[str, Any]:
     """What tells one `spec.script` from another, with a digest in place of its code."""
     code = json.dumps([script.get(field) for field in ("source", "files", "project")], sort_keys=True)
@@ -208,11 +221,24 @@ def credential_in(source: str) -> tuple[str, int] | None:
     return ("A comment", line) if (line := line_with_credential(source)) else None
 
 
-def line_with_credential(text: str) -> int | None:
-    """The first line with a token of a well-known shape, a URL's password, or a credential of this process."""
-    redactor = _redactor(tuple(os.environ.items()))
-    lines = enumerate(text.split("\n"), 1) if redactor.finds(text) else ()
-    return next((number for number, line in lines if redactor.finds(line)), None)
+def line_with_credential(text: str, *, by_name: bool = False) -> int | None:
+    """The first line with a token of a well-known shape, a URL's password, or a credential of this process.
+
+    With `by_name`, also one such as `API_KEY=...` or `password: ...`, as in a shell or settings file.
+    """
+    redactor, lines = _redactor(tuple(os.environ.items())), text.split("\n")
+
+    def names_one(line: str) -> bool:
+        fields = ((name, value.strip("'\",)\\")) for name, value in _FIELD.findall(line[:_LONGEST_NAMED]))
+        return any(is_credential(name, value) and not _NO_LITERAL.search(value) for name, value in fields)
+
+    if redactor.finds(text):  # a private key spans lines
+        found = (n for n, line in enumerate(lines, 1) if redactor.finds(line) or "PRIVATE KEY-----" in line)
+        return next(found, 1)
+    return next(
+        (n for n, line in enumerate(lines, 1) if by_name and not line.lstrip().startswith("#") and names_one(line)),
+        None,
+    )
 
 
 def _named_values(node: ast.AST, own_name: str) -> dict[ast.AST | None, str]:

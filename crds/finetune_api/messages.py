@@ -91,6 +91,8 @@ class Assignment(Record):
     stall_timeout_seconds: int = 1800
     env_digest: str | None = None
     """For a script, whose settings may lie in `spec.env`."""
+    env_names: list[str] | None = None
+    """Of those that have a value there."""
     run: str | None = None
     pod: str | None = None
     micro_batch_limit: int | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from finetune_api import FineTuneJob, names
 from finetune_api.base import is_bucket_url
 from finetune_api.check import REPORT_FILE, CheckReport, CheckRequest
+from finetune_api.job import JobSpec
 from finetune_api.messages import one_line
 from finetune_api.pod_template import parse_quantity
 from finetune_api.status import MAX_WARNING_LENGTH, JobStatus, JobWarning
@@ -53,7 +54,7 @@ def check(file: JobFile, folders: Mapping[str, Path], start_time: float, *, uses
         note = f"the runtime {file.job.spec.runtime} is not known here. To use it, add --runtime FILE."
         report = check(_changed(file, {"runtime": None}), folders, start_time, uses_gpus=uses_gpus)
         return report.replace(notes=[note, *report.notes])
-    pod_spec, refusal = resolved(file), refusal_of(file)
+    pod_spec, refusal = resolved(file), refusal_of(file) or _about_local_paths(file.job.spec)
     warnings = [JobWarning(reason="RefusedOnACluster", message=refusal[:MAX_WARNING_LENGTH])] if refusal else []
     if file.job.spec.script:
         note = "only the spec of a script can be checked. To try its code, use `finetune run`."
@@ -85,6 +86,15 @@ def check(file: JobFile, folders: Mapping[str, Path], start_time: float, *, uses
     elif "limits" in (resources := planning.trainer_of(pod_spec.template).get("resources", {})):
         warnings += _about_memory(report, resources["limits"].get("memory"))
     return report.replace(warnings=[*warnings, *report.warnings], notes=notes)
+
+
+def _about_local_paths(spec: JobSpec) -> str | None:
+    """The operator cannot know that a path under /tmp, or a model's name, is a folder of this machine."""
+    mounts = [volume.mount_path for volume in spec.volumes or []]
+    for path in spec.named_paths if spec.recipe and not (spec.image or spec.runtime or spec.pod_template) else ():
+        if os.path.lexists(path) and not any(Path(path).is_relative_to(mount) for mount in mounts):
+            return f"{path} is on this machine, but under the mountPath of no volume, so a pod would not find it."
+    return None
 
 
 def _changed(file: JobFile, changes: Mapping[str, object]) -> JobFile:

@@ -46,7 +46,18 @@ _GITOPS_TOOLS = {
 }
 
 
-class _TrainOptions(TypedDict, total=False):
+class _SubmitOptions(TypedDict, total=False):
+    overrides: Fields | None
+    code: AnyPath | None
+    command: Sequence[str] | None
+    upload: Mapping[str, AnyPath] | None
+    create_claims: str | None
+    storage_class: str | None
+    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"]
+    force: bool
+
+
+class _TrainOptions(_SubmitOptions, total=False):
     func_args: Fields | None
     packages_to_install: Sequence[str] | None
     num_nodes: int | None
@@ -64,19 +75,6 @@ class _TrainOptions(TypedDict, total=False):
     tracking: Fields | Tracking | None
     queue: str | None
     spec: Fields | None
-    upload: Mapping[str, AnyPath] | None
-    create_claims: str | None
-
-
-class _SubmitOptions(TypedDict, total=False):
-    overrides: Fields | None
-    code: AnyPath | None
-    command: Sequence[str] | None
-    upload: Mapping[str, AnyPath] | None
-    create_claims: str | None
-    storage_class: str | None
-    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"]
-    force: bool
 
 
 class Client:
@@ -139,17 +137,14 @@ class Client:
         tracking: Fields | Tracking | None = None,
         queue: str | None = None,
         spec: Fields | None = None,
-        code: AnyPath | None = None,
-        command: Sequence[str] | None = None,
-        upload: Mapping[str, AnyPath] | None = None,
-        create_claims: str | None = None,
+        **options: Unpack[_SubmitOptions],
     ) -> str:
         """Starts a job of a function, a recipe or a project folder, and returns its name at once.
 
         Every process calls `func(**func_args)`. `resources_per_node` is such as `{"cpu": 4, "memory": "8Gi",
         "gpu": 1}`. `recipe`, `volumes` and `tracking` are written as in a job file, and so is `spec`, which takes
-        any other field: `{"backoffLimit": 1}`. A recipe's data can be a DataFrame or a Dataset. The last four
-        arguments are those of `submit`.
+        any other field: `{"backoffLimit": 1}`. A recipe's data can be a DataFrame or a Dataset. The `options`
+        are those of `submit`.
         """
         if func is not None and not callable(func):
             raise Unusable(f"func is a {type(func).__name__}, not a function. Give a recipe as recipe=.")
@@ -172,16 +167,17 @@ class Client:
             "tracking": tracking,
             "queue": queue,
         }
+        code = options.get("code")
         if name is None:
             name = job_input.generated_name(Path(code).resolve().name if code else getattr(func, "__name__", "job"))
         if func:
             job = job_input.checked(job_input.build_document(name, fields, spec or {}))
-            node_path = functools.partial(self._backend.node_path, job, folders=_folders(upload))
+            node_path = functools.partial(self._backend.node_path, job, folders=_folders(options.get("upload")))
             fields["script"] = _packed(
                 func, job_input.with_paths(func_args or {}, node_path), packages_to_install or ()
             )
         document = job_input.build_document(name, fields, spec or {})
-        return self.submit(document, code=code, command=command, upload=upload, create_claims=create_claims)
+        return self.submit(document, **options)
 
     def submit(self, job: Fields | FineTuneJob, **options: Unpack[_SubmitOptions]) -> str:
         """Starts a FineTuneJob, as a job file has it, and returns its name.
@@ -197,7 +193,10 @@ class Client:
         """Starts a job for each combination of the values in `grid`, unless it exists, and returns all their names."""
         if not grid or any(isinstance(values, str) or not isinstance(values, Iterable) for values in grid.values()):
             raise Unusable("grid gives a list for each path, such as {'recipe.training.learningRate': [1e-5, 3e-5]}.")
-        return self._submit(job, grid, options)
+        lists = {path: list(values) for path, values in grid.items()}
+        if any(tables.is_table(value) for values in lists.values() for value in values):
+            raise Unusable("A grid's values cannot be DataFrames or Datasets. Submit a job for each.")
+        return self._submit(job, lists, options)
 
     def _submit(self, job: object, grid: Mapping[str, Iterable[object]], options: _SubmitOptions) -> list[str]:
         if unknown := options.keys() - _SubmitOptions.__annotations__.keys():

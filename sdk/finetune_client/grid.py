@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.credentials import is_credential, redacted, redacted_json
 from finetune_api.runs import JOB_VARIABLE, RUN_VARIABLE, common_folder
 from finetune_client.errors import Unusable
 from finetune_client.job_input import as_created, slug
@@ -15,6 +16,9 @@ from finetune_client.overrides import Override, overridden
 
 MAX_JOBS = 64
 Axis = Sequence[Override]
+# What can change a result, besides the recipe or the script.
+_OF_A_RECIPE = {"image", "runtime", "volumes", "env"}
+_OF_A_SCRIPT = {*_OF_A_RECIPE, "secrets", "pod_template", "nodes", "processes_per_node", "resources"}
 # With the digest, a name has at most 63 characters.
 _LONGEST_STEM, _LONGEST_VALUES = 30, 25
 
@@ -55,17 +59,21 @@ def _job_for(job: FineTuneJob, combination: Sequence[Override], place: str) -> F
     spec = as_created(document, place, in_one_line=True).spec
     values = sorted(((one.path, one.value) for one in combination), key=lambda pair: pair[0])
     # What is trained counts too, so that after an edit the grid's jobs stand beside the earlier ones.
-    work = [values, spec.run_name(spec.run_id), spec.script and document["spec"].get("env")]
+    fields = _OF_A_RECIPE if spec.recipe else _OF_A_SCRIPT
+    work = [values, spec.run_name(spec.run_id), spec.model_dump(mode="json", include=fields, exclude_defaults=True)]
     digest = hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()[:6]
-    words = "-".join(_word(value) for _, value in values)
+    words = "-".join(_word(path, value) for path, value in values)
     parts = slug(grid_name(job), _LONGEST_STEM), slug(words, _LONGEST_VALUES), digest
     metadata["name"] = "-".join(filter(None, parts))
     return as_created(document | {"spec": _with_own_output(document["spec"])}, place, in_one_line=True)
 
 
-def _word(value: object) -> str:
+def _word(path: str, value: object) -> str:
     """Of a path or a model, the last part says most."""
-    return value.rstrip("/").rpartition("/")[2] if isinstance(value, str) else json.dumps(value)
+    if not isinstance(value, str):
+        return json.dumps(redacted_json(value))
+    is_secret = is_credential(path.removesuffix(".value").rpartition(".")[2], value) or redacted(value) != value
+    return "" if is_secret else value.rstrip("/").rpartition("/")[2]
 
 
 def _with_own_output(spec: JsonObject) -> JsonObject:

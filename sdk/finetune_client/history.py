@@ -17,13 +17,15 @@ Curves = dict[str, list[tuple[int, float]]]
 
 
 def curves_of(job: Job, run: EarlierRun, open_folder: Callable[[Job, str], Folder]) -> Curves:
-    is_exported = run.phase == "Complete" and "recipe" in job.resource["spec"]
-    return read_curves(open_folder(job, run.output), run.run, is_exported=is_exported) if run.output else {}
+    if not run.output:
+        return {}
+    is_recipe = "recipe" in job.resource["spec"]
+    return read_curves(open_folder(job, run.output), run.run, is_recipe=is_recipe, is_complete=run.phase == "Complete")
 
 
-def read_curves(output: Folder, run: str | None, *, is_exported: bool) -> Curves:
-    """A recipe's export has them all. Otherwise each attempt has stored its own, beside its log."""
-    exported = output.list(HISTORY_FILE) if is_exported else {}
+def read_curves(output: Folder, run: str | None, *, is_recipe: bool, is_complete: bool) -> Curves:
+    """A recipe's export has them all. Otherwise each attempt has stored its own beside its log, a recipe's in full."""
+    exported = output.list(HISTORY_FILE) if is_recipe and is_complete else {}
     logs = output.list(f"{LOGS_FOLDER}/{run}") if run and not exported else {}
     stored = {
         name: entry for name, entry in logs.items() if (of := LOG_FILE.fullmatch(name)) and of["kind"] == "curves"
@@ -37,16 +39,15 @@ def read_curves(output: Folder, run: str | None, *, is_exported: bool) -> Curves
             raise ClientError(f"The history in {output} is not as a job writes it.") from None
     if any(attempt.format_version > CURVES_FORMAT for attempt in attempts):
         raise ClientError(f"The history in {output} is of a later release, so upgrade this package.")
-    return merged(attempts)
+    return merged(sorted(attempts, key=lambda attempt: attempt.start_time)[-1:] if is_recipe else attempts)
 
 
 def _of_export(lines: Iterable[JsonObject]) -> Curves:
     curves: Curves = defaultdict(list)
     for line in lines:
         values = {"epoch": line.get("epoch"), "loss": line.get("loss"), "learning_rate": line.get("learningRate")}
-        for name, value in (
-            values | {f"eval_{name}": value for name, value in line.get("metrics", {}).items()}
-        ).items():
+        values |= {f"eval_{name}": value for name, value in line.get("metrics", {}).items()}
+        for name, value in values.items():
             if value is not None:
                 curves[name].append((int(line["step"]), float(value)))
     return dict(curves)

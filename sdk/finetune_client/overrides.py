@@ -18,6 +18,7 @@ from finetune_api.kubectl_yaml import MAX_DEPTH, InvalidYaml, parse_documents
 from finetune_api.messages import one_line
 from finetune_client.errors import Unusable
 
+_ENDS = yaml.StreamEndToken | yaml.BlockEndToken
 _ANYTHING: JsonObject = {"x-kubernetes-preserve-unknown-fields": True}
 
 
@@ -28,6 +29,8 @@ class Override:
     """None removes the field."""
     text: str
     """The value as it was typed."""
+    problem: str | None = None
+    """Why that is no YAML, which does not matter for a field that takes only text."""
 
     @classmethod
     def of(cls, path: str, value: Any) -> Self:
@@ -36,7 +39,10 @@ class Override:
     @classmethod
     def parse(cls, argument: str) -> Self:
         path, text = _split("--set", argument, "PATH=VALUE")
-        return cls(path, next(iter(_read(text, f"--set {path}")), None), text.strip())
+        try:
+            return cls(path, next(iter(_read(text, f"--set {path}")), None), text.strip())
+        except Unusable as error:
+            return cls(path, text.strip(), text.strip(), str(error))
 
     @classmethod
     def parse_all(cls, argument: str) -> list[Self]:
@@ -49,6 +55,14 @@ class Override:
         if not texts:
             raise Unusable(f"--grid {one_line(path)} needs values, as in PATH=A,B,C.")
         return [cls(path, value, typed) for value, typed in zip(values, texts, strict=True)]
+
+    def for_field(self, schema: JsonObject) -> Any:
+        is_as_read = self.text in ("null", "~") or (self.text.startswith(("'", '"')) and isinstance(self.value, str))
+        if schema.get("type") == "string" and not (is_as_read and not self.problem):
+            return self.text
+        if self.problem:
+            raise Unusable(self.problem)
+        return copy.deepcopy(self.value)
 
     def __str__(self) -> str:
         return one_line(f"{self.path}={self.text}")
@@ -67,8 +81,14 @@ def _read(text: str, place: str) -> list[Any]:
     except InvalidYaml as error:
         raise Unusable(f"{one_line(place)}: {error}. Put a text in quotes, within the shell's.") from None
     # YAML would take the rest for a comment, and a value would be cut short or a field removed.
-    if documents[1:] or (re.search(r"(^\[?|\s)#", text) and not re.search("['\"]", text)):
-        raise Unusable(f"{one_line(place)}: put a text with # or --- in quotes, within the shell's.")
+    tokens = list(yaml.scan(text))
+    is_cut = (
+        text[max(token.end_mark.index for token in tokens if not isinstance(token, _ENDS)) :].strip()
+        if documents
+        else ""
+    )
+    if documents[1:] or is_cut or not (documents or text.strip() in ("null", "~")):
+        raise Unusable(f"{one_line(place)}: put a text with #, & or --- in quotes, within the shell's.")
     return documents
 
 
@@ -93,8 +113,7 @@ def _spec_schema() -> JsonObject:
 def _assigned(parent: Any, schema: JsonObject, steps: list[str], place: str, override: Override) -> Any:
     """Returns what takes the place of `parent`."""
     if not steps:
-        is_text = schema.get("type") == "string" and isinstance(override.value, int | float)
-        return override.text if is_text else copy.deepcopy(override.value)
+        return override.for_field(schema)
     if schema.get("type") == "array" or (schema is _ANYTHING and isinstance(parent, list)):
         return _assigned_in_list(parent if isinstance(parent, list) else [], schema, steps, place, override)
     if "additionalProperties" in schema:  # whose keys may have dots, as nvidia.com/gpu has
@@ -122,7 +141,8 @@ def _assigned_in_list(items: list[Any], schema: JsonObject, steps: list[str], pl
         position, new = [*names, step].index(step), {"name": step}
     else:
         raise Unusable(one_line(f"{override.path}: {place} has no item {step}. It has {len(items)}, counted from 0."))
-    is_variable = place.endswith(".env") and new and not steps[1:] and not isinstance(override.value, dict | None)
+    is_item = override.value is None or (isinstance(override.value, dict) and "name" in override.value)
+    is_variable = place.endswith(".env") and new and not steps[1:] and not is_item
     rest = ["value"] if is_variable else steps[1:]
     value = _assigned([*items, new][position], inner, rest, f"{place}[{step}]", override)
     items[position : position + 1] = [] if value is None else [value]

@@ -29,7 +29,9 @@ class Changes:
         if not isinstance(spec := document.get("spec", {}), dict) or not isinstance(document.get("metadata", {}), dict):
             return document
         spec = with_command(spec, self.command) if self.project else spec
-        spec = overridden(spec, [*self.overrides, *(value for axis in self.axes for value in axis[:1])])
+        # Each of the grid's jobs sets these again. A value that removes something could not be given twice.
+        firsts = [value for axis in self.axes if all(one.value is not None for one in axis) for value in axis[:1]]
+        spec = overridden(spec, [*self.overrides, *firsts])
         named = {"metadata": document.get("metadata", {}) | {"name": self.name}} if self.name else {}
         return document | {"spec": spec} | named
 

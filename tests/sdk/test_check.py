@@ -85,6 +85,10 @@ def test_the_output_is_judged_as_the_run_would_and_not_changed(tmp_path, small):
     assert "holds this run's model already" in checked(tmp_path, recipe).notes[0]
     with pytest.raises(InvalidInput, match="holds the finished model of another run"):
         checked(tmp_path, changed(recipe, maxSteps=3))
+    with pytest.raises(InvalidInput, match="The export would replace"):
+        checked(tmp_path, recipe | {"model": str(tmp_path / "out/model")})
+    with pytest.raises(InvalidInput, match="is no folder that you can write to"):
+        checked(tmp_path, recipe, output=str(tmp_path / "train.jsonl/out"))
     assert files_in(tmp_path / "out") == before
 
 
@@ -124,7 +128,7 @@ def test_two_nodes_are_tried_as_they_would_run(tmp_path, small):
     report = json.loads(finetune("check", job, "--json", "--set", "recipe.training.sharding=full").stdout)
     assert report["hardware"].startswith("2 processes")
     assert 200 * 2**20 < report["peakMemoryBytes"] < 2**31
-    assert "OverMemoryLimit" in [warning["reason"] for warning in report["warnings"]]
+    assert {"OverMemoryLimit", "RefusedOnACluster"} <= {warning["reason"] for warning in report["warnings"]}
     assert sorted(path.name for path in tmp_path.iterdir()) == ["job.yaml", "train.jsonl"]
 
 

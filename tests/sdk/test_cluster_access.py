@@ -153,7 +153,7 @@ def test_a_log_that_was_rotated_between_two_connections_reports_the_gap():
 
 
 def test_the_pods_of_a_gpu_jobs_transfers_ask_for_no_gpu_node():
-    selector = {"cloud.google.com/gke-accelerator": "nvidia-l4", "kubernetes.io/arch": "arm64"}
+    selector = {"cloud.google.com/gke-accelerator": "nvidia-l4", "topology.kubernetes.io/zone": "b"}
     tolerations = [{"key": "nvidia.com/gpu"}, {"key": "sku", "value": "GPU"}, {"operator": "Exists"}, {"key": "team"}]
     template = pod_spec(nodeSelector=selector, tolerations=tolerations)
     sim = Simulation(resources={"limits": {"nvidia.com/gpu": 8}}, podTemplate=template).run()
@@ -161,6 +161,8 @@ def test_the_pods_of_a_gpu_jobs_transfers_ask_for_no_gpu_node():
     resource["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z"
     spec, runtimes = sim.job.spec, Runtimes(RuntimeSpec(**sim.status.runtime.spec), RuntimeSpec(image="cpu:1"))
     reader = reader_pod(Job.of(resource), spec, "/data/out/model", runtimes)
-    for pod in (reader["spec"], writer_pod("job", spec, spec.volumes, runtimes)["spec"]):
-        assert (pod["nodeSelector"], pod["containers"][0]["image"]) == ({"kubernetes.io/arch": "arm64"}, "cpu:1")
+    for manifest, last_resort in (reader, writer_pod(sim.job, spec.volumes, runtimes)):
+        pod = manifest["spec"]
+        assert last_resort == tolerations[:3]
+        assert (pod["nodeSelector"], pod["containers"][0]["image"]) == ({"topology.kubernetes.io/zone": "b"}, "cpu:1")
         assert (pod["tolerations"], "gpu" in str(pod["containers"][0]["resources"])) == ([{"key": "team"}], False)

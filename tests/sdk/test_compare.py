@@ -17,7 +17,7 @@ from finetune_client.comparison.ranking import ComparedRun, rank
 from finetune_client.history import merged, read_curves
 from finetune_client.transfer.folders import LocalFolder
 from finetune_trainer.launcher.stored_log import MAX_CURVES, MAX_POINTS, BoundedCurves
-from jobs import DATA_VOLUME, ROOT, distinct_reviews, document, script
+from jobs import DATA_VOLUME, ROOT, distinct_reviews, document, script, trainer
 from training import changed, new_channel, recipe_for, run_here
 
 RATE = "recipe.training.learningRate"
@@ -25,10 +25,10 @@ REPORTING = """\
 import os, sys
 from finetune_trainer import report_metrics, report_result
 attempt = int(os.environ["FINETUNE_ATTEMPT"])
-for step in range(2 * attempt - 1, 2 * attempt + 2):
+for step in [2] if "ONLY" in os.environ else range(2 * attempt - 1, 2 * attempt + 2):
     report_metrics({"loss": attempt / step, "odd": float("nan")}, step)
 report_result({"score $x$": 1})
-sys.exit(attempt == 1)
+sys.exit(attempt == 1 and "ONLY" not in os.environ)
 """
 WITH_CALLBACK = """\
 import torch
@@ -83,6 +83,19 @@ def test_a_score_that_is_better_low_ranks_so(changes, metric, ranked_by):
     runs = [run_of(str(value), dict.fromkeys(["accuracy", "mse", "loss", "wer"], value), changes) for value in (2, 1)]
     comparison = rank(runs, metric)
     assert (comparison.metric, comparison.best.name) == (ranked_by, "1")
+
+
+def test_a_run_that_lacks_the_score_comes_last_and_no_password_is_shown():
+    env = [{"name": "DB_PASSWORD", "value": "hunter22"}]
+    runs = [
+        run_of(name, metrics, script(source="pass"), podTemplate=trainer(env=[*env, {"name": "A", "value": name}]))
+        for name, metrics in {"diverged": {"tokens": 9}, "good": {"loss": 1, "tokens": 9}}.items()
+    ]
+    comparison = rank(runs, None)
+    assert (comparison.best.name, comparison.best.settings) == (
+        "good",
+        {"podTemplate.spec.containers.trainer.env.A": "good"},
+    )
 
 
 def test_the_direction_of_an_unknown_score_is_not_guessed():
@@ -157,6 +170,11 @@ def test_a_scripts_history_spans_its_attempts(tmp_path):
     assert client.compare(name, tmp_path / "out", metric="score $x$:max", plot=tmp_path / "a.png").best
     assert len(files_in(client.download_output(name, tmp_path / "copy") / "logs")) == 3
 
+    other = {"env.ONLY": "2", "ifOutputExists": "Overwrite"}
+    again = client.submit(client.get_job(name).resource | {"metadata": {"name": "again"}}, overrides=other)
+    client.wait_for_job_status(again, polling_interval=0.1)
+    assert client.get_history(again) == [{"step": 2, "loss": 1 / 2}]
+
 
 @pytest.mark.integration
 def test_the_callback_gives_a_history(tmp_path):
@@ -204,6 +222,7 @@ def test_a_table_that_cannot_be_sent_is_named(tmp_path):
             "data.train cannot be saved as Parquet.*column label",
         ),
         (datasets.DatasetDict(train=datasets.Dataset.from_list([{"text": "a"}])), "Give one of its splits"),
+        (datasets.Dataset.from_list([{"text": "a"}]).with_transform(dict), "has a transform"),
     ):
         with pytest.raises(Unusable, match=words):
             Client("local").train(recipe={"task": "embedding", "model": "a", "data": {"train": table}}, output=tmp_path)
@@ -213,4 +232,4 @@ def test_a_table_that_cannot_be_sent_is_named(tmp_path):
 def test_the_curves_and_the_record_of_format_1_are_read():
     run = ComparedRun.of_output(str(output := ROOT / "tests/sdk/format-1/output"))
     assert (run.metrics, run.settings["script.command"]) == ({"f1": 0.5}, ["python", "train.py", "--size", "2"])
-    assert read_curves(LocalFolder(output), run.run, is_exported=False) == {"loss": [(1, 1), (2, 0.5)]}
+    assert read_curves(LocalFolder(output), run.run, is_recipe=False, is_complete=True) == {"loss": [(1, 1), (2, 0.5)]}

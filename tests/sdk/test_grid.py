@@ -38,6 +38,9 @@ report_result({"f1": float(os.environ["F1"])})
         ("recipe.data.labelNames=[a, b c]", {"recipe": {"data": {"labelNames": ["a", "b c"]}}}),
         ("output=s3://b/a=1/$(FINETUNE_RUN)", {"output": "s3://b/a=1/$(FINETUNE_RUN)"}),
         ("runId=010", {"runId": "010"}),
+        ("runId=it's a #b", {"runId": "it's a #b"}),
+        ("script.args[0]=---", {"script": {"args": ["---", "1"]}}),
+        ('env.A={"a": 1}', {"env": [{"name": "A", "value": '{"a": 1}'}]}),
         ("runId='a # b'", {"runId": "a # b"}),
         ("script.args[1]=1e-4", {"script": {"args": ["--lr", "1e-4"]}}),
         ("script.args.2=no", {"script": {"args": ["--lr", "1", "no"]}}),
@@ -77,7 +80,7 @@ def invoke(tmp_path, monkeypatch):
         (["--set", "recipe..model=a"], "is not a path"),
         (["--set", "nodes"], "is not of the form PATH=VALUE"),
         (["--set", "output="], "The value null removes a field"),
-        (["--set", "runId=try #2"], "put a text with #"),
+        (["--set", "recipe.data.columns.text=it's #2"], "put a text with #"),
         (["--set", "recipe.lora={"], "Put a text in quotes"),
         (["--set", "nodes=many"], "spec.nodes: should be a valid integer"),
         (["--grid", f"{RATE}=1e-5,-1"], f"The job with {RATE}=-1 is not a valid"),
@@ -123,6 +126,13 @@ def test_a_grid_is_ordinary_jobs_with_a_shared_label_and_cache(invoke, tmp_path)
     assert CliRunner().invoke(main, ["render", files[0]]).exit_code == 0
 
 
+def test_a_value_that_removes_something_is_applied_once(invoke):
+    jobs = rendered(invoke, "--grid", "script.args[0]=null,x", changes=script(source="pass", args=["a", "b", "c"]))
+    assert [job["spec"]["script"]["args"] for job in jobs] == [["b", "c"], ["x", "b", "c"]]
+    ranks = rendered(invoke, "--grid", "recipe.lora.rank=8,null")
+    assert [job["spec"]["recipe"].get("lora") for job in ranks] == [{"rank": 8}, None]
+
+
 def test_a_name_stays_when_the_grid_grows_and_changes_with_what_is_trained(invoke):
     def names(*options):
         return {job["metadata"]["name"] for job in rendered(invoke, "--name", "n" * 63, *options)}
@@ -131,6 +141,8 @@ def test_a_name_stays_when_the_grid_grows_and_changes_with_what_is_trained(invok
     assert (len(first), max(map(len, first)) <= 63) == (4, True)
     assert first < names("--grid", "nodes=2,1,4", "--grid", f"{RATE}=0.00003,1e-5", "--set", "backoffLimit=9")
     assert not first & names("--grid", f"{RATE}=1e-5,3e-5", "--grid", "nodes=1,2", "--set", f"{EPOCHS}=1")
+    assert not first & names("--grid", f"{RATE}=1e-5,3e-5", "--grid", "nodes=1,2", "--set", "image=other:1")
+    assert "hunter" not in str(names("--grid", "env.DB_PASSWORD=hunter22,hunter33"))
 
 
 @pytest.mark.parametrize(
@@ -178,6 +190,11 @@ def test_a_local_clients_grid_takes_turns_and_is_compared_by_its_label(tmp_path)
         {"env.F1": "0.75"},
         "0.25 0.75 ",
     )
+    client.delete_job(names[0])
+    client.submit_grid(job, {"env.F1": [0.25]})
+    assert client.wait_for_job_status(names[0], polling_interval=0.1).result.metrics == {"f1": 0.25}
+    assert (tmp_path / "started").read_text() == "0.25 0.75 "
+    assert client.compare(tmp_path / "out", f"{tmp_path}/./out/{names[1]}").runs[1].settings == {"env.F1": "0.25"}
     with pytest.raises(Unusable, match="grid gives a list for each path"):
         client.submit_grid(job, {"env.F1": "0.5"})
 

@@ -82,6 +82,34 @@ def test_the_rules_of_a_repository_above_and_of_one_within_count(tmp_path):
     assert names_in(tmp_path / "scratch") == ["a.py"]
 
 
+def test_the_rules_also_reach_into_clones_links_and_ignored_projects(tmp_path):
+    folder_with(tmp_path, {".gitignore": "local.yaml\nexperiments/\nprivate/", "app/.finetuneignore": "*.bin"})
+    folder_with(
+        tmp_path, ["app/a.py", "app/clone/w.bin", "app/private/a", "common/b.py", "common/local.yaml", "common/w.bin"]
+    )
+    folder_with(tmp_path, ["experiments/one/a.py", "experiments/one/local.yaml"])
+    for link, target in {"common": "../common", "latest": "private"}.items():
+        (tmp_path / "app" / link).symlink_to(target)
+    for repository in (tmp_path, tmp_path / "app/clone"):
+        git(repository, "init")
+    assert names_in(tmp_path / "app") == [".finetuneignore", "a.py", "common/b.py"]
+    assert names_in(tmp_path / "experiments/one") == ["a.py"]
+
+
+def test_settings_with_a_named_credential_are_left_out_unless_they_are_included(tmp_path):
+    harmless = {
+        "a.yaml": "password: ${PASSWORD}\npad_token: <pad>\nmax_tokens: 512",
+        "vocab.json": '{"password": 20786}',
+    }
+    secret = {"b.yaml": "db_password: hunter22", "c.ipynb": json.dumps([f"wandb.login(key='{'a1' * 20}')"])}
+    folder_with(tmp_path, harmless | secret | {"long.txt": "a\n" * 20_000 + KEY.replace("\\n", "\n"), "ca.pem": ""})
+    assert names_in(tmp_path) == [*harmless]
+    folder_with(tmp_path, {".finetuneignore": "!ca.pem\r\n!/b.yaml\r\n"})
+    assert names_in(tmp_path) == [".finetuneignore", "a.yaml", "b.yaml", "ca.pem", "vocab.json"]
+    with pytest.raises(Unusable, match="is both the project and a volume"):
+        snapshot_of(tmp_path, {"data": tmp_path}, volumes=[DATA_VOLUME])
+
+
 def test_keys_are_left_out_and_named(tmp_path, capsys):
     keys = [".env", ".env.local", "conf/prod.env", "id_ed25519", "tls.pem", ".ssh/config"]
     folder_with(tmp_path, [*keys, "credentials/__init__.py", "train.py", "env.py"])
@@ -93,7 +121,12 @@ def test_keys_are_left_out_and_named(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "line"), [("train.py", f"login('{TOKEN}')"), ("requirements.txt", "-i https://me:hunter22@pypi.example")]
+    ("name", "line"),
+    [
+        ("run.sh", f"export WANDB_API_KEY={'a1' * 20}"),
+        ("train.py", f"login('{TOKEN}')"),
+        ("requirements.txt", "-i https://me:hunter22@pypi.example"),
+    ],
 )
 def test_a_credential_in_a_file_that_the_job_needs_is_refused(tmp_path, name, line):
     with pytest.raises(Unusable, match=f"Line 2 of {name} holds a credential"):
@@ -146,11 +179,11 @@ def test_the_requirements_of_a_project(tmp_path, files, packages, file):
 
 
 def test_an_upload_leaves_out_the_outputs_but_for_the_model_that_the_job_starts_from(tmp_path):
-    kept = ["notes/a.txt", "runs/old/model/config.json", "train.csv"]
+    kept = ["notes/a.txt", "runs/old/model/config.json", "runs/part-1.csv", "train.csv"]
     folder_with(tmp_path, [*kept, "runs/old/checkpoints/a", "runs/other/model/a", ".env", ".git/config", ".cache/a"])
     (tmp_path / "notes/loop").symlink_to(tmp_path)
     os.mkfifo(tmp_path / "pipe")
-    changes = {"spec.recipe.model": "/data/runs/old/model"}
+    changes = {"spec.recipe.model": "/data/runs/old/model", "spec.recipe.data.train": "/data/runs/part-*"}
     spec = job(changes=changes, volumes=[DATA_VOLUME], output="/data/runs/$(FINETUNE_RUN)").spec
     assert sorted(select(tmp_path, [spec], {"data": tmp_path}, is_project=False).files) == kept
     (tmp_path / "test.csv").symlink_to("gone")

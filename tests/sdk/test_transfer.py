@@ -52,7 +52,7 @@ class Access(VolumeAccess):
     """Each connection breaks after the next of `breaks_after` bytes."""
 
     def __init__(self, *breaks_after, fault=None, prelude=""):
-        super().__init__(None, "default", {})
+        super().__init__(None, "default", ({}, []))
         self.breaks_after, self.fault, self.prelude, self.moved = (
             list(breaks_after),
             fault or Unreachable("Cut."),
@@ -112,7 +112,8 @@ def test_an_upload_sends_only_what_the_claim_lacks(send, claim, tmp_path, capsys
     assert sorted(path.name for path in claim.glob(".*")) == [".finetune-uploads.json", ".keep"]
 
 
-def test_an_upload_goes_on_from_where_its_connection_broke(send, claim):
+def test_an_upload_goes_on_from_where_its_connection_broke(send, claim, monkeypatch):
+    monkeypatch.setattr(volume_access, "STALL_SECONDS", 1e-6)  # so each try must count as progress
     assert send(FILES, Access(*[2**20] * 9)) < 1.2 * len(BIG)
     assert visible(claim) == FILES
 
@@ -210,6 +211,19 @@ def test_a_model_that_is_replaced_during_its_download_is_refused(claim, tmp_path
     with pytest.raises(ClientError, match="changed while it was downloaded"):
         download.download_model(Changing(write(claim, {"a": b"", "b": b""})), tmp_path / "home/model")
     assert list((tmp_path / "home").iterdir()) == []
+
+
+def test_a_running_jobs_output_is_downloaded_but_for_what_it_is_writing(claim, tmp_path, capsys):
+    class Running(LocalFolder):
+        def list(self, *arguments, **options):
+            files = super().list(*arguments, **options)
+            write(self.path, {"events": (self.path / "events").read_bytes() + b"more"})
+            (self.path / "draft").unlink(missing_ok=True)
+            return files
+
+    download.download_output(Running(write(claim, {"events": b"", "draft": b"", "kept": b"1"})), tmp_path / "copy", "1")
+    assert visible(tmp_path / "copy") == {"kept": b"1"}
+    assert "Left out, as still being written: draft, events" in capsys.readouterr().err
 
 
 def test_a_pod_cannot_write_outside_the_destination(tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.arrow_dataset import Indices
 from finetune_trainer.export.checks import check_before_training
 from finetune_trainer.export.model import write_export, write_weights
-from finetune_trainer.export.output import RunOutput
+from finetune_trainer.export.output import RunOutput, refuse_own_model
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.export.report import FinishedRun
 from finetune_trainer.models.loading import LoadedModel, empty_model
@@ -41,6 +42,7 @@ from finetune_trainer.run_recipe import (
 )
 from finetune_trainer.runtime.channel import RunResult, WorkerChannel
 from finetune_trainer.runtime.distributed import World
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.memory import node_bytes, past_peak_bytes
 from finetune_trainer.storage import open_storage
 from finetune_trainer.storage.manifest import file_digest, files_in
@@ -90,6 +92,8 @@ def check_recipe(config: RunConfig, request: CheckRequest, world: World, channel
     stored = CheckpointStore(output) if output else None
     origin = Origin()
     if output and stored:
+        _refuse_unwritable(Path(str(output)))
+        refuse_own_model(output, recipe.model)
         stored.scan()
         origin = origin_of(config, output, stored, world, channel.folder)
 
@@ -129,6 +133,15 @@ def check_recipe(config: RunConfig, request: CheckRequest, world: World, channel
         Path(request.folder, REPORT_FILE).write_text(report.model_dump_json(), encoding="utf-8")
         channel.send(RunResult(result=Result()))
     world.barrier()
+
+
+def _refuse_unwritable(output: Path) -> None:
+    """One that lies where no folder exists at all is that of a cluster's volume."""
+    existing = next(path for path in (output, *output.parents) if os.path.lexists(path))
+    if existing != existing.parent and not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InvalidInput(
+            f"The output {output} cannot be written, since {existing} is no folder that you can write to."
+        )
 
 
 def _about_data(recipe: Recipe, data: PreparedData) -> CheckReport:

@@ -49,9 +49,9 @@ class GivenJob:
 
         if not self.code:
             raise click.UsageError("Missing argument 'FILE'.")
-        volumes = [{"name": name, "claimName": name, "mountPath": f"/{name}"} for name in self.folders]
-        output = f"{volumes[0]['mountPath']}/{_RUNS}" if volumes else _RUNS if is_local else None
         name = slug(self.code.resolve().name, 63) or "project"
+        volumes = [{"name": use, "claimName": f"{name}-{use}", "mountPath": f"/{use}"} for use in self.folders]
+        output = f"{volumes[0]['mountPath']}/{_RUNS}" if volumes else _RUNS if is_local else None
         content = io.BytesIO(
             json.dumps(build_document(name, {"volumes": volumes or None, "output": output}, {})).encode()
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from finetune_api.base import JsonObject
-from finetune_api.credentials import HIDDEN, is_credential, redacted_json, redacted_script
+from finetune_api.credentials import redacted_json, redacted_script, redacted_variables
 from finetune_api.messages import one_line
 from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER, RECORD_FILE
 from finetune_api.recipe import Recipe
@@ -44,7 +44,7 @@ class ComparedRun:
     def of_job(cls, name: str, spec: JsonObject, status: JobStatus) -> Self:
         result = status.result if status.phase == "Complete" else None
         work = {"script": redacted_script(spec["script"])} if "script" in spec else {}
-        settings = _flat({"nodes": 1, "env": [], "resources": {}} | spec | work)
+        settings = _flat({"nodes": 1} | spec | work)
         metrics, model = (result and result.metrics) or {}, result.model if result else None
         return cls(name, status.phase, settings, metrics, model, status.output, status.run, "recipe" in spec)
 
@@ -60,7 +60,7 @@ class ComparedRun:
             name for name in (MODEL_FOLDER, ADAPTER_FOLDER) if any(f.startswith(f"{name}/") for f in record.files)
         ]
         model = f"{output.rstrip('/')}/{folders[0]}" if result and folders and (is_recipe or result.model) else None
-        settings = _flat(record.spec or {}) | ({} if is_recipe else {"envDigest": record.settings.get("env")})
+        settings = _flat(record.spec or {})
         status, metrics = "Complete" if result else "Unfinished", (result and result.metrics) or {}
         evaluated_on = record.settings.get("evalExamples")
         return cls(record.job, status, settings, metrics, model, output, record.run, is_recipe, evaluated_on)
@@ -74,11 +74,11 @@ def _flat(spec: JsonObject) -> JsonObject:
         spec = spec | {"recipe": whole}
 
     def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if path == "env":
-            given = {one["name"]: one.get("value", one.get("valueFrom")) for one in value}
-            value = {name: HIDDEN if is_credential(name, str(item)) else item for name, item in given.items()}
-        if isinstance(value, dict) and path.startswith(("env", "recipe", "resources", "script")):
-            yield path, None  # which says that the run is known not to have the others
+        if isinstance(value, list) and value and all(isinstance(one, dict) and "name" in one for one in value):
+            is_env = path.rpartition(".")[2] == "env"
+            variables = {one["name"]: str(one.get("value", one.get("valueFrom"))) for one in value}
+            value = redacted_variables(variables) if is_env else {one["name"]: one for one in value}
+        if isinstance(value, dict):
             yield from (leaf for name, item in value.items() for leaf in leaves(f"{path}.{name}", item))
         elif path not in _NOT_SETTINGS:
             yield path, value
@@ -160,8 +160,10 @@ def _usual_metric(runs: Sequence[ComparedRun]) -> tuple[str | None, Direction]:
     chosen = {run.settings.get("recipe.training.bestMetric") for run in scored}
     tasks = [TASKS[task] for run in scored if (task := run.settings.get("recipe.task")) in TASKS]
     names = [*(chosen if len(chosen) == 1 else []), *(tasks[0].metrics if tasks else ["accuracy"]), *[*METRICS][1:]]
-    shared = [name for name in (*names, "loss") if name and scored and all(name in run.metrics for run in scored)]
-    return (shared[0], METRICS.get(shared[0], "max")) if shared else (None, "max")
+    counts = {name: sum(name in run.metrics for run in scored) for name in (*names, "loss") if name}
+    # A run that has diverged has no loss, and must not keep the others from being ranked.
+    name = next((name for name, count in counts.items() if 2 * count >= len(scored) > 0), None)
+    return name, METRICS.get(name or "", "max")
 
 
 def _differing(settings: Sequence[JsonObject]) -> list[JsonObject]:
@@ -173,7 +175,7 @@ def _differing(settings: Sequence[JsonObject]) -> list[JsonObject]:
         is_words = path.startswith("script.") and all(isinstance(v, list) and len(v) == len(values[0]) for v in values)
         if is_words:
             columns |= {f"{path}[{number}]": list(words) for number, words in enumerate(zip(*values, strict=True))}
-        elif is_known_to_all or path.startswith(("recipe.", "script.")):
+        elif is_known_to_all or path.startswith(("recipe.", "script.", "env.")):
             columns[path] = values
     paths = [path for path, values in columns.items() if any(value != values[0] for value in values)]
     return [{path: columns[path][number] for path in paths} for number in range(len(settings))]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from finetune_api.base import is_bucket_url
@@ -13,7 +14,8 @@ from finetune_api.status import JobStatus
 from finetune_client.backends.base import Backend, reading
 from finetune_client.comparison.plot import check_plot_file, plot
 from finetune_client.comparison.ranking import ComparedRun, Comparison, rank
-from finetune_client.errors import Unusable
+from finetune_client.display import Display
+from finetune_client.errors import ClientError, Unusable
 from finetune_client.history import Curves, curves_of, read_curves
 from finetune_client.transfer.folders import BucketFolder, LocalFolder, explained
 from finetune_client.types import Job
@@ -32,29 +34,55 @@ def compare(
     """`connect` is called only for jobs, so that outputs need no cluster."""
     if plot_file:
         check_plot_file(Path(plot_file))
-    outputs, names = [], []
-    for place in (os.fspath(place) for place in places):
-        outputs += (found := outputs_in(place))
-        if not found and not re.fullmatch("[a-z0-9][-.a-z0-9]*", place):
-            raise Unusable(
-                f"There is no output in {one_line(place)}. Release 0.3.0's are compared by their jobs' names."
-            )
-        names += [] if found else [place]
+    outputs, names = _outputs_and_names([os.fspath(place) for place in places])
     backend = connect() if names or selector else None
-    jobs = [*map(backend.job, names), *(backend.jobs(selector=selector) if selector else [])] if backend else []
-    jobs = list({job.name: job for job in jobs}.values())
-    runs = [*map(ComparedRun.of_output, dict.fromkeys(outputs))]
+    found = [*map(backend.job, names), *(backend.jobs(selector=selector) if selector else [])] if backend else []
+    jobs, runs, notes = list({job.name: job for job in found}.values()), list[ComparedRun](), list[str]()
+    for output in outputs:
+        with _noting(notes, f"{output} is left out, since its record cannot be read.", is_alone=not outputs[1:]):
+            runs.append(ComparedRun.of_output(output))
     if not (runs or jobs):
         raise Unusable(
-            f"No job has the labels {selector}." if selector else "Name jobs or outputs, or give a selector."
+            notes[0]
+            if notes
+            else f"No job has the labels {selector}."
+            if selector
+            else "Name jobs or outputs, or give a selector."
         )
-    comparison = rank(
-        [*runs, *(ComparedRun.of_job(job.name, job.resource["spec"], _status(job)) for job in jobs)], metric
-    )
+    of_jobs = [ComparedRun.of_job(job.name, job.resource["spec"], _status(job)) for job in jobs]
+    comparison = rank([*runs, *of_jobs], metric)
     if plot_file:
-        curves = {(run.output, run.run): _curves_in(run) for run in runs}
-        plot(comparison, curves | (_curves_of(backend, jobs) if backend else {}), Path(plot_file))
-    return comparison
+        curves = _curves_of(backend, jobs) if backend else {}
+        for run in runs:
+            with _noting(notes, f"the history in {run.output} cannot be read.", is_alone=not runs[1:]):
+                curves[run.output, run.run] = _curves_in(run)
+        plot(comparison, curves, Path(plot_file))
+    return replace(comparison, notes=[*comparison.notes, *notes])
+
+
+@contextlib.contextmanager
+def _noting(notes: list[str], note: str, *, is_alone: bool) -> Iterator[None]:
+    """One damaged output must not hide the others."""
+    try:
+        yield
+    except ClientError:
+        if is_alone:
+            raise
+        notes.append(note)
+
+
+def _outputs_and_names(places: Sequence[str]) -> tuple[list[str], list[str]]:
+    outputs, names = dict[str, str](), []
+    for place in places:
+        found = outputs_in(place)
+        for output in found:
+            outputs.setdefault(output if is_bucket_url(output) else os.path.realpath(output), output)
+        if not found and not re.fullmatch("[a-z0-9][-.a-z0-9]*", place):
+            raise Unusable(f"There is no output in {one_line(place)}. One of release 0.3.0 is named by its job.")
+        if not found and Path(place).is_dir():
+            Display().line(f"The folder {place} holds no output, so that is taken for a job's name.")
+        names += [] if found else [place]
+    return list(outputs.values()), names
 
 
 def _status(job: Job) -> JobStatus:
@@ -65,7 +93,7 @@ def _status(job: Job) -> JobStatus:
 def _curves_in(run: ComparedRun) -> Curves:
     assert run.output
     folder = BucketFolder(run.output) if is_bucket_url(run.output) else LocalFolder(Path(run.output))
-    return read_curves(folder, run.run, is_exported=run.is_recipe and run.status == "Complete")
+    return read_curves(folder, run.run, is_recipe=run.is_recipe, is_complete=run.status == "Complete")
 
 
 def _curves_of(backend: Backend, jobs: Sequence[Job]) -> dict[tuple[str | None, str | None], Curves]:
@@ -91,9 +119,8 @@ def outputs_in(place: str) -> list[str]:
     if is_bucket_url(place):
         with explained():
             names = list((bucket := open_storage(place)).list())
-        return [str(bucket / name).rpartition("/")[0] for name in names if f"/{name}".endswith(f"/{RECORD_FILE}")] or [
-            place
-        ]
+        records = [str(bucket / name) for name in names if name.rpartition("/")[2] == RECORD_FILE]
+        return [record.rpartition("/")[0] for record in records] or [place]
     try:
         return list(found(Path(os.path.expanduser(place)), 0))  # noqa: PTH111  # Path's raises for an unknown user
     except OSError as error:

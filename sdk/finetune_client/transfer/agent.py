@@ -113,11 +113,6 @@ def inspect(root: str, files: dict[str, tuple[int, str]]) -> dict[str, Any]:
     return {"files": lacking, "free": shutil.disk_usage(existing).free}
 
 
-def check_writable(root: str) -> None:
-    if not os.access(root, os.W_OK):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES), root)
-
-
 def receive(root: str, pieces: list[tuple[str, str, int, int]]) -> None:
     """Each piece has a name, a digest, an offset and a length. Their bytes follow the request, and are all read."""
     unread = sum(length for *_, length in pieces)
@@ -155,7 +150,8 @@ def verify(root: str, files: dict[str, tuple[str, int]]) -> None:
         with contextlib.suppress(PermissionError):  # some mounts have no file modes
             part.chmod(mode | 0o600)
         folder.mkdir(parents=True, exist_ok=True)
-        check_writable(str(folder))
+        if not os.access(folder, os.W_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES), str(folder))
         uploads[name] = [digest, _version(part.stat())]
     _draft_of_uploads(root, files).write_text(json.dumps({"formatVersion": 1, "files": uploads}))
 

@@ -14,9 +14,18 @@ from pathlib import Path, PurePosixPath
 
 from finetune_api.messages import one_line
 from finetune_client.display import Display, TransferBar, listed
-from finetune_client.errors import ClientError, Unreachable, Unusable
+from finetune_client.errors import ClientError, ClusterError, Unusable
 from finetune_client.transfer.agent import BROKEN_LINK
-from finetune_client.transfer.folders import BucketFolder, Entry, FileChanged, Folder, OnBytes, explained, size_of
+from finetune_client.transfer.folders import (
+    BucketFolder,
+    Entry,
+    FileChanged,
+    Folder,
+    OnBytes,
+    Unreadable,
+    explained,
+    size_of,
+)
 from finetune_trainer.client_api import Bucket, check_copy, model_objects
 
 DOWNLOADED = ".finetune-download.json"
@@ -48,7 +57,7 @@ def download_model(folder: Folder, destination: Path) -> None:
         if broken := [name for name, entry in files.items() if entry.size == BROKEN_LINK]:
             raise ClientError(f"The model cannot be copied, since {one_line(broken[0])} is a link to nothing.")
         parts = _fetch(folder, files, staging)
-        if folder.list(skipped=_DRAFTS) != files:
+        if parts.keys() != files.keys() or folder.list(skipped=_DRAFTS) != files:
             raise FileChanged(f"The model in {folder} changed while it was downloaded. Try again.")
         _place(parts, draft := Path(tempfile.mkdtemp(dir=staging), "model"))
         if bucket:
@@ -76,8 +85,10 @@ def download_output(folder: Folder, destination: Path, run: str) -> None:
                 raise Unusable(f"{destination / one_line(name)} {problem}. Move it, or choose a new folder.")
         if skipped := len(files) - len(broken) - len(wanted):
             Display().line(f"Skipping {skipped:,} of the {len(files):,} files, which are here already.")
-        with _staging(destination / ".download") as staging:
+        with _staging(destination / ".finetune-download-parts") as staging:
             parts = _fetch(folder, wanted, staging)
+            if changing := [name for name in wanted if name not in parts]:
+                Display().line(f"Left out, as still being written: {listed(changing)}")
             stamps = {name: [entry.version, _stamp(part)] for name, (entry, part) in parts.items()}
             for name in parts.keys() & earlier.keys():  # or an interruption would leave files that look foreign
                 (destination / name).unlink(missing_ok=True)
@@ -92,7 +103,9 @@ def copies(folder: Folder, files: Mapping[str, Entry]) -> Iterator[dict[str, Pat
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         with _writing(Path(scratch)):
             parts = {name: _fetch_one(folder, name, entry, Path(scratch), _unshown) for name, entry in files.items()}
-        yield {name: part for name, (_, part) in parts.items()}
+        if changing := [name for name, part in parts.items() if not part]:
+            raise FileChanged(f"{one_line(changing[0])} in {folder} kept changing while it was read. Try again.")
+        yield {name: part[1] for name, part in parts.items() if part}
 
 
 def _unshown(_: int) -> None:
@@ -115,27 +128,30 @@ def _stamp(path: Path) -> str | None:
 
 
 def _fetch(folder: Folder, files: Mapping[str, Entry], staging: Path) -> Parts:
+    """Leaves out the files that a running job keeps writing, or has removed."""
     for name in files:
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise ClientError(f"The job's image sent {one_line(name)}, which is outside its folder.")
     done = sum(size_of(_part(folder, name, entry, staging)) for name, entry in files.items())
     with TransferBar("Downloading", sum(entry.size for entry in files.values()), done) as bar:
-        return {name: _fetch_one(folder, name, entry, staging, bar.advance) for name, entry in files.items()}
+        parts = {name: _fetch_one(folder, name, entry, staging, bar.advance) for name, entry in files.items()}
+    return {name: part for name, part in parts.items() if part}
 
 
 def _part(folder: Folder, name: str, entry: Entry, staging: Path) -> Path:
     return staging / hashlib.sha256(json.dumps([str(folder), name, *entry]).encode()).hexdigest()
 
 
-def _fetch_one(folder: Folder, name: str, entry: Entry, staging: Path, on_bytes: OnBytes) -> tuple[Entry, Path]:
+def _fetch_one(folder: Folder, name: str, entry: Entry, staging: Path, on_bytes: OnBytes) -> tuple[Entry, Path] | None:
     """A running job rewrites its logs, and then the newer version is taken."""
-    for _ in range(_TRIES - 1):
+    for _ in range(_TRIES):
         with contextlib.suppress(FileChanged):
             folder.copy(name, entry, part := _part(folder, name, entry, staging), on_bytes)
             return entry, part
-        entry = folder.list(name).get(name, entry)
-    folder.copy(name, entry, part := _part(folder, name, entry, staging), on_bytes)
-    return entry, part
+        if not (latest := folder.list(name).get(name)):
+            break
+        entry = latest
+    return None
 
 
 def _place(parts: Parts, destination: Path) -> None:
@@ -146,15 +162,14 @@ def _place(parts: Parts, destination: Path) -> None:
 
 @contextlib.contextmanager
 def _staging(folder: Path) -> Iterator[Path]:
-    """It stays after an interruption or a lost connection, and after nothing else."""
+    """It stays after an interruption, and after an error of the cluster that says nothing against the files."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     folder.mkdir(0o700, exist_ok=True)
     try:
         yield folder
-    except Unreachable:
-        raise
-    except Exception:
-        shutil.rmtree(folder, ignore_errors=True)
+    except Exception as error:
+        if isinstance(error, Unreadable) or not (isinstance(error, ClusterError) and any(folder.iterdir())):
+            shutil.rmtree(folder, ignore_errors=True)
         raise
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol
 
-from finetune_client.errors import ClientError
+from finetune_client.errors import ClientError, ClusterError
 from finetune_client.transfer import agent
 from finetune_trainer.client_api import Bucket, ExplainedError
 
@@ -25,6 +25,10 @@ class Entry(NamedTuple):
 
 class FileChanged(ClientError):
     """Between its listing and its last byte."""
+
+
+class Unreadable(ClusterError):
+    """The volume itself refuses."""
 
 
 class Folder(Protocol):
@@ -59,7 +63,7 @@ class LocalFolder:
         try:
             resume_file(target, entry, lambda at: agent.read(str(self.path / name), entry.version, at), on_bytes)
         except OSError as error:
-            if error.errno == errno.ESTALE:
+            if error.errno == errno.ESTALE or not (self.path / name).exists():
                 raise FileChanged(f"{self.path / name} changed while it was read. Try again.") from None
             raise
 
@@ -87,9 +91,11 @@ class BucketFolder:
         return objects
 
     def copy(self, name: str, entry: Entry, target: Path, on_bytes: OnBytes) -> None:
-        if not target.exists():
-            with explained():
+        try:
+            if not target.exists():
                 Bucket.at(self.url).download(name, target, on_bytes)
+        except ExplainedError as error:
+            raise (ClientError if name in self.list(name) else FileChanged)(str(error)) from None
 
 
 @contextlib.contextmanager

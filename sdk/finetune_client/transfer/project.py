@@ -21,6 +21,7 @@ MAX_BYTES = 10 * 2**20
 # A ConfigMap holds 1 MiB.
 _PART_BYTES = 10**6
 _LARGEST_NAMED = 5
+_SETTINGS_FILES = ("", ".sh", ".bash", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".json", ".ipynb")
 _NEEDED_FILES = (".py", ".sh", "requirements.txt", "pyproject.toml")
 
 
@@ -84,7 +85,8 @@ def _archive(selection: Selection) -> bytes:
     """It has no times and no owners, so that only a change of the code makes another run."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, path in list(selection.files.items()):
-            if _holds_credential(name, data := path.read_bytes()):
+            data = path.read_bytes()
+            if name not in selection.included and _holds_credential(name, data):
                 selection.left_out[KEYS].append(name)
                 del selection.files[name]
                 continue
@@ -104,10 +106,11 @@ def _holds_credential(name: str, content: bytes) -> bool:
     if name.endswith(".py"):
         line = found[1] if (found := credential_in(text)) else None
     else:
-        line = line_with_credential(text)
+        line = line_with_credential(text, by_name=Path(name).suffix in _SETTINGS_FILES)
     if line and name.endswith(_NEEDED_FILES):
         raise Unusable(
             f"Line {line} of {one_line(name)} holds a credential, and whoever can see the job could read it. Put it "
-            f"in a Secret and name that in spec.secrets, or list the file in {IGNORE_FILE}."
+            f"in a Secret and name that in spec.secrets, or if it is none, add the line "
+            f"!{one_line(name)} to {IGNORE_FILE}."
         )
     return bool(line)

@@ -1,13 +1,17 @@
 """Chooses the files of a local folder that go to a job, and says what it leaves out."""
 
+import glob
+import itertools
 import os
 import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+
+from pathspec import GitIgnoreSpec
 
 from finetune_api.base import is_bucket_url
 from finetune_api.job import JobSpec
@@ -20,10 +24,10 @@ from finetune_client.errors import Unusable
 MAX_FILES, MAX_DEPTH = 20_000, 64
 IGNORE_FILE = ".finetuneignore"
 KEYS, _OUTPUTS, _TOOLS, _VOLUMES = "keys or .env files", "outputs", "hidden folders or virtual environments", "volumes"
-_JUNK = re.compile(r"\.git|__pycache__|\.ipynb_checkpoints|\.DS_Store|\._.*|\.finetune-uploads?(\.json)?", re.DOTALL)
+_JUNK = re.compile(r"\.git|__pycache__|\.ipynb_checkpoints|\.DS_Store|\.[_#].*|\.finetune-uploads?(\.json)?", re.DOTALL)
 _KEY_NAME = re.compile(
     r"\.env([-_.].*|rc)?|.*\.(env|pem|key|p12|pfx|jks|keystore|ppk|kubeconfig)|id_(rsa|dsa|ecdsa|ed25519)(_sk)?"
-    r"|[._]netrc|\.(pypirc|npmrc|pgpass|git-credentials|boto|s3cfg|ssh|aws|azure|kube|docker|gnupg|\w+_history)"
+    r"|[._]netrc|\.(pypirc|npmrc|secrets?|pgpass|git-credentials|boto|s3cfg|ssh|aws|azure|kube|docker|gnupg|\w+_history)"
     r"|kubeconfig|kaggle\.json|(.*[-_])?credentials(\.json)?|secrets?\.(toml|ya?ml|json)|client_secret.*\.json",
     re.IGNORECASE | re.DOTALL,
 )
@@ -38,10 +42,14 @@ class Selection:
     files: dict[str, Path] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """Names, by the kind that they are of."""
+    included: set[str] = field(default_factory=set)
+    """Files that the ignore file names after a `!`, and which are sent whatever they seem to be."""
 
     def say_what_is_left_out(self) -> None:
         for kind, names in self.left_out.items():
             Display().line(f"Left out of {one_line(str(self.root))}, as {kind}: {listed(sorted(names))}")
+        if KEYS in self.left_out:
+            Display().line(f"To send such a file all the same, add the line !NAME to {IGNORE_FILE} in that folder.")
 
 
 def _local_paths(paths: Collection[str | None], spec: JobSpec, folders: Mapping[str, Path]) -> list[Path]:
@@ -60,14 +68,17 @@ def select(root: Path, specs: Sequence[JobSpec], folders: Mapping[str, Path], *,
     """Links are followed. An output is left out, but for what a job names in it, such as an earlier model."""
     spec = specs[0]
     written = [spec.output and common_folder(spec.output), spec.recipe.data.cache_dir if spec.recipe else None]
-    walk = _Walk(
-        Selection(root),
-        outputs=_local_paths(written, spec, folders),
-        named=_local_paths({path for one in specs for path in one.named_paths}, spec, folders),
-        volumes=list(folders.values()),
-        is_project=is_project,
-    )
+    named = _local_paths({path for one in specs for path in one.named_paths}, spec, folders)
+    globs = (glob.iglob(str(path), recursive=True) for path in named if spec.recipe and not os.path.lexists(path))  # noqa: PTH207
+    named += [Path(os.path.realpath(match)) for matches in globs for match in itertools.islice(matches, MAX_FILES)]
+    used = [folders[volume.name] for volume in spec.volumes or [] if volume.name in folders]
+    if is_project and root in used:
+        raise Unusable(
+            f"{root} is both the project and a volume, so the data would be part of the code. Use two folders."
+        )
+    walk = _Walk(Selection(root), _local_paths(written, spec, folders), {*named}, used, is_project)
     try:
+        walk.read_rules()
         walk.visit(root, (), is_in_output=False)
     except OSError as error:
         raise Unusable(f"{one_line(str(error.filename))} cannot be read: {error.strerror}.") from None
@@ -78,25 +89,44 @@ def select(root: Path, specs: Sequence[JobSpec], folders: Mapping[str, Path], *,
 class _Walk:
     selection: Selection
     outputs: list[Path]
-    named: list[Path]
+    named: set[Path]
     volumes: list[Path]
     is_project: bool
-    ignored: set[Path] = field(default_factory=set)
+    _ignored: set[Path] = field(default_factory=set)
+    """Real paths."""
+    _own_rules: GitIgnoreSpec = field(default_factory=lambda: _rules([]))
+    _rules_beyond_git: GitIgnoreSpec = field(default_factory=lambda: _rules([]))
+    """Of .gitignore files, for what Git does not look at: a linked folder, or a project that it ignores whole."""
+    _above_named: set[Path] = field(default_factory=set)
+    _is_beyond_git: bool = False
+
+    def read_rules(self) -> None:
+        root, self._above_named = self.selection.root, {parent for path in self.named for parent in path.parents}
+        lines = _lines_of(root / IGNORE_FILE)
+        self._own_rules = _rules(lines)
+        self.selection.included = {line[1:].strip().lstrip("/") for line in lines if line.startswith("!")}
+        if self.is_project:
+            top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), root)
+            folders = [folder for folder in (*reversed(root.parents), root) if folder.is_relative_to(top)]
+            inherited = [line for folder in folders for line in _lines_of(folder / ".gitignore")]
+            self._rules_beyond_git = _rules([line for line in inherited if line.strip("/* ")])
+            self._is_beyond_git = top != root and not _is_in_repository(root)
 
     def visit(self, folder: Path, above: tuple[Path, ...], *, is_in_output: bool) -> None:
-        files, root = self.selection.files, self.selection.root
+        files, root, real_folder = self.selection.files, self.selection.root, folder.resolve()
         if len(above) > MAX_DEPTH:
             raise Unusable(f"{root} has folders more than {MAX_DEPTH} levels deep.")
-        if self.is_project and (not above or (folder / ".git").exists()):
-            self.ignored.update(_ignored_by_git(folder))
-        above = (*above, folder.resolve())
+        if self.is_project and (not above or folder.is_symlink() or (folder / ".git").exists()):
+            self._ignored.update(_ignored_by_git(real_folder))
+        above = (*above, real_folder)
         for path in sorted(folder.iterdir()):
-            if _JUNK.fullmatch(path.name) or path in self.ignored:
-                continue
             name, real = path.relative_to(root).as_posix(), Path(os.path.realpath(path))
+            is_included = name in self.selection.included and path.is_file()
+            if not is_included and self._is_ignored(path, name, {real, real_folder / path.name}, real_folder != folder):
+                continue
             is_output = is_in_output or real in self.outputs or (path.is_dir() and (path / RECORD_FILE).exists())
-            is_needed = any(one.is_relative_to(real) for one in self.named)
-            if kind := self._unwanted_kind(path, real, is_output=is_output, is_needed=is_needed):
+            is_needed = real in self.named or real in self._above_named
+            if not is_included and (kind := self._unwanted_kind(path, real, is_output=is_output, is_needed=is_needed)):
                 self.selection.left_out[kind].append(name)
             elif path.is_dir() and not any(one.is_relative_to(real) for one in above):
                 self.visit(path, above, is_in_output=is_output and real not in self.named)
@@ -105,9 +135,14 @@ class _Walk:
             elif not path.exists():
                 raise Unusable(f"{one_line(str(path))} is a link to nothing. Remove it.")
             if len(files) > MAX_FILES:
-                raise Unusable(
-                    f"{root} has more than {MAX_FILES:,} files. Choose a folder with only what the job needs."
-                )
+                raise Unusable(f"{root} has more than {MAX_FILES:,} files. List some of its folders in {IGNORE_FILE}.")
+
+    def _is_ignored(self, path: Path, name: str, real_paths: set[Path], is_linked: bool) -> bool:
+        name += "/" * path.is_dir()
+        is_in_ignored = any(self._ignored.intersection((one, *one.parents)) for one in real_paths if one != path)
+        if _JUNK.fullmatch(path.name) or path in self._ignored or is_in_ignored or self._own_rules.match_file(name):
+            return True
+        return (is_linked or self._is_beyond_git) and self._rules_beyond_git.match_file(name)
 
     def _unwanted_kind(self, path: Path, real: Path, *, is_output: bool, is_needed: bool) -> str | None:
         if path.is_dir() and ((path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()):
@@ -131,27 +166,40 @@ def _is_key(path: Path, real: Path) -> bool:
     return is_small and bool(_PRIVATE_KEY.search(path.read_bytes()))
 
 
-def _ignored_by_git(folder: Path) -> Iterator[Path]:
-    """Git itself decides. For a folder that is in no repository, or that one ignores whole, it gets an empty one."""
+def _lines_of(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines() if path.is_file() else []
 
-    def git(*arguments: str) -> subprocess.CompletedProcess[bytes]:
-        try:
-            return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=False)
-        except FileNotFoundError:
-            raise Unusable(
-                "A project folder needs the program git, which says what to leave out. Install it."
-            ) from None
 
-    def ignored(repository: list[str], rules: str) -> Iterator[Path]:
-        found = git(*repository, "ls-files", "-z", "--others", "--ignored", "--directory", rules)
-        if found.returncode:
-            raise Unusable(f"git cannot list {folder}: {one_line(os.fsdecode(found.stderr).strip())}")
-        return (folder / os.fsdecode(name) for name in found.stdout.split(b"\0") if name)
+def _rules(lines: list[str]) -> GitIgnoreSpec:
+    try:
+        return GitIgnoreSpec.from_lines(lines)
+    except (ValueError, re.error) as error:
+        raise Unusable(f"A line of {IGNORE_FILE} or .gitignore is no pattern: {one_line(str(error))}") from None
 
+
+def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+    try:
+        return subprocess.run(["git", *arguments], cwd=folder, capture_output=True, check=False)
+    except FileNotFoundError:
+        raise Unusable("A project folder needs the program git, which says what to leave out. Install it.") from None
+
+
+def _is_in_repository(folder: Path) -> bool:
+    """False also for a folder that its repository ignores whole."""
+    return _git(folder, "check-ignore", "--quiet", str(folder)).returncode == 1 or (
+        _git(folder, "rev-parse", "--show-prefix").stdout == b"\n"
+    )
+
+
+def _ignored_by_git(folder: Path) -> list[Path]:
+    """Git itself decides. For a folder that is in no repository, it gets an empty one."""
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
-        git("init", "--bare", scratch)
-        empty = [f"--git-dir={scratch}", f"--work-tree={folder}"]
-        is_in_repository = (folder / ".git").exists() or git("check-ignore", "--quiet", str(folder)).returncode == 1
-        yield from ignored([] if is_in_repository else empty, "--exclude-standard")
-        if (folder / IGNORE_FILE).exists():
-            yield from ignored(empty, f"--exclude-from={IGNORE_FILE}")
+        repository = [] if _is_in_repository(folder) else [f"--git-dir={scratch}", f"--work-tree={folder}"]
+        if repository:
+            _git(folder, "init", "--bare", scratch)
+        found = _git(
+            folder, *repository, "ls-files", "-z", "--others", "--ignored", "--directory", "--exclude-standard"
+        )
+    if found.returncode:
+        raise Unusable(f"git cannot list {folder}: {one_line(os.fsdecode(found.stderr).strip())}")
+    return [folder / os.fsdecode(name) for name in found.stdout.split(b"\0") if name]

@@ -20,19 +20,24 @@ FOLDER = ".finetune-data"
 def with_locations(document: Any, locate: Callable[[str, Any], str]) -> Any:
     """Replaces each table by what `locate` gives for its field and for it."""
 
-    def located(field: str, value: object) -> object:
+    def located(field: str, value: Any) -> object:
         if isinstance(value, list):
             return [located(field.removesuffix("Files"), item) for item in value]
         if _is_instance(value, "datasets", "DatasetDict"):
             raise Unusable(f"data.{field} is a DatasetDict. Give one of its splits, such as dataset['train'].")
-        is_table = _is_instance(value, "pandas", "DataFrame") or _is_instance(value, "datasets", "Dataset")
-        return locate(field, value) if is_table else value
+        if _is_instance(value, "datasets", "Dataset") and value.format["type"] == "custom":
+            raise Unusable(f"data.{field} has a transform, which would not be applied. Use its `map` instead.")
+        return locate(field, value) if is_table(value) else value
 
     match document:
         case {"spec": {"recipe": {"data": Mapping() as data} as recipe} as spec}:
             changed: JsonObject = {field: located(field, value) for field, value in data.items()}
             return {**document, "spec": {**spec, "recipe": {**recipe, "data": changed}}}
     return document
+
+
+def is_table(value: object) -> bool:
+    return _is_instance(value, "pandas", "DataFrame") or _is_instance(value, "datasets", "Dataset")
 
 
 def _is_instance(value: object, module: str, kind: str) -> bool:

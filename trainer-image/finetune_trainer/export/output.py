@@ -51,6 +51,10 @@ _HOW_TO_TRAIN_LONGER = " To train a finished model for longer, give its model/ a
 def check_output(folder: Storage, source_model: str) -> None:
     """The checks that need neither the lock nor the data."""
     folder.check_writable(MODEL_FOLDER, store.FOLDER)
+    refuse_own_model(folder, source_model)
+
+
+def refuse_own_model(folder: Storage, source_model: str) -> None:
     for export in (folder / name for name in _EXPORTS):
         if export.contains(source_model):
             raise InvalidInput(f"The export would replace {export}, which the job starts from. Choose another output.")

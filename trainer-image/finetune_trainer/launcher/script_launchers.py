@@ -11,7 +11,7 @@ from concurrent.futures import Future
 
 import psutil
 
-from finetune_api.credentials import redacted, redacted_json, redacted_script
+from finetune_api.credentials import redacted, redacted_json, redacted_script, redacted_variables
 from finetune_api.job import Script
 from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
@@ -56,6 +56,7 @@ class PlainLauncher(Launcher):
         job, location = os.environ["FINETUNE_JOB"], os.environ["FINETUNE_OUTPUT"]
         self._is_first_node = os.environ["RANK"] == "0"
         named = named_paths(script, location)
+        variables = {name: os.environ.get(name, "") for name in assignment.env_names or ()}
         run = ScriptRun(
             Writer(job=job, uid=assignment.job_uid or job, attempt=int(os.environ["FINETUNE_ATTEMPT"])),
             assignment.run_id,
@@ -65,7 +66,7 @@ class PlainLauncher(Launcher):
             self._is_first_node,
             assignment.unfinished_outputs or (),
             named,
-            {"script": redacted_script(script.as_written())},
+            {"script": redacted_script(script.as_written()), "env": redacted_variables(variables)},
         )
         self._completed_before = assignment.completed_before
         self._output = ScriptOutput(location, channel.folder, run)

@@ -20,6 +20,7 @@ from finetune_api.credentials import redacted_json
 from finetune_api.job import Script
 from finetune_api.messages import IfOutputExists
 from finetune_api.names import MODEL_FOLDER
+from finetune_api.runs import LOG_FILE, LOGS_FOLDER
 from finetune_api.status import Result
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 from finetune_trainer.script.files import (
@@ -211,6 +212,7 @@ class ScriptOutput:
         if verdict == "discard":
             log.info("Removing what the earlier run wrote in %s", self.location)
             remove(self.folder, own)
+            self._remove_curves()
             own = set()
         # Release 0.3.0 kept no record, and a later attempt may be one of its jobs.
         if earlier is None and run.writer.attempt == 1 and run.if_output_exists != "Reuse" and self._model_files():
@@ -236,6 +238,13 @@ class ScriptOutput:
             earlier_model=earlier.earlier_model if earlier and is_same_script else self._model_digest(),
         )
         self._write_record(foreign=sorted(self._foreign))
+
+    def _remove_curves(self) -> None:
+        """The discarded run may have had this one's name, and its metrics would pass for an earlier attempt's."""
+        assert self._lock
+        for name in self._lock.folder.list(f"{LOGS_FOLDER}/{self._run.name}/"):
+            if (found := LOG_FILE.fullmatch(name)) and found["kind"] == "curves":
+                self._lock.folder.delete(name)
 
     def _files_of(self, record: RunRecord | None) -> set[str]:
         """Those that the run wrote, and that nobody has changed since its last attempt ended."""

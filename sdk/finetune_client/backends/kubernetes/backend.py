@@ -85,10 +85,10 @@ class _VolumeReader:
         spec, recorded = understood(JobSpec, job.resource["spec"]), job.stored_status.runtime
         if (key := str(recorded)) not in self._runtimes or not recorded:
             self._runtimes[key] = runtimes_for(self._api, self._jobs_path, spec, recorded.spec if recorded else None)
-        manifest = reader_pod(job, spec, path, self._runtimes[key])
-        if not (self._access and self._access.manifest["spec"] == manifest["spec"]):
+        pod = reader_pod(job, spec, path, self._runtimes[key])
+        if not (self._access and self._access.manifest["spec"] == pod.manifest["spec"]):
             self.close()
-            self._access = VolumeAccess(self._api, self._namespace, manifest)
+            self._access = VolumeAccess(self._api, self._namespace, pod)
         return VolumeFolder(self._access, path.rstrip("/"))
 
     def close(self) -> None:

@@ -92,6 +92,6 @@ def refuse_unbindable(api: Api, namespace: str, names: Collection[str]) -> None:
                 events = api.call("GET", f"/api/v1/namespaces/{namespace}/events", fieldSelector=about)["items"]
         if causes := [event["message"] for event in events if _FINAL.search(event.get("message", ""))]:
             raise ClusterError(
-                f"The claim {name} gets no volume: {one_line(causes[-1][:300])}. Choose a class with --storage-class, "
-                "or for one job on one node add --access-mode ReadWriteOnce."
+                f"The claim {name} gets no volume: {one_line(causes[-1][:300])}. Make it anew with another "
+                "--storage-class, or for one job on one node with --access-mode ReadWriteOnce."
             )

@@ -7,20 +7,20 @@ what is done, so that the same command goes on from there.
 import base64
 import contextlib
 import posixpath
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject
-from finetune_api.job import JobSpec, Volume
+from finetune_api.job import JobSpec
 from finetune_client.backends.base import Inputs
 from finetune_client.backends.kubernetes import claims
 from finetune_client.backends.kubernetes.api import Absent, AlreadyExists, Api
 from finetune_client.backends.kubernetes.runtimes import runtimes_for
-from finetune_client.backends.kubernetes.transfer_pod import owner_reference, writer_path, writer_pod
-from finetune_client.backends.kubernetes.upload import Upload, explained, upload
-from finetune_client.backends.kubernetes.volume_access import VolumeAccess, VolumeError
+from finetune_client.backends.kubernetes.transfer_pod import owner_reference, writer_pod
+from finetune_client.backends.kubernetes.upload import Upload, upload
+from finetune_client.backends.kubernetes.volume_access import VolumeAccess
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, ClusterError, Unreachable, Unusable
 from finetune_client.transfer.selection import select
@@ -50,11 +50,14 @@ class Submission:
             for job in jobs:
                 self._post_job(job, dryRun="All")
         try:
-            if inputs.project:
+            parts = inputs.project.parts if inputs.project else {}
+            if parts:
                 self._require({"configmaps": ("create", "patch", "delete")}, "a project folder")
+                path, (name, content) = f"/api/v1/namespaces/{self.namespace}/configmaps", next(iter(parts.items()))
+                with contextlib.suppress(AlreadyExists):
+                    self.api.call("POST", path, _config_map(name, content, []), dryRun="All")
             if inputs.folders or inputs.tables or inputs.new_claims:
                 self._fill_volumes(jobs, inputs)
-            parts = inputs.project.parts if inputs.project else {}
             for name, content in parts.items():
                 with contextlib.suppress(AlreadyExists):
                     self._create("configmaps", _config_map(name, content, []))
@@ -113,24 +116,29 @@ class Submission:
         missing = self._missing_claims(spec, inputs, pods=sum(job.spec.nodes for job in jobs))
         if missing:
             self._require({"persistentvolumeclaims": ("create", "delete")}, "a new claim")
-        runtimes = runtimes_for(self.api, self.jobs_path, spec)
         uploads = list(_uploads(jobs, inputs))
+        runtimes = runtimes_for(self.api, self.jobs_path, spec) if uploads else None
         for claim in missing.values():
             self._create("persistentvolumeclaims", claim)
-        new = [volume for volume in spec.volumes or [] if volume.claim_name in missing]
-        if not (mounted := list({volume.name: volume for volume in (*new, *(u.volume for u in uploads))}.values())):
-            return
-        access = VolumeAccess(self.api, self.namespace, writer_pod(jobs[0].metadata.name, spec, mounted, runtimes))
-        try:
-            for volume in new:
-                _check_writable(access, volume)
-            upload(access, uploads, self.list_jobs, force=inputs.force)
-        except BaseException:
-            access.close()
-            raise
-        access.close(waits=True)
+        if runtimes:  # a claim that gets no files is left for the job's own pods to bind
+            volumes = list({one.volume.name: one.volume for one in uploads}.values())
+            access = VolumeAccess(self.api, self.namespace, writer_pod(jobs[0], volumes, runtimes))
+            try:
+                upload(access, uploads, self.list_jobs, force=inputs.force)
+            except BaseException:
+                access.close()
+                self._remove_unbound(missing)
+                raise
+            access.close(waits=True)
         for name, claim in missing.items():
             Display().line(f"Created the claim {name}, of {claim['spec']['resources']['requests']['storage']}.")
+
+    def _remove_unbound(self, names: Iterable[str]) -> None:
+        """Also after an interruption, since they hold nothing and the next try may name another storage class."""
+        for name in names:
+            with contextlib.suppress(ClientError):
+                if (claim := claims.find(self.api, self.namespace, name)) and claim["status"]["phase"] == "Pending":
+                    self.api.call("DELETE", claims.path_of(self.namespace, name))
 
     def _missing_claims(self, spec: JobSpec, inputs: Inputs, pods: int) -> dict[str, JsonObject]:
         missing = {}
@@ -158,13 +166,6 @@ def _uploads(jobs: Sequence[FineTuneJob], inputs: Inputs) -> Iterator[Upload]:
             )
         volume = max(above, key=lambda volume: len(volume.mount_path))
         yield Upload.of(volume, str(path.parent.relative_to(volume.mount_path)), {path.name: file})
-
-
-def _check_writable(access: VolumeAccess, volume: Volume) -> None:
-    try:
-        access.run(lambda agent: agent.call("check_writable", writer_path(volume)))
-    except VolumeError as error:
-        raise explained(error, volume) from None
 
 
 def _config_map(name: str, content: bytes, owners: list[JsonObject]) -> JsonObject:

@@ -1,6 +1,7 @@
 """Uploads files to a job's volumes. All are staged and verified under hidden names before any gets its own."""
 
 import contextlib
+import functools
 import json
 import posixpath
 import re
@@ -14,7 +15,7 @@ from finetune_api.messages import one_line
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.backends.kubernetes.transfer_pod import writer_path
 from finetune_client.backends.kubernetes.volume_access import AgentConnection, VolumeAccess, VolumeError
-from finetune_client.display import Display, TransferBar, byte_count
+from finetune_client.display import Display, TransferBar, byte_count, listed
 from finetune_client.errors import ClientError, ClusterError, Unreachable, Unusable
 from finetune_client.transfer.agent import BLOCK_BYTES, digest_of
 from finetune_client.types import Job
@@ -76,7 +77,7 @@ class Upload:
 
 
 def upload(access: VolumeAccess, uploads: Sequence[Upload], list_jobs: Callable[[], list[Job]], *, force: bool) -> None:
-    free = {one.volume.claim_name: _call(access, one, lambda agent, one=one: _inspect(agent, one)) for one in uploads}  # type: ignore[misc]
+    free = {one.volume.claim_name: _call(access, one, functools.partial(_inspect, one=one)) for one in uploads}
     _refuse_replacements(uploads, list_jobs, force=force)
     for claim, room in free.items():
         if (needed := sum(one.unsent_bytes for one in uploads if one.volume.claim_name == claim)) > room:
@@ -102,6 +103,8 @@ def upload(access: VolumeAccess, uploads: Sequence[Upload], list_jobs: Callable[
         Display().line(
             f"Uploaded {count:,} file{'s' * (count != 1)} ({sent}) to the claim {one.volume.claim_name}{skipped}."
         )
+        if replaced := [name for name, (state, _) in one.lacking.items() if state != "missing"]:
+            Display().line(f"Replaced there: {listed(replaced)}")
 
 
 def _inspect(agent: AgentConnection, one: Upload) -> int:
@@ -115,7 +118,10 @@ def _stage(access: VolumeAccess, one: Upload) -> None:
     total = sum(one.files[name].size for name in one.lacking)
 
     def send(agent: AgentConnection) -> None:
+        unsent = one.unsent_bytes
         _inspect(agent, one)
+        if one.unsent_bytes < unsent:
+            access.note_progress()
         bar.advance(total - one.unsent_bytes - bar.done)
         for pieces in _requests(one):
             agent.call("receive", one.root, pieces, content=_content(one, pieces, bar))
@@ -174,10 +180,10 @@ def _call(access: VolumeAccess, one: Upload, work: Callable[[AgentConnection], A
     except VolumeError as error:
         if error.code == "ESTALE" and error.path in one.files:
             raise _changed(one, error.path) from None
-        raise explained(error, one.volume) from None
+        raise _explained(error, one.volume) from None
 
 
-def explained(error: VolumeError, volume: Volume) -> ClusterError:
+def _explained(error: VolumeError, volume: Volume) -> ClusterError:
     claim = volume.claim_name
     if error.code in ("ENOSPC", "EDQUOT"):
         return ClusterError(f"The claim {claim} is full. Delete files from it, or enlarge it.")

@@ -15,13 +15,15 @@ from finetune_api.base import JsonObject
 from finetune_api.messages import one_line
 from finetune_client.backends.kubernetes import claims
 from finetune_client.backends.kubernetes.api import Absent, Api, Command, QuotaExceeded
-from finetune_client.backends.kubernetes.transfer_pod import CONTAINER, LABEL
+from finetune_client.backends.kubernetes.transfer_pod import CONTAINER, LABEL, TransferPod
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, ClusterError, Unreachable
-from finetune_client.transfer.folders import Entry, FileChanged, OnBytes, resume_file
+from finetune_client.transfer.folders import Entry, FileChanged, OnBytes, Unreadable, resume_file
 
 T = TypeVar("T")
 START_SECONDS, STALL_SECONDS, _END_SECONDS, _QUOTA_SECONDS = 600, 120, 60, 15
+# Long enough for an autoscaler to add a node without GPUs.
+_CPU_NODE_SECONDS = 300
 # The agent's source follows on stdin, since a URL may be only a few kilobytes long.
 _BOOTSTRAP = "import sys; exec(sys.stdin.buffer.read(int(sys.argv[1])))"
 
@@ -82,13 +84,13 @@ class AgentConnection:
 class VolumeAccess:
     """The pod starts at the first use."""
 
-    def __init__(self, api: Api, namespace: str, manifest: JsonObject) -> None:
-        self.manifest = manifest
+    def __init__(self, api: Api, namespace: str, pod: TransferPod) -> None:
+        self.manifest, self._last_resort = pod
         self._api, self._namespace = api, namespace
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
         self._pod: str | None = None
         self._connection: AgentConnection | None = None
-        self._progressed = 0.0
+        self._failing_since: float | None = None
         self._display = Display()
 
     def run(self, work: Callable[[AgentConnection], T]) -> T:
@@ -102,7 +104,9 @@ class VolumeAccess:
                 raise
             except (Unreachable, Absent) as error:
                 self._disconnect()
-                if time.monotonic() - self._progressed > STALL_SECONDS:
+                now = time.monotonic()
+                self._failing_since = self._failing_since or now
+                if now - self._failing_since >= STALL_SECONDS:
                     raise Unreachable(f"{error} Run the command again, and it resumes.") from None
                 self._display.say_once(f"{error} Trying again.")
                 time.sleep(1)
@@ -111,7 +115,7 @@ class VolumeAccess:
                 raise
 
     def note_progress(self) -> None:
-        self._progressed = time.monotonic()
+        self._failing_since = None
 
     def _connect(self) -> AgentConnection:
         if self._pod and self._has_ended(self._pod):
@@ -148,7 +152,7 @@ class VolumeAccess:
 
     def _await_start(self, pod: str) -> None:
         began = time.monotonic()
-        while (status := self._api.call("GET", pod)["status"])["phase"] != "Running":
+        while (status := (found := self._api.call("GET", pod))["status"])["phase"] != "Running":
             cause = _hindrance(status)
             if status["phase"] != "Pending" or time.monotonic() > began + START_SECONDS:
                 advice = f"See `kubectl events --for pod/{pod.rpartition('/')[2]}`."
@@ -156,8 +160,13 @@ class VolumeAccess:
             if cause and time.monotonic() > began + 2:
                 claims.refuse_unbindable(self._api, self._namespace, claims.claims_of(self.manifest["spec"]))
                 self._display.say_once(f"Waiting for the pod that copies the files. {one_line(cause)}")
+            if self._last_resort and time.monotonic() > began + _CPU_NODE_SECONDS and "nodeName" not in found["spec"]:
+                self._display.line(
+                    "No other node takes that pod, so it may now run on one of the job's. It takes no GPU."
+                )
+                tolerations, self._last_resort = [*found["spec"].get("tolerations", []), *self._last_resort], []
+                self._api.call("PATCH", pod, {"spec": {"tolerations": tolerations}})
             time.sleep(0.3)
-            self.note_progress()
 
     def _disconnect(self) -> None:
         if self._connection:
@@ -217,6 +226,6 @@ class VolumeFolder:
         try:
             yield
         except VolumeError as error:
-            if error.code == "ESTALE":
+            if error.code in ("ESTALE", "ENOENT"):
                 raise FileChanged(f"{one_line(str(error.path))} changed while it was read. Try again.") from None
-            raise ClusterError(f"{self.path} cannot be read from the volume: {error}") from None
+            raise Unreadable(f"{self.path} cannot be read from the volume: {error}") from None

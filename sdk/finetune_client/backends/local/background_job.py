@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from finetune_api import FineTuneJob
 from finetune_api.status import JobStatus
 from finetune_client.backends.local.placement import LocalJob
-from finetune_client.backends.local.runner import run_locally
+from finetune_client.backends.local.runner import run_locally, stored_status
 from finetune_client.transfer.project import Snapshot
 from finetune_client.types import Job, LogLine
 from finetune_operator.planning import reasons, transitions
@@ -125,7 +125,7 @@ class BackgroundJob:
                 message = "The job waits for the earlier ones of its grid."
                 self.update(transitions.waiting(self._status, reasons.QUEUED, message, datetime.now(UTC)))
                 time.sleep(0.2)
-            self.update(run_locally(self._wanted, local.run, local.runtimes, self, project))
+            self.update(stored_status(local) or run_locally(self._wanted, local.run, local.runtimes, self, project))
         except _Deleted:
             self._has_planned.set()
         except Exception as error:  # whoever waits must hear of it

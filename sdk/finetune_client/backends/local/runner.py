@@ -27,7 +27,17 @@ from finetune_client.backends.local.placement import LocalJob
 from finetune_client.errors import require_trainer
 from finetune_client.transfer.project import Snapshot
 from finetune_client.types import LogLine
-from finetune_operator.planning import Exit, Observation, Pod, Report, plan, resolve_pod_spec, trainer_of
+from finetune_operator.planning import (
+    Exit,
+    Observation,
+    Pod,
+    Report,
+    plan,
+    reasons,
+    resolve_pod_spec,
+    trainer_of,
+    transitions,
+)
 from finetune_trainer.client_api import ExplainedError, finished_result
 
 LOOPBACK = "127.0.0.1"
@@ -187,13 +197,19 @@ def require_launcher(local: LocalJob, user: str) -> None:
 
 
 def stored_status(local: LocalJob) -> JobStatus | None:
-    """Of a script that has completed before. A recipe's own pod finds that out, since it must read the data first."""
+    """Of a grid's script that has completed before. A recipe's own pod finds that out, as it must read the data."""
     spec = local.job.spec
-    if not (spec.script and spec.output) or spec.if_output_exists == "Overwrite":
+    if (
+        not (spec.script and spec.output and names.GRID_LABEL in local.job.metadata.labels)
+        or spec.if_output_exists == "Overwrite"
+    ):
         return None
     with contextlib.suppress(ExplainedError):  # the run itself then says so
         if result := finished_result(spec.script, spec.output, local.run):
-            return JobStatus(phase="Complete", run=local.run, output=spec.output, result=result)
+            status = JobStatus(run=local.run, run_id=spec.run_id, output=spec.output, result=result)
+            status = transitions.with_generation(status, local.job.metadata.generation)
+            message = "The output holds this run's result."
+            return transitions.with_phase(status, "Complete", reasons.SUCCEEDED, message, datetime.now(UTC))
     return None
 
 
