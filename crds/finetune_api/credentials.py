@@ -229,7 +229,7 @@ def line_with_credential(text: str, *, by_name: bool = False) -> int | None:
     redactor, lines = _redactor(tuple(os.environ.items())), text.split("\n")
 
     def names_one(line: str) -> bool:
-        fields = ((name, value.strip("'\",)\\")) for name, value in _FIELD.findall(line[:_LONGEST_NAMED]))
+        fields = ((name, value.strip("'\",)]}\\")) for name, value in _FIELD.findall(line[:_LONGEST_NAMED]))
         return any(is_credential(name, value) and not _NO_LITERAL.search(value) for name, value in fields)
 
     if redactor.finds(text):  # a private key spans lines

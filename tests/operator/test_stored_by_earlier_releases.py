@@ -124,7 +124,7 @@ def test_a_new_pod_is_assigned_what_an_old_one_was(name):
     environment = sim.run().manifests[sim.pod(0).name]["spec"]["containers"][0]["env"]
     (sent,) = (variable["value"] for variable in environment if variable["name"] == "FINETUNE_ASSIGNMENT")
     old = JOBS[name]["assignment"]
-    added = dict.fromkeys(("env_digest", "run", "pod", "provenance"))
+    added = dict.fromkeys(("env_digest", "env_names", "run", "pod", "provenance"))
     assert Assignment.model_validate_json(sent).replace(**added) == Assignment.model_validate_json(old)
     assert (
         json.loads(sent).items() >= {key: value for key, value in json.loads(old).items() if key != "version"}.items()

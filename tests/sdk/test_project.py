@@ -108,6 +108,8 @@ def test_settings_with_a_named_credential_are_left_out_unless_they_are_included(
     assert names_in(tmp_path) == [".finetuneignore", "a.yaml", "b.yaml", "ca.pem", "vocab.json"]
     with pytest.raises(Unusable, match="is both the project and a volume"):
         snapshot_of(tmp_path, {"data": tmp_path}, volumes=[DATA_VOLUME])
+    with pytest.raises(Unusable, match="Save it as UTF-8"):
+        snapshot_of(folder_with(tmp_path, {".finetuneignore": "*.yaml".encode("utf-16")}))
 
 
 def test_keys_are_left_out_and_named(tmp_path, capsys):

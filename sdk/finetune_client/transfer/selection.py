@@ -103,6 +103,8 @@ class _Walk:
     def read_rules(self) -> None:
         root, self._above_named = self.selection.root, {parent for path in self.named for parent in path.parents}
         lines = _lines_of(root / IGNORE_FILE)
+        if any("\0" in line for line in lines):  # as PowerShell writes it
+            raise Unusable(f"{root / IGNORE_FILE} is not UTF-8, so none of its lines would match. Save it as UTF-8.")
         self._own_rules = _rules(lines)
         self.selection.included = {line[1:].strip().lstrip("/") for line in lines if line.startswith("!")}
         if self.is_project:
