@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from finetune_api import FineTuneJob, names
 from finetune_api.base import is_bucket_url
@@ -14,6 +15,7 @@ from finetune_api.messages import one_line
 from finetune_api.pod_template import parse_quantity
 from finetune_api.status import MAX_WARNING_LENGTH, JobStatus, JobWarning
 from finetune_api.validation import parse
+from finetune_client.backends.base import Inputs
 from finetune_client.backends.local import devices
 from finetune_client.backends.local.placement import LocalJob, adapt, place
 from finetune_client.backends.local.runner import require_launcher, run_locally
@@ -49,10 +51,10 @@ def refusal_of(file: JobFile) -> str | None:
     return None
 
 
-def check(file: JobFile, folders: Mapping[str, Path], start_time: float, *, uses_gpus: bool) -> CheckReport:
+def check(file: JobFile, inputs: Inputs, start_time: float, *, uses_gpus: bool) -> CheckReport:
     if file.job.spec.runtime and not any(one.metadata.name == file.job.spec.runtime for one in file.runtimes):
         note = f"the runtime {file.job.spec.runtime} is not known here. To use it, add --runtime FILE."
-        report = check(_changed(file, {"runtime": None}), folders, start_time, uses_gpus=uses_gpus)
+        report = check(_changed(file, {"runtime": None}), inputs, start_time, uses_gpus=uses_gpus)
         return report.replace(notes=[note, *report.notes])
     pod_spec, refusal = resolved(file), refusal_of(file) or _about_local_paths(file.job.spec)
     warnings = [JobWarning(reason="RefusedOnACluster", message=refusal[:MAX_WARNING_LENGTH])] if refusal else []
@@ -65,6 +67,7 @@ def check(file: JobFile, folders: Mapping[str, Path], start_time: float, *, uses
         if accelerator
         else processes <= max(_FEW_PROCESSES, os.cpu_count() or 1)
     )
+    folders = inputs.folders
     local = place(file, folders, uses_gpus=uses_gpus) if is_here else adapt(devices.on_one_cpu(file), folders)
     require_launcher(local, "`finetune check`")
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
@@ -77,7 +80,7 @@ def check(file: JobFile, folders: Mapping[str, Path], start_time: float, *, uses
             processes=processes,
             uses_accelerator=bool(accelerator),
         )
-        report = _trial(local, request)
+        report = _trial(local, request, inputs.tables)
     notes = list(report.notes)
     if not is_here:
         wanted = f"{processes} of {accelerator}" if accelerator else f"{processes} processes"
@@ -102,11 +105,12 @@ def _changed(file: JobFile, changes: Mapping[str, object]) -> JobFile:
     return replace(file, job=parse(FineTuneJob, file.job.as_written() | {"spec": spec}))
 
 
-def _trial(local: LocalJob, request: CheckRequest) -> CheckReport:
+def _trial(local: LocalJob, request: CheckRequest, tables: Mapping[str, Path]) -> CheckReport:
     """The job has no output and no tracker, so it leaves nothing behind."""
     assert local.job.spec.recipe
     changes: dict[str, object] = {"output": None, "tracking": None, "discardOutput": True, "backoffLimit": 0}
     changes |= {f"env.{names.CHECK_VARIABLE}": request.model_dump_json()}
+    changes["recipe.data"] = _with_tables(local.job.spec.recipe.data.as_written(), tables)
     cache = Path(local.job.spec.recipe.data.cache_dir or "").absolute()
     if not request.is_for_this_machine or (request.output and cache.is_relative_to(request.output)):
         changes["recipe.data.cacheDir"] = None
@@ -119,6 +123,15 @@ def _trial(local: LocalJob, request: CheckRequest) -> CheckReport:
         last = status.attempts[-1]
         raise WouldFail(job.metadata.name, last.reason or "", last.message or "")
     return CheckReport.model_validate_json(Path(request.folder, REPORT_FILE).read_bytes())
+
+
+def _with_tables(value: Any, tables: Mapping[str, Path]) -> Any:
+    """A DataFrame is read from its temporary file. The end of its location is the same after a volume is mapped."""
+    if isinstance(value, dict):
+        return {field: _with_tables(item, tables) for field, item in value.items()}
+    if isinstance(value, list):
+        return [_with_tables(item, tables) for item in value]
+    return next((str(file) for at, file in tables.items() if Path(at).parts[-2:] == Path(str(value)).parts[-2:]), value)
 
 
 class _LogOnly:

@@ -6,13 +6,11 @@ import functools
 import json
 import os
 import re
-import tempfile
 import time
-import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from typing import Any, Literal, Unpack, get_args
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_api.base import is_bucket_url
@@ -23,14 +21,13 @@ from finetune_api.names import GRID_LABEL
 from finetune_api.recipe import Recipe
 from finetune_api.status import EarlierRun, Phase
 from finetune_client import history, job_input, models, stored_logs
-from finetune_client.backends.base import Backend, Inputs, NewClaims, follow_job, has_reached, poll_job, reading
+from finetune_client.backends.base import Backend, Inputs, follow_job, has_reached, poll_job, reading
 from finetune_client.comparison import sources
 from finetune_client.comparison.ranking import Comparison
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable, WaitTimedOut
 from finetune_client.models import Texts
-from finetune_client.overrides import Override
-from finetune_client.preparation import Changes
+from finetune_client.preparation import SubmitOptions, prepared, uploaded_folders
 from finetune_client.transfer import download, tables
 from finetune_client.transfer.folders import BucketFolder
 from finetune_client.types import Job, LogLine, Runtime
@@ -46,18 +43,7 @@ _GITOPS_TOOLS = {
 }
 
 
-class _SubmitOptions(TypedDict, total=False):
-    overrides: Fields | None
-    code: AnyPath | None
-    command: Sequence[str] | None
-    upload: Mapping[str, AnyPath] | None
-    create_claims: str | None
-    storage_class: str | None
-    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"]
-    force: bool
-
-
-class _TrainOptions(_SubmitOptions, total=False):
+class _TrainOptions(SubmitOptions, total=False):
     func_args: Fields | None
     packages_to_install: Sequence[str] | None
     num_nodes: int | None
@@ -137,7 +123,7 @@ class Client:
         tracking: Fields | Tracking | None = None,
         queue: str | None = None,
         spec: Fields | None = None,
-        **options: Unpack[_SubmitOptions],
+        **options: Unpack[SubmitOptions],
     ) -> str:
         """Starts a job of a function, a recipe or a project folder, and returns its name at once.
 
@@ -172,63 +158,42 @@ class Client:
             name = job_input.generated_name(Path(code).resolve().name if code else getattr(func, "__name__", "job"))
         if func:
             job = job_input.checked(job_input.build_document(name, fields, spec or {}))
-            node_path = functools.partial(self._backend.node_path, job, folders=_folders(options.get("upload")))
+            node_path = functools.partial(self._backend.node_path, job, folders=uploaded_folders(options))
             fields["script"] = _packed(
                 func, job_input.with_paths(func_args or {}, node_path), packages_to_install or ()
             )
         document = job_input.build_document(name, fields, spec or {})
         return self.submit(document, **options)
 
-    def submit(self, job: Fields | FineTuneJob, **options: Unpack[_SubmitOptions]) -> str:
+    def submit(self, job: Fields | FineTuneJob, **options: Unpack[SubmitOptions]) -> str:
         """Starts a FineTuneJob, as a job file has it, and returns its name.
 
         `overrides` changes fields by their paths, as `--set` does. `code` is a project folder, in which `command`
         runs. `upload` gives a folder for a volume's name, and `create_claims` the size of any claim that is missing.
         """
-        return self._submit(job, {}, options)[0]
+        with prepared(job, {}, options, self._backend.folders) as (jobs, inputs):
+            return self.start(jobs, inputs)[0]
 
     def submit_grid(
-        self, job: Fields | FineTuneJob, grid: Mapping[str, Iterable[object]], **options: Unpack[_SubmitOptions]
+        self, job: Fields | FineTuneJob, grid: Mapping[str, Iterable[object]], **options: Unpack[SubmitOptions]
     ) -> list[str]:
         """Starts a job for each combination of the values in `grid`, unless it exists, and returns all their names."""
         if not grid or any(isinstance(values, str) or not isinstance(values, Iterable) for values in grid.values()):
             raise Unusable("grid gives a list for each path, such as {'recipe.training.learningRate': [1e-5, 3e-5]}.")
-        lists = {path: list(values) for path, values in grid.items()}
-        if any(tables.is_table(value) for values in lists.values() for value in values):
-            raise Unusable("A grid's values cannot be DataFrames or Datasets. Submit a job for each.")
-        return self._submit(job, lists, options)
+        with prepared(job, grid, options, self._backend.folders) as (jobs, inputs):
+            return self.start(jobs, inputs, is_grid=True)
 
-    def _submit(self, job: object, grid: Mapping[str, Iterable[object]], options: _SubmitOptions) -> list[str]:
-        if unknown := options.keys() - _SubmitOptions.__annotations__.keys():
-            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
-        code, command, size = options.get("code"), options.get("command"), options.get("create_claims")
-        if isinstance(command, str) or (command and not code):
-            raise Unusable("command is a list such as ['python', 'train.py'], and needs a project folder as code.")
-        folders = _folders(options.get("upload"))
-        changes = Changes(
-            _overrides(options.get("overrides")),
-            [[Override.of(path, job_input.as_json(value)) for value in values] for path, values in grid.items()],
-            Path(code).expanduser() if code else None,
-            job_input.as_json(command or ()),
-            folders=self._backend.folders | folders,
-        )
-        claims = options.get("storage_class"), options.get("access_mode", "ReadWriteMany")
-        with _validated(job, changes) as (valid, files):
-            jobs, snapshot = changes.jobs_of(valid)
-            new_claims = NewClaims(size, *claims) if size else None
-            self.start(jobs, Inputs(folders, files, snapshot, new_claims, options.get("force", False)))
-        return [one.metadata.name for one in jobs]
-
-    def start(self, jobs: Sequence[FineTuneJob], inputs: Inputs) -> None:
+    def start(self, jobs: Sequence[FineTuneJob], inputs: Inputs, *, is_grid: bool = False) -> list[str]:
         """For the command. Of a grid, the jobs that exist are left alone, since a name says what its job trains."""
-        grid = jobs[0].metadata.labels.get(GRID_LABEL)
-        existing = {job.name: job for job in self._backend.jobs(selector=f"{GRID_LABEL}={grid}")} if grid else {}
+        selector = f"{GRID_LABEL}={jobs[0].metadata.labels[GRID_LABEL]}" if is_grid else None
+        existing = {job.name: job for job in self._backend.jobs(selector=selector)} if selector else {}
         for job in (existing[one.metadata.name] for one in jobs if one.metadata.name in existing):
             advice = " To try it again, delete it or use `finetune rerun`." * (job.status == "Failed")
             Display().line(f"{job.name} exists already, and is {job.status}.{advice}")
         if new := [job for job in jobs if job.metadata.name not in existing]:
             on_volumes = {at: file for at, file in inputs.tables.items() if not tables.put_in_bucket(file, at)}
             self._backend.create(new, dataclasses.replace(inputs, tables=on_volumes))
+        return [job.metadata.name for job in jobs]
 
     def check(
         self, job: Fields | FineTuneJob, *, overrides: Fields | None = None, device: Literal["auto"] | None = None
@@ -236,12 +201,11 @@ class Client:
         """Tries a recipe out on this machine, as `finetune check` does, with the folders of this Client's `volumes`."""
         from finetune_client.check import check
 
-        began = time.time()
-        with _validated(job, Changes(_overrides(overrides)), stores_tables=False) as (valid, _):
-            used = {volume.name for volume in valid.spec.volumes or []}
-            folders = {name: at for name, at in _folders(self._volumes, "A Client's volumes").items() if name in used}
+        began, known = time.time(), job_input.checked_folders(self._volumes or {}, "A Client's volumes")
+        with prepared(job, {}, {"overrides": overrides}, known) as ((valid,), inputs):
+            folders = {volume.name: known[volume.name] for volume in valid.spec.volumes or [] if volume.name in known}
             file = job_input.JobFile(valid.metadata.name, valid, job_input.with_bundled(self._runtimes))
-            return check(file, folders, began, uses_gpus=device == "auto")
+            return check(file, dataclasses.replace(inputs, folders=folders), began, uses_gpus=device == "auto")
 
     def run(
         self, func: Callable[..., object], *, timeout: float | None = None, **options: Unpack[_TrainOptions]
@@ -447,34 +411,6 @@ class Client:
         ) as predictor:
             answers = predictor.for_inputs(rows, top_k)
         return answers[0] if all(isinstance(value, str | None) for value in given.values()) else answers
-
-
-def _folders(given: Mapping[str, AnyPath] | None, argument: str = "upload") -> dict[str, Path]:
-    return job_input.checked_folders(given or {}, argument)
-
-
-def _overrides(given: Fields | None) -> list[Override]:
-    return [Override.of(path, job_input.as_json(value)) for path, value in (given or {}).items()]
-
-
-@contextlib.contextmanager
-def _validated(
-    job: object, changes: Changes, *, stores_tables: bool = True
-) -> Iterator[tuple[FineTuneJob, dict[str, Path]]]:
-    """Yields the job, and temporary files of its DataFrames and Datasets by the locations that it has for them."""
-    with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
-        files: dict[str, Path] = {}
-
-        def store(field: str, table: object) -> str:
-            name = tables.write(field, table, file := Path(scratch, f"{uuid.uuid4().hex}.parquet"))
-            files[location := f"{folder}/{name}"] = file
-            return location if stores_tables else str(file)
-
-        document = tables.with_locations(job, lambda field, table: table)  # refuses a DatasetDict while it is one
-        document = job_input.as_json(document)
-        document = changes.edit(document) if changes and isinstance(document, dict) else document
-        folder = tables.folder_for(job_input.checked(tables.with_locations(document, lambda *_: "table")).spec)
-        yield job_input.checked(tables.with_locations(document, store)), files
 
 
 def _with_output(job: Job, run: str | None) -> EarlierRun:

@@ -1,6 +1,7 @@
 """`finetune check`. How near its time and memory come is in `benchmarks/check.py`."""
 
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from finetune_trainer.run_recipe import RunConfig
 from finetune_trainer.runtime.distributed import World
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.lock import Writer
-from jobs import EXAMPLES, distinct_reviews, document, script
+from jobs import DATA_VOLUME, EXAMPLES, distinct_reviews, document, script
 from local_runs import job_file
 from training import changed, finetune, new_channel, recipe_for, run_here
 
@@ -141,3 +142,15 @@ def test_a_job_for_gpus_gets_no_time_and_a_bad_one_its_cause(tmp_path, small):
     assert ("first row" in said, "  time" in said, "peak memory" in said) == (True, False, False)
     with pytest.raises(ClientError, match=r"job would fail \(InvalidInput\): .*absent"):
         Client("local").check(document(recipe=recipe), overrides={"recipe.data.columns.text": "absent"})
+
+
+@pytest.mark.integration
+def test_a_dataframe_is_checked_without_being_stored(tmp_path, small):
+    import pandas
+
+    shutil.copytree(small, tmp_path / "model")
+    job = document(changes={"spec.recipe.model": "/data/model"}, volumes=[DATA_VOLUME], output="/data/runs/a")
+    job["spec"]["recipe"]["data"] = {"trainFiles": [pandas.DataFrame(distinct_reviews(16))]}
+    report = Client("local", volumes={"data": tmp_path}).check(job)
+    assert (report.train_examples, "RefusedOnACluster" in str(report.warnings)) == (16, False)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

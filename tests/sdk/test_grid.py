@@ -195,6 +195,8 @@ def test_a_local_clients_grid_takes_turns_and_is_compared_by_its_label(tmp_path)
     assert client.wait_for_job_status(names[0], polling_interval=0.1).result.metrics == {"f1": 0.25}
     assert (tmp_path / "started").read_text() == "0.25 0.75 "
     assert client.compare(tmp_path / "out", f"{tmp_path}/./out/{names[1]}").runs[1].settings == {"env.F1": "0.25"}
+    with pytest.raises(Unusable, match="exists already"):
+        client.submit(client.get_job(names[1]).resource, overrides={"nodes": 2})
     with pytest.raises(Unusable, match="grid gives a list for each path"):
         client.submit_grid(job, {"env.F1": "0.5"})
 

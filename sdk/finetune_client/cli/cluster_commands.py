@@ -59,13 +59,14 @@ def submit(
         raise click.UsageError("--storage-class and --access-mode are for --create-claims.")
     new_claims = NewClaims(create_claims, storage_class, access_mode or "ReadWriteMany") if create_claims else None
     files, snapshot = given.read((), is_local=False)
-    job, names = files[0].job, [file.job.metadata.name for file in files]
+    job = files[0].job
     if others := files[0].other_kinds:
         click.echo(f"Note: only the job is submitted, not the file's {', '.join(others)}.", err=True)
     if "namespace" in job.metadata.model_fields_set:
         namespace = namespace or job.metadata.namespace
     with connected(namespace, kube_context, kubeconfig) as client:
-        client.start([file.job for file in files], Inputs(given.folders, {}, snapshot, new_claims, force))
+        inputs = Inputs(given.folders, {}, snapshot, new_claims, force)
+        names = client.start([file.job for file in files], inputs, is_grid=bool(given.grid))
         if snapshot and not job.spec.output:
             click.echo("Note: the job has no output, so it keeps no file. Add --volume, or --set output=URL.", err=True)
         if given.grid:

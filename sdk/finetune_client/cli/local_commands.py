@@ -211,12 +211,13 @@ def check(given: GivenJob, runtime_files: tuple[BinaryIO, ...], device: str | No
     """
     began = time.time()
     from finetune_client import check as checking
+    from finetune_client.backends.base import Inputs
 
     (file,), _ = given.read(runtime_files, is_local=True)
     _interrupt_on_signals()
     try:
         with interruptible():
-            report = checking.check(file, given.folders, began, uses_gpus=device == "auto")
+            report = checking.check(file, Inputs(given.folders), began, uses_gpus=device == "auto")
     except checking.WouldFail as failure:
         if as_json:
             print_json({"failure": {"reason": failure.reason, "message": failure.cause}})
