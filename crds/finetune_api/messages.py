@@ -92,7 +92,7 @@ class Assignment(Record):
     env_digest: str | None = None
     """For a script, whose settings may lie in `spec.env`."""
     env_names: list[str] | None = None
-    """Of those that have a value there."""
+    """The names of the variables in `spec.env` that have a literal value."""
     run: str | None = None
     pod: str | None = None
     micro_batch_limit: int | None = None

@@ -24,7 +24,7 @@ KNOWN_VARIABLES_CEL = f"!self.replace('{JOB_VARIABLE}', '').replace('{RUN_VARIAB
 
 
 class StoredCurves(Record):
-    """The metrics that one attempt has reported, thinned out to a bounded size."""
+    """The metrics that one attempt has reported, downsampled to a bounded size."""
 
     format_version: int = CURVES_FORMAT
     start_time: float
@@ -33,10 +33,14 @@ class StoredCurves(Record):
     """The steps and the values of each metric."""
 
 
+def slug(text: str, longest: int) -> str:
+    return re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")[:longest].rstrip("-")
+
+
 def run_name(run_id: str | None, work: Model) -> str:
     """`work` is the recipe or the script. Defaults are left out, so that no later release renames a run."""
     digest = hashlib.sha256(json.dumps([run_id or "", work.as_written()], sort_keys=True).encode()).hexdigest()[:8]
-    prefix = re.sub("[^a-z0-9]+", "-", (run_id or "").lower()).strip("-")[:_RUN_ID_CHARACTERS].rstrip("-")
+    prefix = slug(run_id or "", _RUN_ID_CHARACTERS)
     return f"{prefix}-{digest}" if prefix else digest
 
 

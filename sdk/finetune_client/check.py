@@ -25,7 +25,7 @@ from finetune_client.job_input import JobFile
 from finetune_client.overrides import Override, overridden
 from finetune_operator import planning
 
-# So many can share any machine's cores, and more only one that has as many.
+# Up to this many ranks may oversubscribe the CPU. More need a core each.
 _FEW_PROCESSES = 4
 
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from finetune_api import FineTuneJob, names
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.credentials import is_credential, redacted, redacted_json
-from finetune_api.runs import JOB_VARIABLE, RUN_VARIABLE, common_folder
+from finetune_api.runs import JOB_VARIABLE, RUN_VARIABLE, common_folder, slug
 from finetune_client.errors import Unusable
-from finetune_client.job_input import as_created, slug
+from finetune_client.job_input import as_created
 from finetune_client.overrides import Override, overridden
 
 MAX_JOBS = 64

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import secrets
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject, Model
 from finetune_api.kubectl_yaml import MAX_BYTES, InvalidYaml, parse_documents
 from finetune_api.messages import one_line
-from finetune_api.runs import UNKNOWN_VARIABLE, has_unknown_variable
+from finetune_api.runs import UNKNOWN_VARIABLE, has_unknown_variable, slug
 from finetune_api.validation import InvalidResource, M, parse
 from finetune_client.errors import Unusable
 from finetune_client.types import Runtime
@@ -177,10 +176,6 @@ def _check_variables(job: FineTuneJob, place: str) -> None:
     """Not a rule of the model, by which the operator must also read the jobs that an earlier release stored."""
     if has_unknown_variable(job.spec.output):
         raise Unusable(f"{place}spec.output {UNKNOWN_VARIABLE}.")
-
-
-def slug(text: str, longest: int) -> str:
-    return re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")[:longest].rstrip("-")
 
 
 def generated_name(stem: object) -> str:

@@ -196,7 +196,7 @@ def test_a_refusal_is_one_line_and_leaves_nothing(ada, tmp_path):
     assert "There is no claim data in the namespace" in ada.complaint(submit)
     once = "--create-claims 1Gi --access-mode ReadWriteOnce"
     assert "is ReadWriteOnce, but 2 pods would mount it" in ada.complaint(f"{submit} {once} --set nodes=2")
-    assert "Make it anew with another --storage-class" in ada.complaint(
+    assert "Recreate it with another --storage-class" in ada.complaint(
         f"{submit} --create-claims 1Gi --storage-class absent"
     )
     eventually(lambda: ada.names("ftj,pvc,pods") == [], 60)

@@ -189,7 +189,7 @@ def test_an_upload_leaves_out_the_outputs_but_for_the_model_that_the_job_starts_
     spec = job(changes=changes, volumes=[DATA_VOLUME], output="/data/runs/$(FINETUNE_RUN)").spec
     assert sorted(select(tmp_path, [spec], {"data": tmp_path}, is_project=False).files) == kept
     (tmp_path / "test.csv").symlink_to("gone")
-    with pytest.raises(Unusable, match=r"test\.csv is a link to nothing"):
+    with pytest.raises(Unusable, match=r"test\.csv is a broken symlink"):
         select(tmp_path, [spec], {"data": tmp_path}, is_project=False)
 
 

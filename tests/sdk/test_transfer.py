@@ -255,7 +255,7 @@ def test_an_output_is_downloaded_without_its_checkpoints_and_then_kept_up_to_dat
         return {name: content for name, content in files_in(copy).items() if name != download.DOWNLOADED}, access.moved
 
     assert fetch()[0] == results
-    assert "Left out, as links to nothing: latest" in capsys.readouterr().err
+    assert "Left out, as broken symlinks: latest" in capsys.readouterr().err
     write(claim, later := {"logs/a.log": b"12", "report.html": b""})
     files, moved = fetch()
     assert (files, moved < len(BIG) / 100) == (results | later, True)

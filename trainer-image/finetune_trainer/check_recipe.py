@@ -72,10 +72,10 @@ class Timings:
 
     start: float
     """Up to the first step, with all that is slow only the first time."""
-    for_a_token: float
+    per_token: float
     evaluation: float
     """Projected to all of the evaluation data."""
-    for_an_example: float
+    per_example: float
     overlapped_save: float
     last_save: float
     export: float
@@ -127,7 +127,7 @@ def check_recipe(config: RunConfig, request: CheckRequest, world: World, channel
         timings = _Trial(trial, request, trainer, fingerprint.get("model", "")).run()
         report = report.replace(steps_taken=trainer.history.step, warnings=[*report.warnings, *found])
         if request.is_for_this_machine:
-            seconds = expected_seconds(timings, recipe, data, report.total_tokens or 0)
+            seconds = _expected_seconds(timings, recipe, data, report.total_tokens or 0)
             report = _with_peaks(report, world).replace(expected_seconds=seconds, hardware=f"{world}, in {precision}")
     if world.is_rank_zero:
         Path(request.folder, REPORT_FILE).write_text(report.model_dump_json(), encoding="utf-8")
@@ -136,7 +136,7 @@ def check_recipe(config: RunConfig, request: CheckRequest, world: World, channel
 
 
 def _refuse_unwritable(output: Path) -> None:
-    """One that lies where no folder exists at all is that of a cluster's volume."""
+    """If not even its top folder exists, the output is taken to be on a cluster's volume, and passes."""
     existing = next(path for path in (output, *output.parents) if os.path.lexists(path))
     if existing != existing.parent and not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InvalidInput(
@@ -152,12 +152,14 @@ def _about_data(recipe: Recipe, data: PreparedData) -> CheckReport:
         train_examples=data.summary.train_examples,
         eval_examples=len(data.eval_examples),
         total_steps=sampler.total_steps,
-        total_tokens=round(
-            int(data.train_rows.numbers("length").sum()) * sampler.total_steps / sampler.steps_per_epoch
-        ),
+        total_tokens=round(_total_tokens(sampler, data.train_rows.numbers("length"))),
         row=ShownRow(tokens=row.length, text=_shortened(text), target=target and _shortened(target)),
         warnings=data.summary.warnings,
     )
+
+
+def _total_tokens(sampler: BatchSampler, lengths: Indices) -> float:
+    return int(lengths.sum()) * sampler.total_steps / sampler.steps_per_epoch
 
 
 def _shortened(text: str) -> str:
@@ -184,13 +186,13 @@ def _with_peaks(report: CheckReport, world: World) -> CheckReport:
     )
 
 
-def expected_seconds(timings: Timings, recipe: Recipe, data: PreparedData, tokens: int) -> ExpectedSeconds:
-    training, sampler = timings.for_a_token * tokens, data.sampler(recipe.training)
+def _expected_seconds(timings: Timings, recipe: Recipe, data: PreparedData, tokens: int) -> ExpectedSeconds:
+    training, sampler = timings.per_token * tokens, data.sampler(recipe.training)
     evaluations = _evaluations(recipe, sampler) + (isinstance(data.task, GenerativeTask) and sampler.total_steps > 0)
     parts = {
         "start": timings.start,
         "training": training,
-        "evaluation": evaluations * timings.evaluation + len(data.rows_to_score or ()) * timings.for_an_example,
+        "evaluation": evaluations * timings.evaluation + len(data.rows_to_score or ()) * timings.per_example,
         "saving": _saves(recipe, sampler, training) * timings.overlapped_save + timings.last_save + timings.export,
     }
     return ExpectedSeconds(total=round(sum(parts.values()), 1), **{name: round(s, 1) for name, s in parts.items()})
@@ -207,7 +209,7 @@ def _saves(recipe: Recipe, sampler: BatchSampler, training_seconds: float) -> in
     return max(regular, _evaluations(recipe, sampler) - 1 if recipe.training.best_metric else 0)
 
 
-def heaviest_step(sampler: BatchSampler, lengths: Indices) -> int:
+def _heaviest_step(sampler: BatchSampler, lengths: Indices) -> int:
     """Of the first steps, the one with the most tokens, and so most likely the one that needs the most memory."""
     return max(range(min(sampler.total_steps, _STEPS_SEARCHED)), key=lambda step: lengths[sampler.rows_of(step)].sum())
 
@@ -224,18 +226,18 @@ class _Trial:
     def run(self) -> Timings:
         trainer, recipe, data = self.trainer, self.config.recipe, self.trainer.evaluator.data
         start = time.time() - self.request.start_time
-        for_a_token = overlapped = last_save = 0.0
+        per_token = overlapped = last_save = 0.0
         if trainer.sampler.total_steps:
             log.info("Taking a few of the %d steps", trainer.sampler.total_steps)
             lengths = data.train_rows.numbers("length")
-            first_seconds, first_tokens = self._step(heaviest_step(trainer.sampler, lengths))
-            for_a_token = self._time_steps()
-            start += max(0, first_seconds - for_a_token * first_tokens)
-            tokens = int(lengths.sum()) * trainer.sampler.total_steps / trainer.sampler.steps_per_epoch
-            if _saves(recipe, trainer.sampler, self._agreed(for_a_token * tokens)):
-                overlapped = self._time_overlapped_save(for_a_token)
+            first_seconds, first_tokens = self._step(_heaviest_step(trainer.sampler, lengths))
+            per_token = self._time_steps()
+            start += max(0, first_seconds - per_token * first_tokens)
+            tokens = _total_tokens(trainer.sampler, lengths)
+            if _saves(recipe, trainer.sampler, self._agreed(per_token * tokens)):
+                overlapped = self._time_overlapped_save(per_token)
         with _quiet():
-            sample, scores, first_use, for_all = self._time_evaluation()
+            sample, scores, warm_up, evaluation = self._time_evaluation()
             if trainer.sampler.total_steps:
                 began = time.monotonic()
                 trainer.checkpoints.save(trainer.history.step, b"{}", None)
@@ -244,8 +246,8 @@ class _Trial:
         log.info("Trying the export")
         with _quiet():
             export = self._time_export(sample, scores)
-        for_an_example = for_all / len(data.eval_examples) if scores else for_a_token * self._mean_length() / 3
-        return Timings(start + first_use, for_a_token, for_all, for_an_example, overlapped, last_save, export)
+        per_example = evaluation / len(data.eval_examples) if scores else per_token * self._mean_length() / 3
+        return Timings(start + warm_up, per_token, evaluation, per_example, overlapped, last_save, export)
 
     def _mean_length(self) -> float:
         rows = self.trainer.evaluator.data.train_rows
@@ -270,17 +272,17 @@ class _Trial:
                 break
         return _ratio(timed[len(timed) // 3 :])
 
-    def _time_overlapped_save(self, for_a_token: float) -> float:
+    def _time_overlapped_save(self, per_token: float) -> float:
         """It holds a copy of the state beside a step's activations, which is often the peak."""
         trainer, began = self.trainer, time.monotonic()
         with _quiet():
             trainer.checkpoints.save(trainer.history.step, b"{}", None, may_overlap=True)
             _, tokens = self._step(0)
             trainer.checkpoints.wait()
-        return max(0, time.monotonic() - began - for_a_token * tokens)
+        return max(0, time.monotonic() - began - per_token * tokens)
 
     def _time_evaluation(self) -> tuple[PreparedData, Scores | None, float, float]:
-        """Scores ever more examples. Returns the last sample, and the seconds of a first use and of all examples."""
+        """Scores ever more examples. Returns the last sample, and the seconds of warm-up and of all examples."""
         evaluator, data = self.trainer.evaluator, self.trainer.evaluator.data
         if not evaluator.has_rows:
             return data, None, 0, 0
@@ -299,7 +301,9 @@ class _Trial:
             is_enough = shares[1:] and (share == 1 or seconds > _EVALUATED_SECONDS)
             if is_enough or seconds > _LONGEST_SECONDS / 2 or not self.request.is_for_this_machine:
                 break
-        return sample, scores, max(0, shares[0][0] - shares[:2][-1][0]), _ratio(shares[-1:])
+        # The first sample is scored twice, so the difference is the warm-up.
+        warm_up = max(0, shares[0][0] - shares[1][0]) if len(shares) > 1 else 0
+        return sample, scores, warm_up, _ratio(shares[-1:])
 
     def _time_export(self, sample: PreparedData, scores: Scores | None) -> float:
         trainer, recipe, began = self.trainer, self.config.recipe, time.monotonic()

@@ -1,13 +1,15 @@
-"""What the client takes from the trainer. What needs torch, which the base install lacks, is imported on first use."""
+"""What the client takes from the trainer. All but the errors and the storage is imported on first use.
+
+The base install has no torch, and a command for a cluster needs no launcher.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
-from finetune_trainer.script.output import finished_result
 from finetune_trainer.storage import open_storage
 from finetune_trainer.storage.bucket import Bucket
-from finetune_trainer.storage.model_download import check_copy, download_model, model_objects
+from finetune_trainer.storage.model_download import check_copy, model_objects
 from finetune_trainer.storage.run_record import read_record
 
 __all__ = [
@@ -18,7 +20,6 @@ __all__ = [
     "InvalidInput",
     "Predictor",
     "check_copy",
-    "download_model",
     "finished_result",
     "model_objects",
     "open_storage",
@@ -28,12 +29,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from finetune_trainer.predict import InputFile, Predictor
+    from finetune_trainer.script.output import finished_result
     from finetune_trainer.suggest.job import suggest
     from finetune_trainer.suggest.layout import Given
 else:
     _MODULES = {
         "InputFile": "predict",
         "Predictor": "predict",
+        "finished_result": "script.output",
         "Given": "suggest.layout",
         "suggest": "suggest.job",
     }

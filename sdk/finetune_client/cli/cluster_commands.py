@@ -29,13 +29,15 @@ def _print(as_json: bool, value: Callable[[], object], text: str) -> None:
     click.echo(json.dumps(value(), indent=2) if as_json else text)
 
 
-@job_command(volume_help="First upload what this volume's claim lacks of DIR.", has_grid=True, has_code=True)
+@job_command(
+    volume_help="First upload the new and changed files of DIR to this volume's claim.", has_grid=True, has_code=True
+)
 @click.option("--create-claims", metavar="SIZE", help="Make the claims that are missing, each of a size such as 10Gi.")
-@click.option("--storage-class", metavar="NAME", help="Of those claims, in place of the cluster's default.")
+@click.option("--storage-class", metavar="NAME", help="The StorageClass of new claims, if not the default one.")
 @click.option(
     "--access-mode",
     type=click.Choice(["ReadWriteMany", "ReadWriteOnce"]),
-    help="Of those claims. The first by default.",
+    help="The access mode of new claims. ReadWriteMany by default.",
 )
 @click.option("--force", is_flag=True, help="Let an upload replace files that no upload has put there.")
 @click.option("--wait", "waits", is_flag=True, help="Then wait, as `finetune wait` does. A grid ends with its table.")
@@ -229,7 +231,7 @@ def delete(client: "Client", name: str, as_json: bool) -> None:
 @click.command()
 @_name
 @click.argument("destination", type=click.Path(path_type=Path), required=False)
-@click.option("--all", "is_all", is_flag=True, help="Copy the whole output, but for the checkpoints.")
+@click.option("--all", "is_all", is_flag=True, help="Copy the whole output, except the checkpoints.")
 @_run
 @with_client
 def download(

@@ -45,7 +45,8 @@ class GivenJob:
 
     def _stand_in(self, is_local: bool) -> BinaryIO:
         """A project with no job file has its folder's name, each volume at /NAME, and its output on the first."""
-        from finetune_client.job_input import build_document, slug
+        from finetune_api.runs import slug
+        from finetune_client.job_input import build_document
 
         if not self.code:
             raise click.UsageError("Missing argument 'FILE'.")

@@ -88,7 +88,7 @@ def init(
         f"{first} Then try it out, and train here:",
         f"  finetune check {file}",
         f"  finetune run {file}",
-        "Or train on a cluster. This uploads all that is in the folder, but for keys and outputs:",
+        "Or train on a cluster. This uploads all that is in the folder, except keys and outputs:",
         f"  finetune submit {file}{''.join(uploads)} --create-claims {suggestion.claim_size}",
     ]
     click.echo("\n".join([*suggestion.findings, "", *steps]), err=True)

@@ -108,7 +108,7 @@ def _in_one_line(answer: "JsonObject") -> str:
 @click.option("-l", "--selector", help="Also the jobs with these labels, such as finetune.dev/grid=NAME.")
 @click.option("--metric", metavar="NAME", help="Rank by this score. For one of a script's own, add :min or :max.")
 @click.option(
-    "--plot", type=click.Path(dir_okay=False), help="Lay the curves over each other in this .png, .svg or .pdf."
+    "--plot", type=click.Path(dir_okay=False), help="Plot the runs' curves together in this .png, .svg or .pdf."
 )
 @cluster_options
 def compare(

@@ -1,4 +1,4 @@
-"""Lays the curves of compared runs over each other."""
+"""Plots the curves of compared runs on shared axes."""
 
 from collections.abc import Mapping
 from importlib.util import find_spec

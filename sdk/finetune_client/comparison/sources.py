@@ -42,12 +42,10 @@ def compare(
         with _noting(notes, f"{output} is left out, since its record cannot be read.", is_alone=not outputs[1:]):
             runs.append(ComparedRun.of_output(output))
     if not (runs or jobs):
+        if notes:
+            raise Unusable(notes[0])
         raise Unusable(
-            notes[0]
-            if notes
-            else f"No job has the labels {selector}."
-            if selector
-            else "Name jobs or outputs, or give a selector."
+            f"No job has the labels {selector}." if selector else "Name jobs or outputs, or give a selector."
         )
     of_jobs = [ComparedRun.of_job(job.name, job.resource["spec"], _status(job)) for job in jobs]
     comparison = rank([*runs, *of_jobs], metric)

@@ -55,7 +55,7 @@ def download_model(folder: Folder, destination: Path) -> None:
         if not (files := folder.list(skipped=_DRAFTS)):
             raise ClientError(f"There is no model in {folder} any more.")
         if broken := [name for name, entry in files.items() if entry.size == BROKEN_LINK]:
-            raise ClientError(f"The model cannot be copied, since {one_line(broken[0])} is a link to nothing.")
+            raise ClientError(f"The model cannot be copied, since {one_line(broken[0])} is a broken symlink.")
         parts = _fetch(folder, files, staging)
         if parts.keys() != files.keys() or folder.list(skipped=_DRAFTS) != files:
             raise FileChanged(f"The model in {folder} changed while it was downloaded. Try again.")
@@ -72,7 +72,7 @@ def download_output(folder: Folder, destination: Path, run: str) -> None:
         if not (files := folder.list(skipped=_NOT_RESULTS)):
             raise ClientError(f"There is nothing in {folder}.")
         if broken := [name for name, entry in files.items() if entry.size == BROKEN_LINK]:
-            Display().line(f"Left out, as links to nothing: {listed(broken)}")
+            Display().line(f"Left out, as broken symlinks: {listed(broken)}")
         earlier = _downloaded(destination, run)
         wanted = {
             name: entry

@@ -15,7 +15,7 @@ from finetune_api.job import MAX_COMMAND_WORDS, Project
 from finetune_api.messages import one_line
 from finetune_client.display import byte_count
 from finetune_client.errors import Unusable
-from finetune_client.transfer.selection import IGNORE_FILE, KEYS, Selection, select
+from finetune_client.transfer.selection import IGNORE_FILE, KEYS, Selection, reading_files, select
 
 MAX_BYTES = 10 * 2**20
 # A ConfigMap holds 1 MiB.
@@ -57,11 +57,9 @@ def with_snapshot(job: FineTuneJob, root: Path, folders: Mapping[str, Path]) -> 
     if not root.is_dir():
         raise Unusable(f"The project {root} is not a folder.")
     selection = select(root.resolve(), [job.spec], folders, is_project=True)
-    try:
+    with reading_files():
         _check_size(selection)
         snapshot = Snapshot(_archive(selection))
-    except OSError as error:
-        raise Unusable(f"{one_line(str(error.filename))} cannot be read: {error.strerror}.") from None
     selection.say_what_is_left_out()
     assert job.spec.script
     if not selection.files:

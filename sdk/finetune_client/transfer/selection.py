@@ -1,5 +1,6 @@
 """Chooses the files of a local folder that go to a job, and says what it leaves out."""
 
+import contextlib
 import glob
 import itertools
 import os
@@ -7,7 +8,7 @@ import re
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -77,12 +78,18 @@ def select(root: Path, specs: Sequence[JobSpec], folders: Mapping[str, Path], *,
             f"{root} is both the project and a volume, so the data would be part of the code. Use two folders."
         )
     walk = _Walk(Selection(root), _local_paths(written, spec, folders), {*named}, used, is_project)
-    try:
+    with reading_files():
         walk.read_rules()
         walk.visit(root, (), is_in_output=False)
+    return walk.selection
+
+
+@contextlib.contextmanager
+def reading_files() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Unusable(f"{one_line(str(error.filename))} cannot be read: {error.strerror}.") from None
-    return walk.selection
 
 
 @dataclass
@@ -135,7 +142,7 @@ class _Walk:
             elif path.is_file():
                 files[name] = path
             elif not path.exists():
-                raise Unusable(f"{one_line(str(path))} is a link to nothing. Remove it.")
+                raise Unusable(f"{one_line(str(path))} is a broken symlink. Remove it.")
             if len(files) > MAX_FILES:
                 raise Unusable(f"{root} has more than {MAX_FILES:,} files. List some of its folders in {IGNORE_FILE}.")
 

@@ -9,7 +9,7 @@ from finetune_api.job import JobSpec
 from finetune_client.backends.base import Inputs, LogFeed
 from finetune_client.backends.kubernetes import logs
 from finetune_client.backends.kubernetes.api import Api, find_access, no_job
-from finetune_client.backends.kubernetes.runtimes import runtimes_for, understood
+from finetune_client.backends.kubernetes.runtimes import parse_from_cluster, runtimes_for
 from finetune_client.backends.kubernetes.submission import Submission
 from finetune_client.backends.kubernetes.transfer_pod import Runtimes, reader_pod
 from finetune_client.backends.kubernetes.volume_access import VolumeAccess, VolumeFolder
@@ -82,7 +82,7 @@ class _VolumeReader:
         self._runtimes: dict[str, Runtimes] = {}
 
     def folder(self, job: Job, path: str) -> Folder:
-        spec, recorded = understood(JobSpec, job.resource["spec"]), job.stored_status.runtime
+        spec, recorded = parse_from_cluster(JobSpec, job.resource["spec"]), job.stored_status.runtime
         if (key := str(recorded)) not in self._runtimes or not recorded:
             self._runtimes[key] = runtimes_for(self._api, self._jobs_path, spec, recorded.spec if recorded else None)
         pod = reader_pod(job, spec, path, self._runtimes[key])

@@ -17,8 +17,8 @@ _FINAL = re.compile(
 )
 
 
-def path_of(namespace: str, name: str = "") -> str:
-    return f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}".rstrip("/")
+def path_of(namespace: str, name: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}"
 
 
 def claims_of(pod: JsonObject) -> list[str]:
@@ -52,16 +52,16 @@ def check_usable(claim: JsonObject, pods: int) -> None:
 
 def node_holding(api: Api, namespace: str, names: Collection[str]) -> str | None:
     """A ReadWriteOnce claim that is in use can be mounted again only on the same node."""
-    holders: dict[str, str] = {}
+    nodes = set[str]()
     for claim, pod in _holders(api, namespace, names):
         name, modes = claim["metadata"]["name"], claim["spec"]["accessModes"]
-        holders[pod["spec"]["nodeName"]] = name
-        if "ReadWriteOncePod" in modes or len(holders) > 1:
+        nodes.add(pod["spec"]["nodeName"])
+        if "ReadWriteOncePod" in modes or len(nodes) > 1:
             raise ClusterError(
                 f"The claim {name} is {modes[0]}, and the pod {pod['metadata']['name']} has it. "
                 "Try again once that pod has ended."
             )
-    return next(iter(holders), None)
+    return next(iter(nodes), None)
 
 
 def _holders(api: Api, namespace: str, names: Collection[str]) -> Iterator[tuple[JsonObject, JsonObject]]:
@@ -92,6 +92,6 @@ def refuse_unbindable(api: Api, namespace: str, names: Collection[str]) -> None:
                 events = api.call("GET", f"/api/v1/namespaces/{namespace}/events", fieldSelector=about)["items"]
         if causes := [event["message"] for event in events if _FINAL.search(event.get("message", ""))]:
             raise ClusterError(
-                f"The claim {name} gets no volume: {one_line(causes[-1][:300])}. Make it anew with another "
+                f"The claim {name} gets no volume: {one_line(causes[-1][:300])}. Recreate it with another "
                 "--storage-class, or for one job on one node with --access-mode ReadWriteOnce."
             )

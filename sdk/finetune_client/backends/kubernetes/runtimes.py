@@ -17,7 +17,7 @@ _ANSWER_SECONDS = 60
 _ANY_WORK = {"script": {"command": ["true"]}}
 
 
-def understood(model: type[M], document: JsonObject) -> M:
+def parse_from_cluster(model: type[M], document: JsonObject) -> M:
     try:
         return parse(model, document)
     except InvalidResource as error:
@@ -26,17 +26,17 @@ def understood(model: type[M], document: JsonObject) -> M:
 
 def runtimes_for(api: Api, jobs: str, spec: JobSpec, recorded: JsonObject | None = None) -> Runtimes:
     """`jobs` is the path of the namespace's jobs, and `recorded` the runtime in the status of one that exists."""
-    own = understood(RuntimeSpec, recorded or _chosen(api, jobs, spec))
+    own = parse_from_cluster(RuntimeSpec, recorded or _chosen(api, jobs, spec))
     if needs_cpu_runtime(own):
         with contextlib.suppress(ClientError):  # the job's own image may do
-            return Runtimes(own, understood(RuntimeSpec, _chosen(api, jobs, parse(JobSpec, _ANY_WORK))))
+            return Runtimes(own, parse_from_cluster(RuntimeSpec, _chosen(api, jobs, parse(JobSpec, _ANY_WORK))))
     return Runtimes(own)
 
 
 def _chosen(api: Api, jobs: str, spec: JobSpec) -> JsonObject:
     try:
         listed = api.call("GET", f"/apis/{names.API_VERSION}/{names.RUNTIME_PLURAL}")["items"]
-        return choose_runtime(spec, [understood(FineTuneRuntime, item) for item in listed], None).spec
+        return choose_runtime(spec, [parse_from_cluster(FineTuneRuntime, item) for item in listed], None).spec
     except Blocked as blocked:
         raise Unusable(blocked.message) from None
     except Forbidden:

@@ -29,7 +29,7 @@ open("{ALIVE_FILE}", "w").close()
 while time.time() - os.path.getmtime("{ALIVE_FILE}") < {_IDLE_SECONDS}: time.sleep(5)"""
 _AMOUNTS = {"cpu": "500m", "memory": "128Mi"}
 _OF_GPU_NODES = re.compile("gpu|tpu|nvidia|accelerator|neuron|gaudi")
-_NOT_OF_A_POOL = re.compile(r"topology\.|kubernetes\.io/(arch|os)$")
+_TOPOLOGY_OR_PLATFORM = re.compile(r"topology\.|kubernetes\.io/(arch|os)$")
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _GPU_LABELS = (
     "nvidia.com/gpu.present",
@@ -49,7 +49,7 @@ class Runtimes:
 
 class TransferPod(NamedTuple):
     manifest: JsonObject
-    last_resort: list[JsonObject]
+    fallback_tolerations: list[JsonObject]
     """The job's tolerations that it lacks, for a cluster or a volume that has only GPU nodes."""
 
 
@@ -158,7 +158,7 @@ def _pod(
 def _zones_of(required: JsonObject) -> JsonObject | None:
     """A new volume binds where this pod runs, which must be where the job can."""
     terms = [
-        [one for one in term.get("matchExpressions", []) if _NOT_OF_A_POOL.match(one["key"])]
+        [one for one in term.get("matchExpressions", []) if _TOPOLOGY_OR_PLATFORM.match(one["key"])]
         for term in required.get("nodeSelectorTerms", [])
     ]
     return {"nodeSelectorTerms": [{"matchExpressions": term} for term in terms]} if terms and all(terms) else None
@@ -166,7 +166,7 @@ def _zones_of(required: JsonObject) -> JsonObject | None:
 
 def _off_gpu_nodes(pod: JsonObject, for_cpus: JsonObject) -> JsonObject:
     """So that the pod neither lands on a GPU node nor has an autoscaler start one."""
-    selector = {key: value for key, value in pod.get("nodeSelector", {}).items() if _NOT_OF_A_POOL.match(key)}
+    selector = {key: value for key, value in pod.get("nodeSelector", {}).items() if _TOPOLOGY_OR_PLATFORM.match(key)}
     tolerations = [
         one
         for one in pod.get("tolerations", [])

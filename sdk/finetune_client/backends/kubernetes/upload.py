@@ -18,6 +18,7 @@ from finetune_client.backends.kubernetes.volume_access import AgentConnection, V
 from finetune_client.display import Display, TransferBar, byte_count, listed
 from finetune_client.errors import ClientError, ClusterError, Unreachable, Unusable
 from finetune_client.transfer.agent import BLOCK_BYTES, digest_of
+from finetune_client.transfer.selection import reading_files
 from finetune_client.types import Job
 
 # Each request waits for its answer, which is where a full volume shows.
@@ -49,7 +50,7 @@ class Upload:
 
     @classmethod
     def of(cls, volume: Volume, folder: str, paths: Mapping[str, Path]) -> "Upload":
-        with _reading():
+        with reading_files():
             found = {name: path.stat() for name, path in paths.items()}
             with TransferBar("Reading", sum(one.st_size for one in found.values())) as bar:
                 files = {
@@ -148,7 +149,7 @@ def _requests(one: Upload) -> Iterator[list[Piece]]:
 
 def _content(one: Upload, pieces: Sequence[Piece], bar: TransferBar) -> Iterator[bytes]:
     for name, _, offset, length in pieces:
-        with _reading(), one.files[name].path.open("rb") as file:
+        with reading_files(), one.files[name].path.open("rb") as file:
             file.seek(offset)
             while length:
                 if not (block := file.read(min(length, BLOCK_BYTES))):
@@ -160,14 +161,6 @@ def _content(one: Upload, pieces: Sequence[Piece], bar: TransferBar) -> Iterator
 
 def _changed(one: Upload, name: str) -> Unusable:
     return Unusable(f"{one_line(str(one.files[name].path))} changed while it was uploaded. Try again.")
-
-
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Unusable(f"{one_line(str(error.filename))} cannot be read: {error.strerror}.") from None
 
 
 def _request(access: VolumeAccess, one: Upload, function: str) -> None:

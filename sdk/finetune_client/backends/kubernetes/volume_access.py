@@ -33,7 +33,7 @@ class VolumeError(ClusterError):
 
     def __init__(self, code: str, cause: str | None, path: str | None) -> None:
         super().__init__(one_line(f"{cause}: {path}" if path else str(cause)))
-        self.code, self.cause, self.path = code, cause, path
+        self.code, self.path = code, path
 
 
 class AgentConnection:
@@ -85,7 +85,7 @@ class VolumeAccess:
     """The pod starts at the first use."""
 
     def __init__(self, api: Api, namespace: str, pod: TransferPod) -> None:
-        self.manifest, self._last_resort = pod
+        self.manifest, self._fallback_tolerations = pod
         self._api, self._namespace = api, namespace
         self._pods = f"/api/v1/namespaces/{namespace}/pods"
         self._pod: str | None = None
@@ -153,18 +153,23 @@ class VolumeAccess:
     def _await_start(self, pod: str) -> None:
         began = time.monotonic()
         while (status := (found := self._api.call("GET", pod))["status"])["phase"] != "Running":
-            cause = _hindrance(status)
+            cause = _status_message(status)
             if status["phase"] != "Pending" or time.monotonic() > began + START_SECONDS:
                 advice = f"See `kubectl events --for pod/{pod.rpartition('/')[2]}`."
                 raise ClusterError(f"The pod that copies the files did not start. {one_line(cause or advice)}")
             if cause and time.monotonic() > began + 2:
                 claims.refuse_unbindable(self._api, self._namespace, claims.claims_of(self.manifest["spec"]))
                 self._display.say_once(f"Waiting for the pod that copies the files. {one_line(cause)}")
-            if self._last_resort and time.monotonic() > began + _CPU_NODE_SECONDS and "nodeName" not in found["spec"]:
+            if (
+                self._fallback_tolerations
+                and time.monotonic() > began + _CPU_NODE_SECONDS
+                and "nodeName" not in found["spec"]
+            ):
                 self._display.line(
                     "No other node takes that pod, so it may now run on one of the job's. It takes no GPU."
                 )
-                tolerations, self._last_resort = [*found["spec"].get("tolerations", []), *self._last_resort], []
+                tolerations = [*found["spec"].get("tolerations", []), *self._fallback_tolerations]
+                self._fallback_tolerations = []
                 self._api.call("PATCH", pod, {"spec": {"tolerations": tolerations}})
             time.sleep(0.3)
 
@@ -189,7 +194,7 @@ class VolumeAccess:
                     time.sleep(0.2)
 
 
-def _hindrance(status: JsonObject) -> str | None:
+def _status_message(status: JsonObject) -> str | None:
     states = [state for container in status.get("containerStatuses", []) for state in container["state"].values()]
     scheduling = [condition for condition in status.get("conditions", []) if condition["type"] == "PodScheduled"]
     return next((part["message"] for part in (status, *states, *scheduling) if part.get("message")), None)

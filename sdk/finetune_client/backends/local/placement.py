@@ -142,7 +142,7 @@ def _ignored_fields(spec: JobSpec, accelerator: str | None) -> Iterator[str]:
     written = spec.as_written()
     yield from (field for field in _ONLY_FOR_A_CLUSTER if field in written)
     if spec.pod_template:
-        yield "podTemplate (but for the trainer's env and GPUs)"
+        yield "podTemplate (except the trainer's env and GPUs)"
     for kind, amounts in written.get("resources", {}).items():
         yield from (f"resources.{kind}.{name}" for name in amounts if name != accelerator)
     yield from (f"env.{variable.name}.valueFrom" for variable in spec.env or [] if variable.value_from)
