@@ -245,3 +245,17 @@ def test_numbers_that_json_cannot_hold_warn():
     )
     assert status.result.value == '[null,"NaN"]'
     assert [warning.reason for warning in status.warnings] == ["MetricsLeftOut", "ValueNotFinite"]
+
+
+def test_a_local_node_s_progress_port_is_reserved_before_its_server_starts():
+    source = """\
+import os, socket
+address = "127.0.0.1", int(os.environ["FINETUNE_PROGRESS_ADDRESS"].rpartition(":")[2])
+try:
+    socket.socket().bind(address)
+except OSError as error:
+    print(error.strerror)
+socket.create_server(address).close()
+"""
+    status, log = run_script({"command": ["python", "-c", source]}, launcher="none")
+    assert (status.phase, "[node-0] Address already in use" in log.lines) == ("Complete", True)

@@ -247,6 +247,7 @@ class _Machine:
         self._scratch = Path(tempfile.mkdtemp(prefix="finetune-"))
         self._watcher, self._project = watcher, project
         self._pods: dict[str, ProcessPod] = {}
+        self._reservations = contextlib.ExitStack()
 
     def observe(self) -> list[Pod]:
         pods = [process.observe() for process in self._pods.values()]
@@ -259,7 +260,12 @@ class _Machine:
         """Takes the pods of one attempt, which share a master port."""
         if not manifests:
             return
-        master_port, *progress_ports = _free_ports(len(manifests) + 1)
+        with contextlib.ExitStack() as probes:
+            master, *progress = (probes.enter_context(_bound_socket()) for _ in range(len(manifests) + 1))
+            master_port, *progress_ports = (probe.getsockname()[1] for probe in (master, *progress))
+            if sys.platform == "linux":  # elsewhere, no server could listen on a port that stays bound
+                master.close()  # a user's script may bind it without SO_REUSEADDR
+                self._reservations.enter_context(probes.pop_all())
         for manifest, port in zip(manifests, progress_ports, strict=True):
             name = manifest["metadata"]["name"]
             # A short name, since multiprocessing puts sockets in TMPDIR, and their paths end at 107 bytes.
@@ -286,13 +292,16 @@ class _Machine:
         finally:
             for process in self._pods.values():
                 process.kill()
+            self._reservations.close()
             shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
+def _bound_socket() -> socket.socket:
+    """While it is open, Linux assigns its port to no other socket, but a server with SO_REUSEADDR can listen there."""
+    bound = socket.socket()
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.bind((LOOPBACK, 0))
+    return bound
 
 
 def _ask_progress(pod: Pod) -> Report | None:
