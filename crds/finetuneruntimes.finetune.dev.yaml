@@ -51,10 +51,12 @@ spec:
                 type: string
               launcher:
                 default: torchrun
-                description: The bundled launcher around `torchrun`, or around the `plain` command. `none` is for an image without it.
+                description: 'How the bundled launcher starts a script: by `torchrun`, `mpi` or `mlx`, or `plain`. `none` is no launcher.'
                 enum:
                 - torchrun
                 - plain
+                - mpi
+                - mlx
                 - none
                 type: string
               accelerator:

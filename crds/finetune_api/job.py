@@ -190,6 +190,10 @@ class JobSpec(Model):
     """Replaces the runtime's image."""
     nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] = 1
     """The number of pods."""
+    min_nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] | None = None
+    """The job trains while it has this many nodes, and grows back to `nodes` when it can. Unset, it needs all."""
+    restart_strategy: Literal["InPlace", "Recreate"] | None = None
+    """Whether a restart keeps the healthy pods. Unset, it does for a recipe, and for a script only with `minNodes`."""
     processes_per_node: Annotated[int, Field(ge=1, le=256)] | Literal["auto"] = "auto"
     """Training processes in each pod. `auto` is one for each GPU, or one on a CPU."""
     resources: Resources | None = None
@@ -254,6 +258,26 @@ class JobSpec(Model):
             "!has(self.recipe) || !has(self.ifOutputExists) || self.ifOutputExists != 'Reuse'",
             lambda spec: not spec.recipe or spec.if_output_exists != "Reuse",
         ),
+        Rule(
+            "minNodes cannot be more than nodes",
+            "!has(self.minNodes) || self.minNodes <= (has(self.nodes) ? self.nodes : 1)",
+            lambda spec: (spec.min_nodes or 1) <= spec.nodes,
+        ),
+        Rule(
+            "minNodes needs output, since the job changes its size through a checkpoint",
+            "!has(self.minNodes) || has(self.output)",
+            lambda spec: not spec.min_nodes or bool(spec.output),
+        ),
+        Rule(
+            "minNodes cannot be set with queue, which admits all nodes or none",
+            "!(has(self.minNodes) && has(self.queue))",
+            lambda spec: not (spec.min_nodes and spec.queue),
+        ),
+        Rule(
+            "minNodes needs restartStrategy: InPlace, or none",
+            "!has(self.minNodes) || !has(self.restartStrategy) || self.restartStrategy == 'InPlace'",
+            lambda spec: not (spec.min_nodes and spec.restart_strategy == "Recreate"),
+        ),
         no_url("output", but=BUCKET_SCHEMES),
         Rule(
             "tracking.tensorboard needs output, which is where it writes",
@@ -282,6 +306,14 @@ class JobSpec(Model):
         work = self.recipe or self.script
         assert work
         return runs.run_name(run_id, work)
+
+    @property
+    def restarts_in_place(self) -> bool:
+        return self.restart_strategy == "InPlace" if self.restart_strategy else bool(self.recipe or self.min_nodes)
+
+    @property
+    def is_elastic(self) -> bool:
+        return (self.min_nodes or self.nodes) < self.nodes
 
     @property
     def named_paths(self) -> list[str]:

@@ -6,18 +6,20 @@ therefore only ever gain optional fields.
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationError
 from pydantic_core import from_json
 
 from finetune_api.base import JsonObject, Record
-from finetune_api.status import Progress, Result, Warnings
+from finetune_api.status import Progress, Result, StepTimes, Tally, Warnings
 
 MAX_MESSAGE_BYTES = 4096  # where Kubernetes cuts a termination message
 # A script's value that does not fit there follows this, as one line of node 0's log.
 VALUE_LINE_PREFIX = "finetune-value: "
 MAX_VALUE_BYTES = 2**20
+
+NEEDS_NEW_LAUNCHER = 3
 
 IfOutputExists = Literal["Fail", "Overwrite", "Reuse"]
 
@@ -28,6 +30,11 @@ OUT_OF_MEMORY = "OutOfMemory"
 PEER_LOST = "PeerLost"
 STALLED = "Stalled"
 STARTUP_DEADLINE_EXCEEDED = "StartupDeadlineExceeded"
+# What another attempt cannot fix.
+FINAL_REASONS = frozenset({INVALID_INPUT, DIVERGED})
+
+HOLD_SECONDS = 20
+_BANNER = re.compile(r"[0-9:]{8} launcher: Attempt [0-9]+ starts in this pod, as node-([0-9]{1,4}) of [0-9]+")
 
 # These are terminal escapes or bidirectional overrides, or make `kubectl get -o yaml` fail for the whole list.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -53,19 +60,20 @@ def _with_printable_texts(value: Any) -> Any:
 
 class Message(Record):
     version: Literal[1] = 1
+    max_bytes: ClassVar[int] = MAX_MESSAGE_BYTES
 
     def encode(self) -> str:
         return self.model_dump_json(exclude_none=True)
 
     @property
     def fits(self) -> bool:
-        return len(self.encode().encode()) <= MAX_MESSAGE_BYTES
+        return len(self.encode().encode()) <= self.max_bytes
 
     @classmethod
     def decode(cls, text: str | bytes) -> Self | None:
         """Returns None for anything else: a user's image can write what it likes."""
         content = text.encode(errors="replace") if isinstance(text, str) else text
-        if len(content) > MAX_MESSAGE_BYTES:
+        if len(content) > cls.max_bytes:
             return None
         try:
             # Escapes lengthen a text, and the limits must hold for what reaches the status.
@@ -77,6 +85,10 @@ class Message(Record):
 class Assignment(Record):
     """From the operator to every node, in an environment variable."""
 
+    version: int | None = None
+    """`NEEDS_NEW_LAUNCHER` where release 0.3.0 would overlook a field, and so train something else."""
+    is_standby: bool | None = None
+    """The launcher starts no ranks until an `Order` says which node it is."""
     recipe: JsonObject | None = None
     script_parts: int | None = None
     """In place of a recipe: the number of variables that the script is cut into."""
@@ -107,6 +119,8 @@ class Assignment(Record):
 class ProgressReport(Message):
     """From node 0, on its progress port. It is empty until training starts."""
 
+    attempt: Tally | None = None
+    step_times: StepTimes | None = None
     progress: Progress | None = None
     warnings: Warnings | None = None
 
@@ -128,10 +142,88 @@ class Fault(Record):
 class Outcome(Message):
     """From every node, as its termination message. Only node 0 has a result."""
 
+    attempt: Tally | None = None
+    """The attempt that this is about, which may be an earlier one if the launcher was waiting for the next."""
+    step_times: StepTimes | None = None
     result: Result | None = None
     progress: Progress | None = None
     fault: Fault | None = None
     warnings: Warnings | None = None
+
+
+class Rendezvous(Record):
+    """A node's place in an attempt."""
+
+    node: int
+    nodes: int
+    master: str
+    port: int
+
+    def variables(self, attempt: int, processes: int) -> dict[str, str]:
+        values = {
+            "WORLD_SIZE": self.nodes * processes,
+            "RANK": self.node * processes,
+            "LOCAL_RANK": 0,
+            "MASTER_ADDR": self.master,
+            "MASTER_PORT": self.port,
+            "PET_NNODES": self.nodes,
+            "PET_NPROC_PER_NODE": processes,
+            "PET_NODE_RANK": self.node,
+            "PET_MASTER_ADDR": self.master,
+            "PET_MASTER_PORT": self.port,
+            "FINETUNE_ATTEMPT": attempt,
+        }
+        return {name: str(value) for name, value in values.items()}
+
+
+class Start(Record):
+    """All that can differ between two attempts in one pod. It has no command and no variable of its own choice."""
+
+    rendezvous: Rendezvous
+    micro_batch_limit: int | None = None
+    if_output_exists: IfOutputExists | None = None
+    startup_deadline_seconds: int
+
+
+class Order(Message):
+    """From the operator to a launcher, on its progress port. It states what should be, so it can be repeated."""
+
+    ended: int
+    """This attempt and all before it are over, so their ranks must stop."""
+    grace_seconds: int
+    """How long they may take to save."""
+    has_dead_node: bool | None = None
+    """A machine is down, so a rank that waits in a collective would wait in vain."""
+    start: Start | None = None
+    """For the attempt after `ended`, if this pod is one of its nodes."""
+
+
+class LauncherState(Message):
+    """A launcher's answer to an `Order`."""
+
+    max_bytes = 2 * MAX_MESSAGE_BYTES
+
+    attempt: Tally
+    """The attempt that runs in this pod, or else the latest one that never will again."""
+    is_waiting: bool
+    """No rank is left, and the next attempt can start at once."""
+    outcome: Outcome | None = None
+    """Of that attempt, if it ran and has ended here."""
+
+    @property
+    def tag(self) -> str:
+        """The ETag. A request that has it in If-None-Match is answered once it changes, or after `HOLD_SECONDS`."""
+        return f'"{self.attempt}-{int(self.is_waiting)}"'
+
+
+def attempt_banner(attempt: int, rendezvous: Rendezvous) -> str:
+    """A launcher logs this, so that a reader of the pod's log knows which node the next lines are from."""
+    return f"Attempt {attempt} starts in this pod, as node-{rendezvous.node} of {rendezvous.nodes}"
+
+
+def node_in_banner(line: str) -> int | None:
+    found = "starts in this pod" in line and _BANNER.fullmatch(readable(line))
+    return int(found[1]) if found else None
 
 
 class LogRecord(Record):

@@ -11,6 +11,8 @@ JOB_LABEL = f"{GROUP}/job"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 NODE_LABEL = f"{GROUP}/node"
+# Any pod of an elastic job may become its node 0.
+ELASTIC_LABEL = f"{GROUP}/elastic"
 GRID_LABEL = f"{GROUP}/grid"
 
 MODEL_FOLDER, ADAPTER_FOLDER = "model", "adapter"
@@ -21,9 +23,11 @@ APPLE_GPU = "apple.com/gpu"
 TRAINER_CONTAINER = "trainer"
 MASTER_PORT = 29500
 PROGRESS_PORT = 29501
-PROGRESS_PATH = "/progress"
+PROGRESS_PATH, ORDER_PATH = "/progress", "/order"
 
 ASSIGNMENT_VARIABLE = "FINETUNE_ASSIGNMENT"
+# A launcher takes only orders that come with this token. Without one, it ends with its first attempt.
+TOKEN_VARIABLE = "FINETUNE_LAUNCHER_TOKEN"
 SCRIPT_VARIABLE_PREFIX = "FINETUNE_SCRIPT_"
 # A pod leaves these two unset. Nodes that share one machine need a place each.
 PROGRESS_ADDRESS_VARIABLE = "FINETUNE_PROGRESS_ADDRESS"

@@ -5,7 +5,7 @@ from typing import Literal
 from finetune_api.base import Metadata, Model, ShortText
 from finetune_api.pod_template import Image, PodTemplate
 
-Launcher = Literal["torchrun", "plain", "none"]
+Launcher = Literal["torchrun", "plain", "mpi", "mlx", "none"]
 GangScheduling = Literal["coscheduling", "volcano"]
 
 
@@ -13,7 +13,7 @@ class RuntimeSpec(Model):
     image: Image
     """The trainer image."""
     launcher: Launcher = "torchrun"
-    """The bundled launcher around `torchrun`, or around the `plain` command. `none` is for an image without it."""
+    """How the bundled launcher starts a script: by `torchrun`, `mpi` or `mlx`, or `plain`. `none` is no launcher."""
     accelerator: ShortText | None = None
     """The resource that the image trains on, such as `nvidia.com/gpu`. Unset for the CPU."""
     default: bool = False

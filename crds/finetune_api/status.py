@@ -15,6 +15,7 @@ MAX_METRICS = 32
 MAX_WARNINGS = 16
 MAX_WARNING_LENGTH = 1000
 Tally = Annotated[int, Field(ge=0, le=2**53)]
+Timestamp = Annotated[float, Field(ge=0, le=2**40)]
 
 
 class Condition(Record):
@@ -36,7 +37,7 @@ class Attempt(Record):
     number: int
     """Counts from 1, and keeps counting in a new run."""
     nodes: int
-    """The attempt's number of pods."""
+    """The number of nodes that the attempt ran on."""
     device: str
     """`cpu`, or the name of the accelerator."""
     device_count: int
@@ -47,6 +48,16 @@ class Attempt(Record):
     """The scheduler for which the attempt has a PodGroup."""
     launched: bool = False
     """Every pod has been seen, so one that is missing from now on was deleted."""
+    keeps_pods_of: int | None = None
+    """For a restart in place: the latest attempt that created all of its pods."""
+    pods: list[str] | None = None
+    """How the name of each node's pod ends, if the attempt is in place or elastic. Only the latest attempt has this."""
+    is_waiting_for_nodes: bool | None = None
+    """The attempt is elastic, and its nodes are not yet chosen."""
+    offers_pods: bool | None = None
+    """The attempt has ended, and the next one may keep its healthy pods."""
+    has_dead_node: bool | None = None
+    """It ended because a machine stopped answering."""
     resumed_from_step: int | None = None
     """The step of the checkpoint that the attempt resumed from."""
     start_time: datetime
@@ -61,6 +72,11 @@ class Attempt(Record):
     """Why it ended, for people."""
     traceback: str | None = None
     """Of the script's exception that ended it. A long one is cut in the middle, and is complete in the node's log."""
+
+    @property
+    def group(self) -> int:
+        """The attempt after which the pod group is named. Earlier attempts' pods have no part in this one."""
+        return self.keeps_pods_of or self.number
 
 
 class NodeStatus(Record):
@@ -97,6 +113,24 @@ class Progress(Record):
     """The scores of a recipe's latest evaluation."""
     summary: Annotated[str, Field(max_length=64)] | None = None
     """`step/totalSteps`, for `kubectl get`."""
+
+    @property
+    def has_advanced(self) -> bool:
+        """The attempt has taken a step of its own."""
+        return self.step > (self.resumed_from_step or 0)
+
+
+class StepTimes(Record):
+    attempt: Tally
+    """The attempt that took these steps."""
+    first_step: Tally
+    """The first step that it reported."""
+    first_time: Timestamp
+    """When it did, in seconds since the epoch."""
+    last_step: Tally
+    """The latest step that it reported."""
+    last_time: Timestamp
+    """When it did."""
 
 
 class Result(Record):
@@ -202,6 +236,14 @@ class JobStatus(Record):
     """Attempts of this run that count against `backoffLimit`."""
     active_seconds: int | None = None
     """For how long this run's ended attempts held nodes. It counts against `activeDeadlineSeconds`."""
+    lost_seconds: int | None = None
+    """The time that this run's restarts and repeated steps have cost. Time suspended does not count."""
+    down_since: datetime | None = None
+    """When an attempt ended, for as long as no later one is running."""
+    down_seconds: int | None = None
+    """The part of `lostSeconds` that has been counted since `stepTimes` was reported."""
+    step_times: StepTimes | None = None
+    """The latest steps, from which `lostSeconds` is worked out after a restart."""
     furthest_step: int | None = None
     """The highest step that any attempt of this run has reached."""
     setbacks: int | None = None

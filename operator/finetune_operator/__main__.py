@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import resource
 import sys
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from finetune_operator.controller.cache import Cache
 from finetune_operator.controller.cluster import Cluster
 from finetune_operator.controller.config import Config, load_config, write_runtimes
 from finetune_operator.controller.deferred_writes import EventPoster
+from finetune_operator.controller.launchers import LauncherConnections
 from finetune_operator.controller.metrics import serve
 from finetune_operator.controller.progress import ProgressPoller
 from finetune_operator.controller.reconciler import Reconciler
@@ -88,7 +90,10 @@ async def _run(config: Config, port: int) -> None:
         QUEUE_DEPTH.set_function(lambda: len(queue))
         cache, events = Cache(for_jobs, config.namespaces, queue), EventPoster(for_jobs)
         poller = ProgressPoller(interval=config.progress_interval_seconds, notify=queue.add)
-        reconciler = Reconciler(Cluster(for_jobs), cache, events, poller, config.allow, config.job_network_policy)
+        launchers = LauncherConnections(queue.add)
+        reconciler = Reconciler(
+            Cluster(for_jobs), cache, events, poller, launchers, config.allow, config.job_network_policy
+        )
         election, health = (
             LeaderElection(api, config.lease.namespace, config.lease.name),
             WatchHealth(config.namespaces),
@@ -120,6 +125,9 @@ def main() -> None:
     # The cache lives long and has no cycles, and Python would search it again after every few parsed objects.
     gc.freeze()
     gc.set_threshold(20_000)
+    # It has a connection to each running pod, and containerd gives a container a soft limit of 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         config = load_config(arguments.config)
     except (OSError, ValueError) as error:

@@ -5,11 +5,11 @@
 
 from finetune_operator.planner import reasons
 from finetune_operator.planner import status as transitions
-from finetune_operator.planner.observation import Exit, Observation, Pod, Report
+from finetune_operator.planner.observation import Exit, Launcher, Observation, Pod, Report
 from finetune_operator.planner.plan import plan
 from finetune_operator.planner.pod_spec import check_new_run, choose_runtime, resolve_pod_spec
 from finetune_operator.planner.reasons import Blocked
-from finetune_operator.pods.environment import written_by_people
+from finetune_operator.pods.environment import set_token, token_of, written_by_people
 from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
 from finetune_operator.pods.naming import name_prefix, node_name
 from finetune_operator.pods.template import (

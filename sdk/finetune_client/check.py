@@ -109,6 +109,7 @@ def _trial(local: LocalJob, request: CheckRequest, tables: Mapping[str, Path]) -
     """The job has no output and no tracker, so it leaves nothing behind."""
     assert local.job.spec.recipe
     changes: dict[str, object] = {"output": None, "tracking": None, "discardOutput": True, "backoffLimit": 0}
+    changes["minNodes"] = None
     changes |= {f"env.{names.CHECK_VARIABLE}": request.model_dump_json()}
     changes["recipe.data"] = _with_tables(local.job.spec.recipe.data.as_written(), tables)
     cache = Path(local.job.spec.recipe.data.cache_dir or "").absolute()

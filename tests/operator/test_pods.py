@@ -32,7 +32,7 @@ def test_the_rendezvous():
     expected |= {"PET_NNODES": "3", "PET_NPROC_PER_NODE": "4", "PET_NODE_RANK": "2"}
     expected |= {"PET_MASTER_ADDR": master, "PET_MASTER_PORT": "29500"}
     assert expected.items() <= variables(third).items()
-    assert variables(third).keys() <= {*RESERVED_VARIABLES, "FINETUNE_RUN"}
+    assert variables(third).keys() <= {*RESERVED_VARIABLES, "FINETUNE_RUN", "FINETUNE_LAUNCHER_TOKEN"}
     assert (third["spec"]["subdomain"], third["spec"]["restartPolicy"]) == (service["metadata"]["name"], "Never")
     assert (service["spec"]["clusterIP"], service["spec"]["publishNotReadyAddresses"]) == ("None", True)
     assert service["spec"]["selector"].items() <= third["metadata"]["labels"].items()

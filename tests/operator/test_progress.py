@@ -11,10 +11,10 @@ import pytest
 from finetune_api.messages import ProgressReport
 from finetune_api.status import Progress
 from finetune_operator.controller import progress as progress_module
+from finetune_operator.controller.pod_http import NoAnswer
 from finetune_operator.controller.progress import (
     POLLS_AT_ONCE,
     POLLS_PER_NAMESPACE,
-    NoProgress,
     ProgressPoller,
     ask_for_progress,
 )
@@ -93,14 +93,14 @@ ENDLESS = {
 
 @pytest.mark.parametrize("case", ENDLESS)
 def test_a_flood_is_cut_off(case):
-    with pytest.raises(NoProgress, match="more than 16384 bytes"):
+    with pytest.raises(NoAnswer, match="more than 16384 bytes"):
         ask(*ENDLESS[case])
 
 
 @pytest.mark.parametrize("parts", [(b"", b""), (OK, b"a"), (GOOD, b" ")], ids=["silence", "headers", "body"])
 def test_a_trickle_is_cut_off(parts, monkeypatch):
     monkeypatch.setattr(progress_module, "MAX_SECONDS", 0.05)
-    with pytest.raises(NoProgress, match=r"takes more than 0\.05 s"):
+    with pytest.raises(NoAnswer, match=r"takes more than 0\.05 s"):
         ask(*parts, pause=0.01)
 
 
@@ -112,31 +112,31 @@ NONSENSE = {
     "huge negative chunk": (CHUNKED + b"-" + b"f" * 100 + b"\r\n{}", "not HTTP"),
     "odd header": (OK + b"Content-Type: multipart/mixed; boundary*0=a; boundary*=b\r\n\r\n", "is not HTTP"),
     "redirect": (b"HTTP/1.1 302 Found\r\nLocation: /elsewhere\r\n\r\n" + REPORT, "the status 302"),
-    "huge length": (OK + b"Content-Length: " + b"9" * 100 + b"\r\n\r\n{", "no progress report"),
-    "long report": (OK + b"\r\n" + REPORT.ljust(4097), "no progress report"),
-    "compressed": (OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(REPORT), "no progress report"),
-    "page": (OK + b"\r\n<html>", "no progress report"),
-    "deep": (OK + b"\r\n" + b"[" * 2000 + b"]" * 2000, "no progress report"),
-    "negative step": (GOOD.replace(b'"step":1', b'"step":-1'), "no progress report"),
-    "huge step": (GOOD.replace(b'"step":1', b'"step":' + b"9" * 400), "no progress report"),
-    "not a number": (GOOD.replace(b"0.5", b"NaN"), "no progress report"),
-    "infinite": (GOOD.replace(b"0.5", b"1e999"), "no progress report"),
-    "infinite as text": (GOOD.replace(b"0.5", b'"inf"'), "no progress report"),
-    "infinite in digits": (GOOD.replace(b"0.5", b"9" * 400), "no progress report"),
+    "huge length": (OK + b"Content-Length: " + b"9" * 100 + b"\r\n\r\n{", "no ProgressReport"),
+    "long report": (OK + b"\r\n" + REPORT.ljust(4097), "no ProgressReport"),
+    "compressed": (OK + b"Content-Encoding: gzip\r\n\r\n" + gzip.compress(REPORT), "no ProgressReport"),
+    "page": (OK + b"\r\n<html>", "no ProgressReport"),
+    "deep": (OK + b"\r\n" + b"[" * 2000 + b"]" * 2000, "no ProgressReport"),
+    "negative step": (GOOD.replace(b'"step":1', b'"step":-1'), "no ProgressReport"),
+    "huge step": (GOOD.replace(b'"step":1', b'"step":' + b"9" * 400), "no ProgressReport"),
+    "not a number": (GOOD.replace(b"0.5", b"NaN"), "no ProgressReport"),
+    "infinite": (GOOD.replace(b"0.5", b"1e999"), "no ProgressReport"),
+    "infinite as text": (GOOD.replace(b"0.5", b'"inf"'), "no ProgressReport"),
+    "infinite in digits": (GOOD.replace(b"0.5", b"9" * 400), "no ProgressReport"),
 }
 
 
 @pytest.mark.parametrize("case", NONSENSE)
 def test_nonsense_is_no_progress(case):
     answer, words = NONSENSE[case]
-    with pytest.raises(NoProgress, match=words):
+    with pytest.raises(NoAnswer, match=words):
         ask(answer)
 
 
 def test_a_closed_port_is_no_progress():
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(NoProgress, match="the connection failed"):
+        with pytest.raises(NoAnswer, match="the connection failed"):
             asyncio.run(ask_for_progress(f"127.0.0.1:{closed.getsockname()[1]}"))
 
 

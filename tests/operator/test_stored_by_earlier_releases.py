@@ -118,14 +118,16 @@ def test_the_failure_of_an_old_trainer_is_reported():
 
 @pytest.mark.parametrize("name", JOBS)
 def test_a_new_pod_is_assigned_what_an_old_one_was(name):
-    """So a trainer and an operator of different releases understand each other. `version` is gone, others new."""
+    """So a trainer and an operator of different releases understand each other. `version` is unset, others new."""
     sim = upgraded(name)
     sim.change(0, disruption="evicted")
     environment = sim.run().manifests[sim.pod(0).name]["spec"]["containers"][0]["env"]
     (sent,) = (variable["value"] for variable in environment if variable["name"] == "FINETUNE_ASSIGNMENT")
     old = JOBS[name]["assignment"]
     added = dict.fromkeys(("env_digest", "env_names", "run", "pod", "provenance"))
-    assert Assignment.model_validate_json(sent).replace(**added) == Assignment.model_validate_json(old)
+    assert Assignment.model_validate_json(sent).replace(**added) == Assignment.model_validate_json(old).replace(
+        version=None
+    )
     assert (
         json.loads(sent).items() >= {key: value for key, value in json.loads(old).items() if key != "version"}.items()
     )

@@ -138,7 +138,7 @@ def azure_server(folder):
     def make_bucket():
         if not container.exists():
             container.create_container()
-        # Azurite saves every five seconds. Killed before that, it would come back and answer that there is no container.
+        # Azurite saves every five seconds. Killed before that, it would come back without the container.
         assert f'"name":"{BUCKET}"' in (folder / "__azurite_db_blob__.json").read_text()
 
     return _running(Server(folder, "az", command, {"AZURE_STORAGE_CONNECTION_STRING": connection}, make_bucket))

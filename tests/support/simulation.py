@@ -3,15 +3,18 @@
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from unittest import mock
 
 from finetune_api import names
-from finetune_api.messages import Fault, Outcome
+from finetune_api.messages import Assignment, Fault, Outcome
 from finetune_api.status import Progress, Result
 from finetune_client.job_input import bundled_runtimes
-from finetune_operator.planner.observation import Exit, Observation, Pod, PodGroup, Queued
+from finetune_operator.planner.observation import Exit, Launcher, Observation, Pod, PodGroup, Problem, Queued
 from finetune_operator.planner.plan import plan
 from finetune_operator.pods import scheduling
+from finetune_operator.pods.template import trainer_of
 from finetune_operator.policy.allow import Policy
+from finetune_trainer.launcher import orders
 from jobs import DATA_VOLUME, job
 
 RESULT = Result(model="/data/out/model", metrics={"f1": 0.5}, train_examples=8, eval_examples=2, train_seconds=1.5)
@@ -123,9 +126,89 @@ class Simulation:
         self.end(node, 1, Outcome(fault=Fault(reason=reason, message=message, time=time, **fields)).encode())
 
     def edit(self, **spec):
-        self.spec |= spec
+        self.spec = {field: value for field, value in (self.spec | spec).items() if value is not None}
         edited = job(changes={"metadata.generation": self.job.metadata.generation + 1}, **self.spec)
         self.job = edited.model_copy(update={"status": self.status})
 
     def wait(self, seconds):
         self.now += timedelta(seconds=seconds)
+
+
+class SimulationWithLaunchers(Simulation):
+    """Its pods restart in place. Each has the launcher's real `Orders`, and ranks that the test ends by hand."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.orders, self.ranks, self.created = {}, {}, 0
+        """By a pod's token: its launcher's orders, and the attempt and the rendezvous of the ranks that run in it."""
+
+    def _new_pod(self, name, labels, spec):
+        pod, self.created = super()._new_pod(name, labels, spec), self.created + 1
+        has_token = names.TOKEN_VARIABLE in self._variables(name)
+        return replace(pod, token=f"token-{self.created}" if has_token else None, creation_time=self.now)
+
+    def _variables(self, name):
+        return {one["name"]: one.get("value") for one in trainer_of(self.manifests[name])["env"]}
+
+    def actions(self, decided):
+        return [*(partial(self._stop, name) for name in decided.stop), *super().actions(decided)]
+
+    def _stop(self, name):
+        if name in self.pods and self.pods[name].active:
+            self.pods[name] = replace(self.pods[name], exit=Exit(143, self.now), active=False, started=False)
+
+    def start(self, pod):
+        """The container starts, and a launcher that stands by finishes its imports."""
+        ip = f"10.0.0.{len(self.orders) + 1}"
+        self.pods[pod.name] = replace(pod, scheduled=True, started=True, waiting=None, queued=None, ip=ip)
+        if pod.token and pod.token not in self.orders:
+            is_standby = Assignment.model_validate_json(self._variables(pod.name)["FINETUNE_ASSIGNMENT"]).is_standby
+            self.orders[pod.token] = orders.Orders(pod.token, pod.attempt - bool(is_standby))
+            if is_standby:
+                self.orders[pod.token].begin_waiting(None)
+            else:
+                self.ranks[pod.token] = pod.attempt, None
+
+    def give(self, pod, order):
+        """One request. The launcher starts its ranks if it is told to, but stops them only in `end_ranks`."""
+        launcher, now = self.orders.get(pod.token), self.pods.get(pod.name)
+        if not (launcher and now and now.token == pod.token and now.active):
+            return
+        with mock.patch.object(orders, "HOLD_SECONDS", 0):
+            launcher.receive(order, None)
+            if start := launcher.take_start(0):
+                self.ranks[pod.token] = launcher.attempt, start.rendezvous
+            state = launcher.receive(order, None)
+        if state != (now.launcher and now.launcher.state):
+            self.pods[pod.name] = replace(now, launcher=Launcher(state, self.now))
+
+    def end_ranks(self, pod, reason="PeerLost", **fields):
+        attempt, _ = self.ranks.pop(pod.token)
+        fault = Fault(reason=reason, message="it broke.", time=0)
+        self.orders[pod.token].begin_waiting(Outcome(attempt=attempt, fault=fault, **fields))
+
+    def running(self):
+        """The pods that have ranks, with the attempt and the rendezvous of those."""
+        return [(pod, *self.ranks[pod.token]) for pod in self.pods.values() if pod.active and pod.token in self.ranks]
+
+    def step(self, **options):
+        decided = super().step(**options)
+        for pod, order in decided.orders:
+            self.give(pod, order)
+        return decided
+
+    def run(self, *, but=()):
+        """Ranks that are told to stop do so, and the pods start, but for those of some slots."""
+        for _ in range(3):
+            self.settle()
+            for pod, *_ in self.running():
+                if self.orders[pod.token].stop:
+                    self.end_ranks(pod)
+            self.settle()
+            for pod in list(self.pods.values()):
+                if pod.phase == "Pending" and pod.node not in but:
+                    self.start(pod)
+                elif pod.phase == "Pending":
+                    self.pods[pod.name] = replace(pod, scheduled=False, waiting=Problem("Unschedulable", "no room."))
+        self.settle()
+        return self

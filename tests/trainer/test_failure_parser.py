@@ -10,7 +10,7 @@ from finetune_api.credentials import redacted
 from finetune_api.messages import MAX_MESSAGE_BYTES, Fault, Outcome
 from finetune_api.status import Result
 from finetune_trainer import report_metrics, report_progress, report_result, should_stop
-from finetune_trainer.launcher.supervisor import fitted
+from finetune_trainer.launcher.outcome import fitted
 from finetune_trainer.script.failures import parse_failure
 from finetune_trainer.script.workspace import failure
 

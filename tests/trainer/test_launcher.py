@@ -46,7 +46,7 @@ def test_threads(limit, cores, processes, threads):
 
 def test_the_users_settings_win_and_an_unwritable_home_is_avoided(tmp_path):
     environment = worker_environment({"OMP_NUM_THREADS": "7", "HOME": str(tmp_path / "absent")}, tmp_path, 2)
-    assert (environment["OMP_NUM_THREADS"], environment["HF_HOME"]) == ("7", str(tmp_path / "huggingface"))
+    assert (environment["OMP_NUM_THREADS"], environment["HF_HOME"]) == ("7", str(tmp_path / "kept/huggingface"))
     assert "HF_HOME" not in worker_environment({"HOME": str(tmp_path)}, tmp_path, 2)
 
 

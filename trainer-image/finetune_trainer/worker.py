@@ -1,10 +1,12 @@
 """Starts a node's ranks for a recipe: imports torch and transformers once, and forks each rank from this process.
 
-The import takes most of a start, and a fork takes milliseconds. CUDA does not survive a fork, so nothing here may
-initialise it. The ranks get the variables that torchrun would give them, and rank 0 hosts the rendezvous store.
+The import takes most of a start, and a fork takes milliseconds, so this process stays for the attempts that restart in
+place. CUDA does not survive a fork, so nothing here may initialise it. The ranks get the variables that torchrun would
+give them, and rank 0 hosts the rendezvous store.
 """
 
 import contextlib
+import json
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -20,7 +22,7 @@ from unittest import mock
 from finetune_api.check import CheckRequest
 from finetune_api.messages import PEER_LOST
 from finetune_api.names import CHECK_VARIABLE, GRACE_SECONDS_VARIABLE, PARENT_PID_VARIABLE
-from finetune_trainer.runtime.channel import HandlesStop, StopRequested, WorkerChannel
+from finetune_trainer.runtime.channel import HandlesStop, RanksEnded, StopRequested, WorkerChannel, WorkerReady
 from finetune_trainer.runtime.errors import ExplainedError, NeedsSmallerMicroBatches, explain, is_disk_full
 from finetune_trainer.runtime.heartbeat import State, heartbeat
 from finetune_trainer.runtime.logs import log_traceback, start_logging
@@ -57,6 +59,7 @@ def import_trainer(*, with_peft: bool = False) -> None:
 
 
 def main() -> int:
+    """Each line of the standard input has the variables of one attempt."""
     channel, first_rank = WorkerChannel.from_environment(), int(os.environ["RANK"])
     heartbeat.start(channel.folder, first_rank)  # an import can hang too
     start_logging(f"rank {first_rank}")
@@ -65,7 +68,17 @@ def main() -> int:
     except Exception as error:
         _report(error, first_rank, channel)
         return 1
-    heartbeat.beat(State.JOINING)
+    channel.send(WorkerReady())
+    for line in sys.stdin:
+        os.environ.update(json.loads(line))
+        channel.send(RanksEnded(code=_run_ranks(channel)))
+    return 0
+
+
+def _run_ranks(channel: WorkerChannel) -> int:
+    first_rank = int(os.environ["RANK"])
+    heartbeat.start(channel.folder, first_rank, State.JOINING)
+    start_logging(f"rank {first_rank}")
     wait_for_master_name(time.process_time())
     os.environ[PARENT_PID_VARIABLE] = str(os.getpid())
     ranks = {
@@ -93,6 +106,7 @@ def _wait_for(ranks: Mapping[int, BaseProcess], channel: WorkerChannel) -> int:
     for process in ranks.values():
         process.join(max(0, deadline - time.monotonic()))
         process.kill()
+        process.join()
     return 1
 
 

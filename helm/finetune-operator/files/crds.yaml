@@ -745,6 +745,17 @@ spec:
                 maximum: 4096
                 minimum: 1
                 type: integer
+              minNodes:
+                maximum: 4096
+                minimum: 1
+                type: integer
+                description: The job trains while it has this many nodes, and grows back to `nodes` when it can. Unset, it needs all.
+              restartStrategy:
+                enum:
+                - InPlace
+                - Recreate
+                type: string
+                description: Whether a restart keeps the healthy pods. Unset, it does for a recipe, and for a script only with `minNodes`.
               processesPerNode:
                 x-kubernetes-int-or-string: true
                 maximum: 256
@@ -1588,6 +1599,14 @@ spec:
               rule: has(self.recipe) || has(self.script)
             - message: 'ifOutputExists: Reuse is for a script. For a recipe, use Overwrite or another output'
               rule: "!has(self.recipe) || !has(self.ifOutputExists) || self.ifOutputExists != 'Reuse'"
+            - message: minNodes cannot be more than nodes
+              rule: "!has(self.minNodes) || self.minNodes <= (has(self.nodes) ? self.nodes : 1)"
+            - message: minNodes needs output, since the job changes its size through a checkpoint
+              rule: "!has(self.minNodes) || has(self.output)"
+            - message: minNodes cannot be set with queue, which admits all nodes or none
+              rule: "!(has(self.minNodes) && has(self.queue))"
+            - message: 'minNodes needs restartStrategy: InPlace, or none'
+              rule: "!has(self.minNodes) || !has(self.restartStrategy) || self.restartStrategy == 'InPlace'"
             - message: 'output cannot be a URL other than s3://, gs://, az://: put the files on a volume'
               rule: "!has(self.output) || !self.output.contains('://') || self.output.startsWith('s3://') || self.output.startsWith('gs://') || self.output.startsWith('az://')"
             - message: tracking.tensorboard needs output, which is where it writes
@@ -1750,6 +1769,51 @@ spec:
               activeSeconds:
                 type: integer
                 description: For how long this run's ended attempts held nodes. It counts against `activeDeadlineSeconds`.
+              lostSeconds:
+                type: integer
+                description: The time that this run's restarts and repeated steps have cost. Time suspended does not count.
+              downSince:
+                format: date-time
+                type: string
+                description: When an attempt ended, for as long as no later one is running.
+              downSeconds:
+                type: integer
+                description: The part of `lostSeconds` that has been counted since `stepTimes` was reported.
+              stepTimes:
+                properties:
+                  attempt:
+                    description: The attempt that took these steps.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  firstStep:
+                    description: The first step that it reported.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  firstTime:
+                    description: When it did, in seconds since the epoch.
+                    maximum: 1099511627776
+                    minimum: 0
+                    type: number
+                  lastStep:
+                    description: The latest step that it reported.
+                    maximum: 9007199254740992
+                    minimum: 0
+                    type: integer
+                  lastTime:
+                    description: When it did.
+                    maximum: 1099511627776
+                    minimum: 0
+                    type: number
+                required:
+                - attempt
+                - firstStep
+                - firstTime
+                - lastStep
+                - lastTime
+                type: object
+                description: The latest steps, from which `lostSeconds` is worked out after a restart.
               furthestStep:
                 type: integer
                 description: The highest step that any attempt of this run has reached.
@@ -1764,7 +1828,7 @@ spec:
                       description: Counts from 1, and keeps counting in a new run.
                       type: integer
                     nodes:
-                      description: The attempt's number of pods.
+                      description: The number of nodes that the attempt ran on.
                       type: integer
                     device:
                       description: "`cpu`, or the name of the accelerator."
@@ -1781,6 +1845,23 @@ spec:
                     launched:
                       description: Every pod has been seen, so one that is missing from now on was deleted.
                       type: boolean
+                    keepsPodsOf:
+                      type: integer
+                      description: 'For a restart in place: the latest attempt that created all of its pods.'
+                    pods:
+                      items:
+                        type: string
+                      type: array
+                      description: How the name of each node's pod ends, if the attempt is in place or elastic. Only the latest attempt has this.
+                    isWaitingForNodes:
+                      type: boolean
+                      description: The attempt is elastic, and its nodes are not yet chosen.
+                    offersPods:
+                      type: boolean
+                      description: The attempt has ended, and the next one may keep its healthy pods.
+                    hasDeadNode:
+                      type: boolean
+                      description: It ended because a machine stopped answering.
                     resumedFromStep:
                       type: integer
                       description: The step of the checkpoint that the attempt resumed from.
@@ -2027,10 +2108,12 @@ spec:
                 type: string
               launcher:
                 default: torchrun
-                description: The bundled launcher around `torchrun`, or around the `plain` command. `none` is for an image without it.
+                description: 'How the bundled launcher starts a script: by `torchrun`, `mpi` or `mlx`, or `plain`. `none` is no launcher.'
                 enum:
                 - torchrun
                 - plain
+                - mpi
+                - mlx
                 - none
                 type: string
               accelerator:

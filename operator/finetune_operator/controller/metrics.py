@@ -32,6 +32,9 @@ USAGE = Counter(
     "Accelerators or CPUs that jobs' pods have held, times the seconds.",
     ["job_namespace", "resource"],
 )
+LOST = Counter(
+    "finetune_operator_lost_seconds", "The time that restarts and repeated steps have cost jobs.", ["job_namespace"]
+)
 
 _FAILURE_SECONDS = 3600
 _OTHER = "other"
@@ -52,6 +55,7 @@ _RESTARTS = (
     reasons.SUSPENDED,
     reasons.SPEC_CHANGED,
     reasons.QUEUED,
+    reasons.NODES_JOINED,
 )
 
 for _metric, _values in (
@@ -77,6 +81,8 @@ def count_job(key: JobKey, before: JobStatus, after: JobStatus) -> None:
         gauge.inc()
     if after.restarts > before.restarts:
         RESTARTS.labels(_one_of(_RESTARTS, after.attempts[-2].reason)).inc()
+    lost_before = before.lost_seconds if before.start_time == after.start_time else None  # a new run counts from 0
+    LOST.labels(key.namespace).inc(max(0, (after.lost_seconds or 0) - (lost_before or 0)))
     if after.finished and not before.finished:
         ENDINGS.labels(_one_of(_ENDINGS, reason)).inc()
     # It outlasts the job, which a time to live may delete before the next scrape.
@@ -89,8 +95,10 @@ def count_devices(key: JobKey, status: JobStatus, pods: Sequence[Pod]) -> None:
     """A pod holds its devices from when it has a node until it has ended."""
     counts = Tally(pod.attempt for pod in pods if pod.scheduled and pod.active and not pod.is_removed)
     devices: Tally[str] = Tally()
-    for attempt in status.attempts:
-        devices[attempt.device] += attempt.device_count * counts[attempt.number]
+    for number, count in counts.items():
+        # A pod that restarts in place can outlast its attempt's entry, and later attempts have the same devices.
+        if attempt := next((attempt for attempt in status.attempts if attempt.number >= number), None):
+            devices[attempt.device] += attempt.device_count * count
     _hold(key, +devices)
 
 

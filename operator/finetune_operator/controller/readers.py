@@ -13,6 +13,7 @@ from finetune_operator.controller.cluster import REMINDER_ANNOTATION, controller
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Exit, Pod, Problem, Queued
 from finetune_operator.pods import scheduling
+from finetune_operator.pods.environment import token_of
 from finetune_operator.pods.manifests import DEFAULT_REQUESTS_ANNOTATION
 
 log = logging.getLogger(__name__)
@@ -96,6 +97,8 @@ def read_pod(pod: JsonObject) -> Pod:
     deadline = metadata.get("deletionTimestamp")
     gates = [gate["name"] for gate in spec.get("schedulingGates", [])]
     failed_init = _failed_init(spec, status)
+    has_queue_finalizer = scheduling.KUEUE_FINALIZER in metadata.get("finalizers", [])
+    created = metadata.get("creationTimestamp")
     return Pod(
         name=metadata["name"],
         attempt=int(metadata["labels"][names.ATTEMPT_LABEL]),
@@ -103,7 +106,8 @@ def read_pod(pod: JsonObject) -> Pod:
         scheduled="nodeName" in spec,
         started="running" in trainer,
         exit=_exit(trainer["terminated"], metadata) if "terminated" in trainer else None,
-        active=status.get("phase") not in ("Succeeded", "Failed") and not all_ended,
+        # Kueue goes by the phase alone, and would delete a replacement that came before it.
+        active=status.get("phase") not in ("Succeeded", "Failed") and (has_queue_finalizer or not all_ended),
         waiting=_waiting(status, conditions.get("PodScheduled", {}), gates),
         queued=_queued(metadata["labels"], gates),
         scheduler=None if spec.get("schedulerName") == "default-scheduler" else spec.get("schedulerName"),
@@ -114,10 +118,13 @@ def read_pod(pod: JsonObject) -> Pod:
         machine=spec.get("nodeName"),
         deletion_deadline=datetime.fromisoformat(deadline) if deadline else None,
         is_removed=metadata.get("deletionGracePeriodSeconds") == 0,
-        has_queue_finalizer=scheduling.KUEUE_FINALIZER in metadata.get("finalizers", []),
+        has_queue_finalizer=has_queue_finalizer,
         has_default_requests=DEFAULT_REQUESTS_ANNOTATION in metadata.get("annotations", {}),
         memory_limit=containers[names.TRAINER_CONTAINER].get("resources", {}).get("limits", {}).get("memory"),
         progress_address=_progress_address(status.get("podIP")),
+        ip=status.get("podIP"),
+        token=token_of(containers[names.TRAINER_CONTAINER]),
+        creation_time=datetime.fromisoformat(created) if created else None,
         uid=metadata.get("uid", ""),
     )
 

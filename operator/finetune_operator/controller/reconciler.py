@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from finetune_operator.controller import metrics
 from finetune_operator.controller.cache import Cache
 from finetune_operator.controller.cluster import Cluster, plural_of
 from finetune_operator.controller.deferred_writes import DnsRefresher, EventPoster, StatusDebouncer
+from finetune_operator.controller.launchers import LauncherConnections
 from finetune_operator.controller.pending_diagnostics import PendingPodDiagnostics
 from finetune_operator.controller.progress import ProgressPoller
 from finetune_operator.controller.readers import Service, UnreadableJob
@@ -24,6 +26,7 @@ from finetune_operator.planner.actions import Event, Plan
 from finetune_operator.planner.observation import Observation, Pod
 from finetune_operator.planner.plan import plan
 from finetune_operator.planner.status import MAX_MESSAGE_LENGTH
+from finetune_operator.pods.environment import set_token
 from finetune_operator.pods.manifests import JobNetworkPolicy
 from finetune_operator.policy.allow import Policy
 
@@ -53,13 +56,14 @@ class Reconciler:
         cache: Cache,
         events: EventPoster,
         poller: ProgressPoller,
+        launchers: LauncherConnections,
         policy: Policy,
         network: JobNetworkPolicy,
     ) -> None:
         self._cluster = cluster
         self._cache = cache
         self._events = events
-        self._poller = poller
+        self._poller, self._launchers = poller, launchers
         self._policy, self._network = policy, network
         self._diagnostics = PendingPodDiagnostics(cluster)
         self.dns_refresher = DnsRefresher()
@@ -109,11 +113,11 @@ class Reconciler:
         metrics.count_devices(key, decided.status, seen.pods)
         must_store = decided.must_store(job.status)
         if must_store and (seconds := self._debouncer.defer(job, decided, time.monotonic())):
-            self._poller.follow(key, decided.poll)
+            self._talk_to_pods(key, decided)
             return min(seconds, self._requeue_after(seen, decided))
 
         job = await self._store_status(key, job, decided, must_store)
-        self._poller.follow(key, decided.poll)
+        self._talk_to_pods(key, decided)
         await self._remove(job, seen, service, decided)
         if refusal := await self._create(key, job, decided.create):
             refused = self._plan(replace(seen, job=job, refusal=refusal))
@@ -123,6 +127,10 @@ class Reconciler:
         if decided.events or self._cache.is_invalid(key):  # a new cause may lead to another
             return 0
         return self._requeue_after(seen, decided)
+
+    def _talk_to_pods(self, key: JobKey, decided: Plan) -> None:
+        self._launchers.give(key, decided.orders)
+        self._poller.follow(key, decided.poll, decided.status.attempts[-1].number if decided.poll else 0)
 
     def _refresh_dns(self, key: JobKey, job: FineTuneJob, service: Service | None) -> None:
         status = job.status or JobStatus()
@@ -144,7 +152,7 @@ class Reconciler:
         return min(seconds, max(0.0, (decided.wake_at - now).total_seconds())) if decided.wake_at else seconds
 
     async def _observe(self, key: JobKey, job: FineTuneJob, service: Service | None) -> Observation:
-        runtimes, pods = self._cache.runtimes(), self._cache.pods(job)
+        runtimes, pods = self._cache.runtimes(), self._launchers.with_states(key, self._cache.pods(job))
         groups = await self._cluster.list_pod_groups(job)
         seen = Observation(job, runtimes, pods, bool(service), self._poller.latest(key), groups)
         return await self._diagnostics.diagnose(seen, datetime.now(UTC))
@@ -233,6 +241,9 @@ class Reconciler:
                 await self._cluster.create_pod_group(job, manifest)
             case "NetworkPolicy":
                 await self._cluster.apply_network_policy(job, manifest)
+            case "Pod":
+                set_token(manifest, secrets.token_urlsafe())
+                return await self._cluster.create(job, manifest)
             case _:
                 return await self._cluster.create(job, manifest)
         return None
@@ -256,6 +267,7 @@ class Reconciler:
         self._diagnostics.forget(key)
         metrics.forget_job(key)
         self._poller.follow(key, None)
+        self._launchers.give(key, ())
 
 
 def _batches(manifests: Sequence[JsonObject]) -> Iterator[list[JsonObject]]:

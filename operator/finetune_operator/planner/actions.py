@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject
+from finetune_api.messages import Order
 from finetune_api.status import JobStatus
 from finetune_operator.planner import reasons
 from finetune_operator.planner.observation import Pod, PodGroup
@@ -57,6 +58,8 @@ class Plan:
     delete_network_policy: bool = False
     delete_job: bool = False
     delete_groups: Sequence[PodGroup] = ()
+    orders: Sequence[tuple[Pod, Order]] = ()
+    """What each launcher is told, for as long as no later plan says otherwise."""
     poll: Pod | None = None
     """The pod to ask for progress."""
     dry_run: JsonObject | None = None

@@ -1,12 +1,13 @@
 """Decides what becomes of pods that no live attempt needs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from finetune_api.status import JobStatus
-from finetune_operator.planner import deadlines, reasons
-from finetune_operator.planner import status as transitions
+from finetune_operator.planner import deadlines, elastic, in_place, reasons
 from finetune_operator.planner.actions import Plan
+from finetune_operator.planner.membership import members, spares
 from finetune_operator.planner.observation import Observation, Pod
 
 # A pod on a dead node stays Terminating for ever.
@@ -39,17 +40,26 @@ def _holds_quota_for_ever(pod: Pod) -> bool:
     return pod.has_queue_finalizer and pod.scheduled and pod.active
 
 
-def old_pods(status: JobStatus, pods: Sequence[Pod]) -> list[Pod]:
-    """Those of earlier attempts, but for the ones whose logs hold the stacks of the latest stall."""
-    live = transitions.live_attempt(status)
+def release_unused(status: JobStatus, seen: Observation, now: datetime) -> Plan:
+    """Releases the pods that no attempt needs, but for ended ones whose logs hold the stacks of the latest stall."""
+    if not status.attempts:
+        return release(status, seen.pods, now)
+    last, spec, failed = status.attempts[-1], seen.job.spec, {}
+    if last.end_time:
+        used = in_place.kept_pods(spec, last, seen.pods, now)
+    else:
+        used = [*members(last, seen.pods).values(), *spares(last, seen.pods)]
+        failed = elastic.failed_spares(last, seen.pods, now) if spec.is_elastic else {}
+    names = {pod.name for pod in used} | failed.keys()
     ended = [attempt for attempt in status.attempts if attempt.end_time][-1:]
-    stalled = [attempt.number for attempt in ended if attempt.reason == reasons.STALLED]
-    return [
+    stalled = next((range(one.group, one.number + 1) for one in ended if one.reason == reasons.STALLED), ())
+    unused = [
         pod
-        for pod in pods
-        if not (live and pod.attempt == live.number)
-        if pod.active or pod.deletion_deadline or pod.attempt not in stalled
+        for pod in seen.pods
+        if pod.name not in names and (pod.active or pod.deletion_deadline or pod.attempt not in stalled)
     ]
+    released = release(status, unused, now)
+    return replace(released, wake_at=earliest(released.wake_at, *failed.values()))
 
 
 def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:
@@ -58,11 +68,11 @@ def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:
     is_over = retention_ends is not None and retention_ends <= now
     deletion_time = deadlines.time_to_live_ends(seen.job.spec, status)
     is_expired = deletion_time is not None and deletion_time <= now
-    last_attempt = status.attempts[-1].number if status.attempts else None
+    nodes = {pod.name for attempt in status.attempts[-1:] for pod in members(attempt, seen.pods).values()}
     kept = [
         pod
         for pod in seen.pods
-        if not is_over and pod.attempt == last_attempt and not pod.deletion_deadline
+        if not is_over and pod.name in nodes and not pod.deletion_deadline
         if pod.scheduled or not pod.active
     ]
     names = {pod.name for pod in kept}

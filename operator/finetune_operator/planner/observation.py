@@ -1,13 +1,14 @@
 """What the planner is told about a job and its objects."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Self
 
 from finetune_api import FineTuneJob, FineTuneRuntime
-from finetune_api.messages import Outcome
+from finetune_api.messages import LauncherState, Outcome, ProgressReport
 from finetune_api.runtime import GangScheduling
-from finetune_api.status import JobWarning, NodePhase, Progress
+from finetune_api.status import JobWarning, NodePhase, Progress, StepTimes
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,19 @@ class Queued:
 
 
 @dataclass(frozen=True)
+class Launcher:
+    """What a pod's launcher last answered, and since when."""
+
+    state: LauncherState
+    time: datetime
+
+
+@dataclass(frozen=True)
 class Pod:
     name: str
     attempt: int
     node: int
+    """These two are the labels that the pod was created with. `membership.py` says which node it is now."""
     scheduled: bool = True
     started: bool = False
     exit: Exit | None = None
@@ -72,7 +82,27 @@ class Pod:
     memory_limit: str | None = None
     machine: str | None = None
     progress_address: str | None = None
+    ip: str | None = None
+    token: str | None = field(default=None, repr=False)
+    """Only the pods of a job that restarts in place have one."""
+    launcher: Launcher | None = None
+    has_given_up: bool = False
+    """Its launcher ended while it was waiting for the attempt."""
+    creation_time: datetime | None = None
     uid: str = ""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Its launcher runs no ranks, and awaits the next attempt."""
+        return bool(self.launcher and self.launcher.state.is_waiting and not self.exit)
+
+    @property
+    def is_leaving(self) -> bool:
+        return bool(self.deletion_deadline or self.disruption or self.is_node_silent)
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.active and not (self.is_leaving or self.exit or self.failure)
 
     @property
     def waits_for_its_gang(self) -> bool:
@@ -109,6 +139,13 @@ class Report:
     pod: str
     progress: Progress
     warnings: list[JobWarning] | None = None
+    attempt: int | None = None
+    step_times: StepTimes | None = None
+
+    @classmethod
+    def of(cls, pod: str, answer: ProgressReport) -> Self | None:
+        progress = answer.progress
+        return cls(pod, progress, answer.warnings, answer.attempt, answer.step_times) if progress else None
 
 
 @dataclass(frozen=True)

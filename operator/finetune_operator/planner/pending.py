@@ -7,6 +7,7 @@ from finetune_api.base import JsonObject
 from finetune_api.runtime import GangScheduling
 from finetune_api.status import Attempt, JobStatus
 from finetune_operator.planner import reasons
+from finetune_operator.planner.membership import members
 from finetune_operator.planner.observation import Claim, Observation, Pod, PodGroup, Problem
 from finetune_operator.pods.naming import node_name
 from finetune_operator.pods.scheduling import DIALECTS
@@ -43,7 +44,8 @@ def explain_start(
         # A scheduler that does not run leaves no trace on a pod.
         scheduler = next((pod.scheduler for pod in pods.values() if not pod.scheduled), None)
         note = f" It waits for the scheduler {scheduler}." if scheduler else ""
-        problem = Problem(reasons.STARTING, f"Attempt {attempt.number} is starting {size_of(attempt)}.{note}")
+        how = " in place" if attempt.keeps_pods_of else ""
+        problem = Problem(reasons.STARTING, f"Attempt {attempt.number} is starting {size_of(attempt)}{how}.{note}")
     return Problem(problem.reason, problem.message + claim_note(attempt, unshared_claims))
 
 
@@ -106,12 +108,17 @@ def pod_group_kinds(status: JobStatus | None) -> list[GangScheduling]:
 
 def lacks_pod_group(attempt: Attempt, seen: Observation) -> bool:
     """Once all pods have a node, the group has done its work."""
-    placed = sum(pod.scheduled for pod in seen.pods if pod.attempt == attempt.number)
-    return placed < attempt.nodes and all(group.attempt != attempt.number for group in seen.pod_groups)
+    placed = sum(pod.scheduled for pod in members(attempt, seen.pods).values())
+    return placed < attempt.nodes and all(group.attempt != attempt.group for group in seen.pod_groups)
 
 
 def unused_pod_groups(status: JobStatus, seen: Observation) -> list[PodGroup]:
     """A group outlives its attempt while pods of it run, since the scheduler counts their resources by it."""
-    needed = {attempt.number for attempt in status.attempts if attempt.end_time is None}
-    needed |= {pod.attempt for pod in seen.pods if pod.active and not pod.is_removed}
+    if not seen.pod_groups:
+        return []
+    needed = {attempt.group for attempt in status.attempts if attempt.end_time is None}
+    starts = [0, *(group.attempt for group in seen.pod_groups)]
+    for pod in seen.pods:
+        if pod.active and not pod.is_removed:
+            needed.add(max(start for start in starts if start <= pod.attempt))
     return [group for group in seen.pod_groups if group.attempt not in needed]

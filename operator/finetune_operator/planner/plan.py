@@ -7,12 +7,14 @@ from datetime import datetime
 from functools import partial
 
 from finetune_api.base import JsonObject
+from finetune_api.messages import Outcome
 from finetune_api.status import Attempt, JobStatus, Result
-from finetune_operator.planner import deadlines, pending, reasons, retry_policy
+from finetune_operator.planner import deadlines, elastic, in_place, lost_time, pending, reasons, retry_policy
 from finetune_operator.planner import status as transitions
 from finetune_operator.planner.actions import Manifests, Plan, events_for
-from finetune_operator.planner.cleanup import earliest, old_pods, release, wind_down
-from finetune_operator.planner.observation import Observation, Pod, Problem
+from finetune_operator.planner.cleanup import earliest, release, release_unused, wind_down
+from finetune_operator.planner.membership import members
+from finetune_operator.planner.observation import Observation, Pod, Problem, Report
 from finetune_operator.planner.pending import claim_note, explain_start, size_of, with_advice
 from finetune_operator.planner.pod_spec import check_new_run, choose_runtime, resolve_pod_spec, spec_digest
 from finetune_operator.planner.reasons import Blocked
@@ -41,7 +43,8 @@ def plan(seen: Observation, policy: Policy | None, now: datetime, network: JobNe
     decided = _Planner(seen, policy, now, network).decide(transitions.with_generation(status, job.metadata.generation))
     status = transitions.with_health(decided.status, now)
     groups = pending.unused_pod_groups(status, seen)
-    return replace(decided, status=status, events=events_for(job, status), delete_groups=groups)
+    orders = in_place.orders(job, status, seen.pods)
+    return replace(decided, status=status, events=events_for(job, status), delete_groups=groups, orders=orders)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class _Planner:
             return wind_down(status, self.seen, self.now)
         if attempt := transitions.live_attempt(status):
             return self._follow(status, attempt)
+        if status.attempts and status.attempts[-1].offers_pods:
+            is_offered = in_place.still_offers_pods(self.seen.job.spec, status, self.seen.pods, self.now)
+            status = transitions.with_attempt(status, offers_pods=is_offered or None)
         if deadlines.is_active_time_spent(self.seen.job.spec, status):
             return self._exceed_deadline(status)
         if self.seen.job.spec.suspend:
@@ -71,32 +77,43 @@ class _Planner:
         """Also after an attempt has ended, since node 0 reports the step that it saved as it stops."""
         if status.start_time is None:
             return status
-        first = next((p for p in self.seen.pods if (p.attempt, p.node) == (status.attempts[-1].number, 0)), None)
-        if first and first.exit and (outcome := first.exit.outcome):
-            return transitions.with_progress(status, outcome.progress, outcome.warnings)
-        if first and (report := self.seen.report) and report.pod == first.name:
-            return transitions.with_progress(status, report.progress, report.warnings)
-        return status
+        attempt = status.attempts[-1]
+        first = None if attempt.is_waiting_for_nodes else members(attempt, self.seen.pods).get(0)
+        report: Outcome | Report | None = first.exit.outcome if first and first.exit else None
+        if first and not report and (polled := self.seen.report) and polled.pod == first.name:
+            report = polled if polled.attempt in (None, attempt.number) else None
+        if not report:
+            return status
+        status = lost_time.with_step_times(status, report.step_times, self.now)
+        return transitions.with_progress(status, report.progress, report.warnings)
 
     def _begin(self, status: JobStatus) -> Plan:
         if status.phase == "Suspended":
             status = transitions.waiting(status, reasons.RESUMED, "The job is no longer suspended.", self.now)
-        released = release(status, old_pods(status, self.seen.pods), self.now)
-        if released.wake_at:
-            return released
+        spec, pods = self.seen.job.spec, self.seen.pods
+        released, offer = release_unused(status, self.seen, self.now), [a for a in status.attempts if a.offers_pods]
+        stopping_until = in_place.stopping_until(spec, offer[-1], pods, self.now) if offer else None
+        if wake_at := earliest(released.wake_at, stopping_until):
+            return replace(released, wake_at=wake_at)
         if status.retry_time and status.retry_time > self.now:
             return replace(released, wake_at=status.retry_time)
         pod_spec = self._resolve(status)
         if isinstance(pod_spec, Blocked):
-            return replace(released, status=transitions.waiting(status, pod_spec.reason, pod_spec.message, self.now))
-        if self.seen.job.spec.script and not status.completed_before:  # a recipe replaces a model only as it completes
+            status = transitions.with_attempt(status, offers_pods=None) if offer else status
+            status = transitions.waiting(status, pod_spec.reason, pod_spec.message, self.now)
+            return release_unused(status, self.seen, self.now)
+        if spec.script and not status.completed_before:  # a recipe replaces a model only as it completes
             status = without_replaced_models(status)
-        status = transitions.begin_attempt(status, self.seen.job, pod_spec, self.now)
+        kept = in_place.kept_pods(spec, offer[-1], pods, self.now) if offer else []
+        status = transitions.begin_attempt(status, self.seen.job, pod_spec, kept, self.now)
         return replace(self, resolved=pod_spec)._follow(status, status.attempts[-1])
 
     def _follow(self, status: JobStatus, attempt: Attempt) -> Plan:
         spec = self.seen.job.spec
-        pods = {pod.node: pod for pod in self.seen.pods if pod.attempt == attempt.number}
+        pods = members(attempt, self.seen.pods)
+        if attempt.is_waiting_for_nodes and (chosen := self._chosen_nodes(status, pods)):
+            status = transitions.with_chosen_nodes(status, chosen)
+            pods = members(status.attempts[-1], self.seen.pods)
         status = transitions.with_nodes(status, self.seen.job, pods, self.now)
         attempt = status.attempts[-1]
         cause = root_cause(attempt, pods, is_recipe=spec.recipe is not None)
@@ -120,16 +137,25 @@ class _Planner:
         decided = self._handle_failure(status, cause) if cause else self._apply_spec(status, pods)
         if not transitions.live_attempt(decided.status):
             return decided
-        return replace(decided, wake_at=earliest(decided.wake_at, active_time_ends, startup_ends))
+        gathered = elastic.gathering_ends(attempt) if attempt.is_waiting_for_nodes else None
+        gathered = gathered if gathered and gathered > self.now else None
+        return replace(decided, wake_at=earliest(decided.wake_at, active_time_ends, startup_ends, gathered))
+
+    def _chosen_nodes(self, status: JobStatus, candidates: dict[int, Pod]) -> list[Pod]:
+        spec = self.seen.job.spec
+        is_edited = spec.suspend or status.attempts[-1].spec_digest != spec_digest(spec)
+        return [] if is_edited else elastic.choose_nodes(spec, status, candidates, self.now)
 
     def _apply_spec(self, status: JobStatus, pods: dict[int, Pod]) -> Plan:
         job, attempt = self.seen.job.model_copy(update={"status": status}), status.attempts[-1]
         edited = attempt.spec_digest != spec_digest(job.spec)
         if not edited and sum(bool(pod.started or pod.exit) for pod in pods.values()) == attempt.nodes:
+            if attempt.nodes < job.spec.nodes:
+                return self._grow(status, pods)
             return self._keep_running(status, pods)  # the common case, which needs no pod spec
         pod_spec = self.resolved or self._resolve(status)
         if isinstance(pod_spec, Blocked):
-            if len(pods) < attempt.nodes:
+            if len(pods) < attempt.nodes or attempt.is_waiting_for_nodes:
                 return self._restart(status, pod_spec.reason, pod_spec.message)
             # A bad edit must not cost a job that is running well its work.
             return self._keep_running(status, pods, unapplied=pod_spec.message if edited else None)
@@ -150,19 +176,36 @@ class _Planner:
             return self._restart(
                 status, reasons.QUEUE_UNAVAILABLE, "The pods are replaced, in case Kueue takes new ones."
             )
-        group = build_pod_group(job, pod_spec, attempt.number) if pending.lacks_pod_group(attempt, self.seen) else None
-        missing = [
-            partial(build_pod, job, pod_spec, attempt.number, node) for node in range(attempt.nodes) if node not in pods
-        ]
+        group = build_pod_group(job, pod_spec, attempt.group) if pending.lacks_pod_group(attempt, self.seen) else None
+        if attempt.is_waiting_for_nodes:
+            slots = elastic.empty_slots(job.spec, attempt, self.seen.pods)
+        else:
+            slots = [node for node in range(attempt.nodes) if node not in pods]
+        missing = [partial(build_pod, job, pod_spec, attempt.number, slot, attempt.group) for slot in slots]
         before_pods: list[Callable[[], JsonObject]] = [group.copy] if group else []
         is_opened = False
-        if self.network and not pods:  # so no pod of the attempt is ever open, and a running one is never changed
+        # Only as an attempt begins, so that none of its pods is ever open, and a running one is never changed.
+        if self.network and (self.resolved or not pods):
             if self.network.enabled if job.spec.network_policy is None else job.spec.network_policy:
                 before_pods.insert(0, partial(build_network_policy, job, self.network))
             else:
                 is_opened = attempt.number > 1
         decided = self._keep_running(status, pods, missing=[*before_pods, *missing])
         return replace(decided, delete_network_policy=is_opened, wake_at=earliest(decided.wake_at, offer_at))
+
+    def _grow(self, status: JobStatus, pods: dict[int, Pod]) -> Plan:
+        """For an elastic attempt that runs on fewer nodes than the job asks for."""
+        job, attempt = self.seen.job.model_copy(update={"status": status}), status.attempts[-1]
+        grow_at = elastic.time_to_grow(status, self.seen.pods, self.now)
+        if grow_at and grow_at <= self.now:
+            return self._restart(status, reasons.NODES_JOINED, "More nodes are ready, so the job restarts with them.")
+        slots = elastic.empty_slots(job.spec, attempt, self.seen.pods)
+        pod_spec = self._resolve(status) if slots else None
+        spares = []
+        if isinstance(pod_spec, ResolvedPodSpec):
+            spares = [partial(build_pod, job, pod_spec, attempt.number, slot, attempt.group) for slot in slots]
+        decided = self._keep_running(status, pods, missing=spares)
+        return replace(decided, wake_at=earliest(decided.wake_at, grow_at))
 
     def _keep_running(
         self,
@@ -174,24 +217,27 @@ class _Planner:
     ) -> Plan:
         seen, attempt = self.seen, status.attempts[-1]
         create = Manifests(missing if seen.has_service else [partial(build_service, seen.job), *missing])
-        all_started = not missing and all(pod.phase != "Pending" for pod in pods.values())
+        all_started = len(pods) == attempt.nodes and all(pod.phase != "Pending" for pod in pods.values())
         if unapplied:
             state = Problem(reasons.CHANGE_NOT_APPLIED, f"Attempt {attempt.number} keeps its old settings. {unapplied}")
         elif all_started:
-            state = Problem(reasons.TRAINING, f"Attempt {attempt.number} is running on {size_of(attempt)}.")
+            growth = elastic.growth_note(seen.job.spec, attempt, seen.pods)
+            state = Problem(reasons.TRAINING, f"Attempt {attempt.number} is running on {size_of(attempt)}.{growth}")
         else:
             refusal = transitions.standing_refusal(status, seen.refusal and with_advice(seen.refusal))
             state = explain_start(attempt, pods, refusal if create else None, seen.unshared_claims)
 
         if all_started:
+            status = lost_time.came_up(status, self.now)
             status = transitions.with_phase(status, "Running", state.reason, state.message, self.now)
         else:
             status = transitions.waiting(status, state.reason, state.message, self.now)
-        released = release(status, old_pods(status, seen.pods), self.now)
+        released = release_unused(status, seen, self.now)
         return replace(released, create=create, poll=pods[0] if 0 in pods and pods[0].phase == "Running" else None)
 
     def _handle_failure(self, status: JobStatus, cause: Cause) -> Plan:
         limit = self.seen.job.spec.backoff_limit
+        details = {"traceback": cause.traceback, "has_dead_node": cause.has_dead_node or None}
         match retry_policy.decide(cause, status, limit, self.now, is_local=self.policy is None):
             case retry_policy.AwaitCause(until):
                 message = f"{cause.message} Waiting to learn why."
@@ -200,22 +246,27 @@ class _Planner:
             case retry_policy.Retry(failures, setbacks, not_before, smaller):
                 status = status.replace(micro_batch_limit=smaller or status.micro_batch_limit)
                 status = status.replace(failures=failures, setbacks=setbacks, retry_time=not_before)
-                return self._restart(transitions.with_traceback(status, cause.traceback), cause.reason, cause.message)
+                return self._restart(transitions.with_attempt(status, **details), cause.reason, cause.message)
             case retry_policy.GiveUp(failures, reason, message):
-                status = transitions.with_traceback(status.replace(failures=failures), cause.traceback)
+                status = transitions.with_attempt(status.replace(failures=failures), **details)
                 status = transitions.end_attempt(status, cause.reason, cause.message, self.now)
                 return self._fail(status, reason, message)
 
     def _restart(self, status: JobStatus, reason: str, message: str) -> Plan:
         """The next attempt begins in a later reconcile, so that this cause reaches the status and the Events."""
+        if status.attempts[-1].scheduled_time:  # a job that has only waited in a queue has lost nothing
+            status = lost_time.went_down(status, self.now)
         status = transitions.end_attempt(status, reason, message, self.now)
+        if in_place.offers_pods(self.seen.job.spec, status.attempts[-1]):
+            status = transitions.with_attempt(status, offers_pods=True)
         message += self._lost_steps(status)
         if status.retry_time and status.retry_time > self.now:
             message += f" The next attempt waits {(status.retry_time - self.now).seconds} s."
         status = transitions.waiting(status, reason, message, self.now)
-        return replace(release(status, old_pods(status, self.seen.pods), self.now), wake_at=self.now)
+        return replace(release_unused(status, self.seen, self.now), wake_at=self.now)
 
     def _suspend(self, status: JobStatus) -> Plan:
+        status = lost_time.paused(status)
         released = release(status, self.seen.pods, self.now)
         if released.wake_at:
             reason, message = reasons.SUSPENDING, "The nodes are saving their work and stopping."

@@ -16,6 +16,7 @@ from finetune_api.pod_template import PodTemplate, Quantity, parse_quantity
 from finetune_api.runtime import Launcher, RuntimeSpec
 from finetune_api.status import JobStatus, RecordedRuntime
 from finetune_operator.planner.reasons import INVALID_SPEC, NOT_ALLOWED, RUNTIME_UNUSABLE, Blocked
+from finetune_operator.pods.scheduling import KUEUE_QUEUE_LABEL
 from finetune_operator.pods.template import (
     ResolvedPodSpec,
     has_key,
@@ -47,7 +48,7 @@ _NEEDS_NO_NEW_PODS = {
 _ACCELERATOR = re.compile(r"^gpu\b|[/.-](v?gpu|tpu|mig-|neuron|gaudi)|^nvidia\.com/(?!.*(nic|rdma|hostdev))")
 # Beside one of these, a name such as nvidia.com/gpumem only says more about it.
 _WHOLE_DEVICE = re.compile(r"(^|/)(v?gpu|tpu|neuron|gaudi)$|/mig-")
-_BUNDLED_IMAGE = re.compile(r"(.*/)?finetune-trainer-(cpu|cuda\d*|deepspeed)([:@].*)?")
+_BUNDLED_IMAGE = re.compile(r"(.*/)?finetune-trainer-(cpu|cuda\d*|deepspeed|mpi|mlx)([:@].*)?")
 
 
 def spec_digest(spec: JobSpec) -> str:
@@ -73,6 +74,7 @@ def resolve_pod_spec(
     if not runtime.pinned:  # a run that has started is left alone
         _check_containers(template, spec, runtime_spec)
     _check_launcher(spec, runtime.name, runtime_spec.launcher)
+    _check_min_nodes(spec, runtime.name, runtime_spec, template)
     if policy:
         _check_nodes(spec.nodes, policy)
         _check_policy(template, runtime_template(runtime_spec), policy)
@@ -198,13 +200,24 @@ def _check_launcher(spec: JobSpec, runtime: str, launcher: Launcher) -> None:
     else:
         needs_launcher = ("source", "files", "project", "packages")
         asked = [f"script.{field}" for field in needs_launcher if getattr(spec.script, field)]
-        unmet = [*asked, *(["tracking"] if spec.tracking else [])] if launcher == "none" else []
+        asked += ["tracking"] * bool(spec.tracking) + ["minNodes"] * bool(spec.min_nodes)
+        unmet = asked + ["restartStrategy: InPlace"] * spec.restarts_in_place if launcher == "none" else []
     if unmet:
         raise Blocked(
             RUNTIME_UNUSABLE,
             f"The runtime {runtime} has the launcher {launcher}, which does not support spec.{unmet[0]}. "
             "Name another in spec.runtime.",
         )
+
+
+def _check_min_nodes(spec: JobSpec, name: str, runtime: RuntimeSpec, template: JsonObject) -> None:
+    """`spec.queue` is refused by the API server."""
+    if spec.min_nodes and runtime.gang_scheduling:
+        why = f"the runtime {name} has the gang scheduler {runtime.gang_scheduling}, which places all nodes or none"
+        raise Blocked(INVALID_SPEC, f"spec.minNodes cannot be set, since {why}. Remove it, or name another runtime.")
+    if spec.min_nodes and KUEUE_QUEUE_LABEL in template["metadata"].get("labels", {}):
+        why = f"the pods have the label {KUEUE_QUEUE_LABEL}, and a queue admits all nodes or none"
+        raise Blocked(INVALID_SPEC, f"spec.minNodes cannot be set, since {why}. Remove one of the two.")
 
 
 def _check_nodes(nodes: int, policy: Policy) -> None:

@@ -10,9 +10,7 @@ PEER_LOST = messages.PEER_LOST
 STALLED = messages.STALLED
 STARTUP_DEADLINE_EXCEEDED = messages.STARTUP_DEADLINE_EXCEEDED
 TRAINER_ERROR = messages.TRAINER_ERROR
-
-# What another attempt cannot fix.
-FINAL = frozenset({INVALID_INPUT, DIVERGED})
+FINAL = messages.FINAL_REASONS
 
 # All is well.
 QUEUED = "Queued"
@@ -25,9 +23,10 @@ RUN_ID_CHANGED = "RunIdChanged"
 SUSPENDING = "Suspending"
 SUSPENDED = "Suspended"
 RESUMED = "Resumed"
+NODES_JOINED = "NodesJoined"
 NORMAL = frozenset(
     {QUEUED, STARTING, TRAINING, SUCCEEDED}
-    | {SPEC_CHANGED, RUNTIME_CHANGED, RUN_ID_CHANGED, SUSPENDING, SUSPENDED, RESUMED}
+    | {SPEC_CHANGED, RUNTIME_CHANGED, RUN_ID_CHANGED, SUSPENDING, SUSPENDED, RESUMED, NODES_JOINED}
 )
 
 # The job waits until someone fixes the cause.

@@ -8,9 +8,10 @@ from datetime import UTC, datetime, timedelta
 from finetune_api.messages import readable
 from finetune_api.status import Attempt, JobStatus
 from finetune_operator.planner import reasons
+from finetune_operator.planner.membership import suffix_of
 from finetune_operator.planner.observation import Exit, Pod
 from finetune_operator.planner.status import clipped
-from finetune_operator.pods.naming import node_name
+from finetune_operator.pods.naming import node_name, pod_suffix
 
 _REPORTED = reasons.FINAL | {
     reasons.OUT_OF_MEMORY,
@@ -47,6 +48,7 @@ class Cause:
     exit_code: int | None = None
     """Of the user's own command."""
     micro_batch_limit: int | None = None
+    has_dead_node: bool = False
     is_own_use: bool = False
     """A disruption that the pod brought on itself, and so may meet again at the same step."""
 
@@ -60,12 +62,11 @@ class Cause:
 def root_cause(attempt: Attempt, pods: Mapping[int, Pod], *, is_recipe: bool) -> Cause | None:
     """Returns None while no node has failed."""
     causes = [_cause(pod, is_recipe) for pod in pods.values()]
-    if attempt.launched:
-        causes += [
-            Cause(reasons.DISRUPTED, f"The pod of {node_name(node)} was deleted.")
-            for node in range(attempt.nodes)
-            if node not in pods
-        ]
+    causes += [
+        Cause(reasons.DISRUPTED, f"The pod of {node_name(node)} was deleted.")
+        for node in range(attempt.nodes)
+        if node not in pods and (attempt.launched or suffix_of(attempt, node) != pod_suffix(attempt.number, node))
+    ]
     first = min(filter(None, causes), key=lambda cause: cause.precedence, default=None)
     if first and first.is_secondary:
         silent = next((pod for pod in pods.values() if pod.is_node_silent), None)
@@ -85,6 +86,7 @@ def _left_early(lost: Cause, pods: Mapping[int, Pod]) -> Cause | None:
 def late_node(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:
     """Explains why the time to start ran out. A lack of room in the cluster is not the job's fault."""
     late = [node for node in range(attempt.nodes) if node not in pods or pods[node].phase == "Pending"]
+    late = [node for node in late if node not in pods or not pods[node].is_waiting] or late
     unscheduled = [node for node in late if node not in pods] or [node for node in late if _is_unscheduled(pods[node])]
     for node in sorted(unscheduled or late, key=lambda node: node in pods and pods[node].waits_for_its_gang):
         waiting = pods[node].waiting if node in pods else None
@@ -105,7 +107,11 @@ def _is_unscheduled(pod: Pod) -> bool:
 
 
 def _dead_machine(pod: Pod) -> Cause:
-    return Cause(reasons.DISRUPTED, f"The machine of {node_name(pod.node)}, {pod.machine}, stopped answering.")
+    return Cause(
+        reasons.DISRUPTED,
+        f"The machine of {node_name(pod.node)}, {pod.machine}, stopped answering.",
+        has_dead_node=True,
+    )
 
 
 def _cause(pod: Pod, is_recipe: bool) -> Cause | None:
@@ -124,6 +130,8 @@ def _cause(pod: Pod, is_recipe: bool) -> Cause | None:
         return Cause(reasons.DISRUPTED, message, is_own_use=pod.is_evicted_for_own_use)
     if pod.deletion_deadline:
         return Cause(reasons.DISRUPTED, f"The pod of {node} was deleted.")
+    if pod.has_given_up:
+        return Cause(reasons.DISRUPTED, f"The launcher of {node} ended before the operator could start its ranks.")
     if pod.failure:
         return Cause(reasons.POD_FAILED, f"The pod of {node} failed: {_with_resource_advice(pod.failure)}")
     return _exit_cause(node, pod.exit, pod.memory_limit, is_recipe) if pod.exit else None

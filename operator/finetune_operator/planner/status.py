@@ -1,16 +1,17 @@
 """The changes that a status can go through."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from finetune_api import FineTuneJob
 from finetune_api.messages import printable
 from finetune_api.status import Attempt, Condition, JobStatus, JobWarning, NodeStatus, Phase, Progress
 from finetune_operator.planner import reasons
+from finetune_operator.planner.membership import suffix_of
 from finetune_operator.planner.observation import Pod
 from finetune_operator.planner.pod_spec import spec_digest
-from finetune_operator.pods.naming import node_name, pod_name
+from finetune_operator.pods.naming import node_name, pod_suffix, service_name
 from finetune_operator.pods.scheduling import gang_scheduler_of
 from finetune_operator.pods.template import ResolvedPodSpec
 
@@ -81,9 +82,21 @@ def with_health(status: JobStatus, now: datetime) -> JobStatus:
     return status.replace(conditions=[kept[0], health, *kept[1:]])  # scripts read the first condition, or the last
 
 
-def begin_attempt(status: JobStatus, job: FineTuneJob, pod_spec: ResolvedPodSpec, now: datetime) -> JobStatus:
+def with_attempt(status: JobStatus, **changes: object) -> JobStatus:
+    """Changes the latest attempt."""
+    return status.replace(attempts=[*status.attempts[:-1], status.attempts[-1].replace(**changes)])
+
+
+def begin_attempt(
+    status: JobStatus, job: FineTuneJob, pod_spec: ResolvedPodSpec, kept: Sequence[Pod], now: datetime
+) -> JobStatus:
+    number, by_slot = status.attempts[-1].number + 1 if status.attempts else 1, {pod.node: pod.attempt for pod in kept}
+    is_fixed_in_place = kept and not job.spec.is_elastic
     attempt = Attempt(
-        number=status.attempts[-1].number + 1 if status.attempts else 1,
+        number=number,
+        keeps_pods_of=status.attempts[-1].group if kept else None,
+        pods=[pod_suffix(by_slot.get(n, number), n) for n in range(job.spec.nodes)] if is_fixed_in_place else None,
+        is_waiting_for_nodes=job.spec.is_elastic or None,
         nodes=job.spec.nodes,
         device=pod_spec.accelerator or "cpu",
         device_count=pod_spec.device_count,
@@ -91,6 +104,8 @@ def begin_attempt(status: JobStatus, job: FineTuneJob, pod_spec: ResolvedPodSpec
         gang_scheduling=gang_scheduler_of(pod_spec),
         start_time=now,
     )
+    if status.attempts:
+        status = with_attempt(status, pods=None, offers_pods=None)
     return status.replace(
         attempts=[*status.attempts, attempt][-KEPT_ATTEMPTS:],
         runtime=pod_spec.runtime,
@@ -114,8 +129,9 @@ def end_attempt(status: JobStatus, reason: str, message: str, now: datetime) -> 
     )
 
 
-def with_traceback(status: JobStatus, traceback: str | None) -> JobStatus:
-    return status.replace(attempts=[*status.attempts[:-1], status.attempts[-1].replace(traceback=traceback)])
+def with_chosen_nodes(status: JobStatus, chosen: Sequence[Pod]) -> JobStatus:
+    suffixes = [pod_suffix(pod.attempt, pod.node) for pod in chosen]
+    return with_attempt(status, pods=suffixes, nodes=len(chosen), launched=True, is_waiting_for_nodes=None)
 
 
 def with_nodes(status: JobStatus, job: FineTuneJob, pods: Mapping[int, Pod], now: datetime) -> JobStatus:
@@ -128,16 +144,17 @@ def with_nodes(status: JobStatus, job: FineTuneJob, pods: Mapping[int, Pod], now
     nodes = [
         NodeStatus(
             name=node_name(node),
-            pod=pod_name(job, attempt.number, node),
+            pod=pods[node].name if node in pods else f"{service_name(job)}-{suffix_of(attempt, node)}",
             phase=phases[node],
             device=attempt.device,
             device_count=attempt.device_count,
         )
         for node in listed
     ]
-    if status.runtime and any(pod.started or pod.exit for pod in pods.values()):
+    if status.runtime and any(pod.started or pod.exit or pod.launcher for pod in pods.values()):
         status = status.replace(runtime=status.runtime.replace(pinned=True))
-    attempt = attempt.replace(launched=attempt.launched or len(pods) == attempt.nodes)
+    if len(pods) == attempt.nodes and not attempt.is_waiting_for_nodes:
+        attempt = attempt.replace(launched=True)
     if any(pod.scheduled or pod.started for pod in pods.values()):
         attempt = attempt.replace(scheduled_time=attempt.scheduled_time or now)
     return status.replace(nodes=nodes, ready_nodes=phases.count("Running"), attempts=[*status.attempts[:-1], attempt])
@@ -150,7 +167,8 @@ def with_progress(status: JobStatus, progress: Progress | None, warnings: list[J
     status = status.replace(warnings=warnings)
     attempt = status.attempts[-1].replace(resumed_from_step=progress.resumed_from_step)
     if progress.step > (status.furthest_step or 0):
-        status = status.replace(furthest_step=progress.step, setbacks=None)
+        # An ended attempt's last report can come after its backoff was worked out.
+        status = status.replace(furthest_step=progress.step, setbacks=None, retry_time=None)
     summary = f"{progress.step}/{progress.total_steps}" if progress.total_steps >= progress.step else str(progress.step)
     return status.replace(progress=progress.replace(summary=summary), attempts=[*status.attempts[:-1], attempt])
 

@@ -8,8 +8,8 @@ import re
 from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject
 from finetune_api.job import Script
-from finetune_api.messages import Assignment
-from finetune_api.names import ASSIGNMENT_VARIABLE, MASTER_PORT, SCRIPT_VARIABLE_PREFIX
+from finetune_api.messages import NEEDS_NEW_LAUNCHER, Assignment, Rendezvous
+from finetune_api.names import ASSIGNMENT_VARIABLE, MASTER_PORT, SCRIPT_VARIABLE_PREFIX, TOKEN_VARIABLE
 from finetune_operator.pods.naming import pod_name, service_name
 from finetune_operator.pods.template import ResolvedPodSpec, as_literal, trainer_of
 
@@ -24,11 +24,16 @@ _OF_A_TOOL = re.compile(
 )
 
 
-def node_environment(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: int) -> list[JsonObject]:
-    processes, launcher = pod_spec.processes, pod_spec.launcher
+def node_environment(
+    job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: int, *, is_standby: bool
+) -> list[JsonObject]:
+    launcher = pod_spec.launcher
     master = f"{pod_name(job, attempt, 0)}.{service_name(job)}"
+    rendezvous = Rendezvous(node=node, nodes=job.spec.nodes, master=master, port=MASTER_PORT)
     script_parts = _in_parts(job.spec.script) if job.spec.script and launcher != "none" else []
     assignment = Assignment(
+        version=NEEDS_NEW_LAUNCHER if is_standby or launcher in ("mpi", "mlx") else None,
+        is_standby=is_standby or None,
         recipe=job.spec.recipe.as_written() if job.spec.recipe else None,
         script_parts=len(script_parts) or None,
         launcher=None if launcher == "torchrun" else launcher,
@@ -46,27 +51,29 @@ def node_environment(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, 
         pod=pod_name(job, attempt, node),
         unfinished_outputs=job.unfinished_outputs or None,
         completed_before=(job.status and job.status.completed_before) or None,
-        provenance=_provenance(job, pod_spec) if node == 0 else None,
+        provenance=_provenance(job, pod_spec) if node == 0 or job.spec.is_elastic else None,
     )
     variables = {
-        "WORLD_SIZE": job.spec.nodes * processes,
-        "RANK": node * processes,
-        "LOCAL_RANK": 0,
-        "MASTER_ADDR": master,
-        "MASTER_PORT": MASTER_PORT,
-        "PET_NNODES": job.spec.nodes,
-        "PET_NPROC_PER_NODE": processes,
-        "PET_NODE_RANK": node,
-        "PET_MASTER_ADDR": master,
-        "PET_MASTER_PORT": MASTER_PORT,
+        **rendezvous.variables(attempt, pod_spec.processes),
         "FINETUNE_JOB": job.metadata.name,
-        "FINETUNE_ATTEMPT": attempt,
         "FINETUNE_RUN": job.run,
         "FINETUNE_OUTPUT": job.output or "",
         ASSIGNMENT_VARIABLE: assignment.model_dump_json(exclude_none=True),
+        **({TOKEN_VARIABLE: ""} if job.spec.restarts_in_place else {}),
         **{f"{SCRIPT_VARIABLE_PREFIX}{index}": part for index, part in enumerate(script_parts)},
     }
-    return [{"name": name, "value": as_literal(str(value))} for name, value in variables.items()]
+    return [{"name": name, "value": as_literal(value)} for name, value in variables.items()]
+
+
+def set_token(pod: JsonObject, token: str) -> None:
+    """The planner leaves the token empty, since it has no randomness."""
+    for variable in trainer_of(pod)["env"]:
+        if variable["name"] == TOKEN_VARIABLE:
+            variable["value"] = token
+
+
+def token_of(container: JsonObject) -> str | None:
+    return next((one.get("value") for one in container.get("env", []) if one["name"] == TOKEN_VARIABLE), None) or None
 
 
 def _provenance(job: FineTuneJob, pod_spec: ResolvedPodSpec) -> JsonObject:

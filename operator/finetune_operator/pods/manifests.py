@@ -71,8 +71,11 @@ def build_pod_group(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int) -
     }
 
 
-def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: int) -> JsonObject:
-    name = pod_name(job, attempt, node)
+def build_pod(
+    job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: int, group: int | None = None
+) -> JsonObject:
+    """`group` is the earlier attempt whose pods this one joins."""
+    name, group = pod_name(job, attempt, node), group or attempt
     trainer = {
         "name": names.TRAINER_CONTAINER,
         **_start(job.spec.script, pod_spec),
@@ -84,7 +87,7 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
         # If the launcher cannot even start, the end of the log is the only explanation.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    variables = node_environment(job, pod_spec, attempt, node)
+    variables = node_environment(job, pod_spec, attempt, node, is_standby=job.spec.is_elastic or group < attempt)
     pod = merge(
         # A layer is copied, while a base is shared by all the pods.
         {"apiVersion": "v1", "kind": "Pod", "metadata": _default_metadata(job), "spec": pod_spec.template["spec"]},
@@ -93,11 +96,15 @@ def build_pod(job: FineTuneJob, pod_spec: ResolvedPodSpec, attempt: int, node: i
         _default_requests(job, pod_spec),
         _project_layer(job.spec.script.project) if job.spec.script and job.spec.script.project else {},
         _secret_copies(pod_spec) if pod_spec.launcher != "none" else {},
-        scheduling.kueue_layer(job, pod_spec.template, attempt),
-        scheduling.gang_layer(job, pod_spec, attempt),
+        scheduling.kueue_layer(job, pod_spec.template, group),
+        scheduling.gang_layer(job, pod_spec, group),
         {
             "metadata": {
-                "labels": {names.ATTEMPT_LABEL: str(attempt), names.NODE_LABEL: str(node)},
+                "labels": {
+                    names.ATTEMPT_LABEL: str(attempt),
+                    names.NODE_LABEL: str(node),
+                    names.ELASTIC_LABEL: "true" if job.spec.is_elastic else None,
+                },
                 "annotations": {"kubectl.kubernetes.io/default-container": names.TRAINER_CONTAINER},
             },
             "spec": {

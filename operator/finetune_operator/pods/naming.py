@@ -24,12 +24,16 @@ def name_prefix(name: str, uid: str) -> str:
 
 
 def group_name(job: FineTuneJob, attempt: int) -> str:
-    """The name of an attempt's Workload in Kueue, and of its PodGroup."""
+    """The name of the Workload in Kueue, and of the PodGroup, that begin with this attempt."""
     return f"{service_name(job)}-a{attempt}"
 
 
 def pod_name(job: FineTuneJob, attempt: int, node: int) -> str:
-    return f"{group_name(job, attempt)}-n{node}"
+    return f"{service_name(job)}-{pod_suffix(attempt, node)}"
+
+
+def pod_suffix(attempt: int, node: int) -> str:
+    return f"a{attempt}-n{node}"
 
 
 def node_name(node: int) -> str:

@@ -69,7 +69,8 @@ def kueue_layer(job: FineTuneJob, template: JsonObject, attempt: int) -> JsonObj
             "labels": {KUEUE_QUEUE_LABEL: queue_of(job, template), KUEUE_GROUP_LABEL: group_name(job, attempt)},
             "annotations": {
                 f"{KUEUE_PREFIX}pod-group-total-count": str(job.spec.nodes),
-                # Kueue would otherwise keep the quota for replacements, which come in the next attempt's group.
+                # The group then ends with its last pod, and until then it takes replacements. A retriable one would
+                # keep its quota for ever if the job were deleted, since nothing would be left to end it.
                 f"{KUEUE_PREFIX}retriable-in-group": "false",
             },
         },

@@ -94,9 +94,9 @@ class PlainLauncher(Launcher):
             message = "This attempt starts from the beginning, since the earlier ones saved nothing in spec.output."
             self._warn("StartedOver", f"{message} To resume, save checkpoints in finetune_trainer.output_folder().")
 
-    def start(self, environment: Mapping[str, str]) -> Process:
+    def start(self, environment: Mapping[str, str]) -> None:
         own = {OUTPUT_FOLDER_VARIABLE: str(self._output.folder), PARENT_PID_VARIABLE: str(os.getpid())}
-        return self._spawn({**environment, **own})
+        self._child = self._spawn({**environment, **own})
 
     def _spawn(self, environment: Mapping[str, str]) -> Process:
         return Process([sys.executable, "-m", "finetune_trainer.script.rank"], env=environment, start_new_session=True)
@@ -108,7 +108,12 @@ class PlainLauncher(Launcher):
             self._processes.terminate()
         return not (self._processes.running() or any(map(psutil.pid_exists, groups)))  # torchrun would wait for others
 
-    def poll(self) -> None:
+    def poll(self) -> int | None:
+        if (code := self._child.poll()) is None:
+            self._look_after_output()
+        return code
+
+    def _look_after_output(self) -> None:
         self._raise_for(REFUSED)
         if (self._upload is None or self._upload.done()) and self._channel.has(UploadRequested):
             self._upload = in_background(self._upload_checkpoint)
@@ -119,16 +124,18 @@ class PlainLauncher(Launcher):
             self._lock_check = in_background(self._output.check_lock)
             self._next_lock_check = time.monotonic() + _LOCK_CHECK_SECONDS
 
-    def kill(self) -> None:
+    def kill(self) -> int:
         self._processes.kill()
+        self._child.kill()
+        return self._child.wait()
 
     def finish(self, code: int) -> int:
         channel, output = self._channel, self._output
         while channel.has(StopRequested) and self._processes.running():  # the shell that started them has gone
             self.forward_stop()
-            self.poll()
+            self._look_after_output()
             time.sleep(0.1)
-        self.kill()
+        self._processes.kill()
         if self._upload:
             self._upload.result()
         # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
@@ -151,7 +158,7 @@ class PlainLauncher(Launcher):
         return code
 
     def close(self) -> None:
-        self.kill()
+        self._processes.kill()
         self._output.close()
 
     def _raise_for(self, *kinds: str) -> None:

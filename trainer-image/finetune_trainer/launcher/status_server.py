@@ -1,5 +1,6 @@
-"""Serves a node's progress to the operator, and its metrics to Prometheus."""
+"""Serves a node's progress to the operator and its metrics to Prometheus, and takes the operator's orders."""
 
+import contextlib
 import socket
 import socketserver
 import threading
@@ -15,9 +16,10 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from finetune_api.credentials import redacted
-from finetune_api.messages import Outcome, ProgressReport
-from finetune_api.names import PROGRESS_PATH
+from finetune_api.messages import Order, Outcome, ProgressReport
+from finetune_api.names import ORDER_PATH, PROGRESS_PATH
 from finetune_api.status import MAX_WARNING_LENGTH, MAX_WARNINGS, JobWarning
+from finetune_trainer.launcher.orders import Orders
 from finetune_trainer.runtime.channel import ProgressUpdate, RunWarnings, WorkerChannel
 
 M = TypeVar("M", bound=Outcome | ProgressReport)
@@ -37,12 +39,13 @@ def with_warnings(report: M, channel: WorkerChannel) -> M:
     return report
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeCollector:
     """A node's Prometheus gauges. None has a label, so nothing that a script reports can add a series."""
 
     channel: WorkerChannel
     attempt: int
+    """The one whose messages are in the channel."""
     has_output: bool
     started: float = field(default_factory=time.monotonic)
 
@@ -71,12 +74,14 @@ class NodeCollector:
 
 
 @contextmanager
-def serving_status(collector: NodeCollector, host: str, port: int) -> Iterator[None]:
+def serving_status(collector: NodeCollector, orders: Orders, host: str, port: int) -> Iterator[None]:
     """An empty host stands for every address, both IPv4 and IPv6."""
 
     def progress() -> bytes:
-        update = collector.channel.read(ProgressUpdate)
-        report = ProgressReport(progress=update.progress if update else None)
+        attempt, update = collector.attempt, collector.channel.read(ProgressUpdate)
+        report = ProgressReport(attempt=attempt)
+        if update:
+            report = report.replace(progress=update.progress, step_times=update.step_times(attempt))
         return with_warnings(report, collector.channel).encode().encode()
 
     dual_stack = not host and socket.has_dualstack_ipv6()
@@ -93,7 +98,24 @@ def serving_status(collector: NodeCollector, host: str, port: int) -> Iterator[N
                 self.send_error(HTTPStatus.NOT_FOUND)
                 return
             content_type, write = pages[self.path]
-            body = write()
+            self._answer(content_type, write())
+
+        def do_POST(self) -> None:
+            length = self.headers.get("Content-Length", "")
+            if self.path != ORDER_PATH:
+                self.send_error(HTTPStatus.NOT_FOUND)
+            elif not orders.accepts(self.headers.get("Authorization", "")):
+                self.send_error(HTTPStatus.FORBIDDEN)
+            elif not (
+                length.isdecimal() and (order := Order.decode(self.rfile.read(min(int(length), Order.max_bytes))))
+            ):
+                self.send_error(HTTPStatus.BAD_REQUEST)
+            else:
+                state = orders.receive(order, self.headers.get("If-None-Match"))
+                with contextlib.suppress(OSError):  # the operator hangs up when it has a new order
+                    self._answer("application/json", state.encode().encode())
+
+        def _answer(self, content_type: str, body: bytes) -> None:
             self.send_response(HTTPStatus.OK)
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))

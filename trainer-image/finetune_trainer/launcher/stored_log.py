@@ -4,12 +4,13 @@ import contextlib
 import logging
 import math
 import os
+import select
 import shutil
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,7 +33,8 @@ HEAD_BYTES, TAIL_BYTES = 2**20, 3 * 2**20
 MAX_CURVES, MAX_POINTS, _LONGEST_NAME = 64, 2000, 250
 # The whole file is written each time, so a long one is written less often.
 _PAUSE_SECONDS, _BYTES_A_SECOND = 5, 2**16
-_POLL_SECONDS, _DRAIN_SECONDS, _LAST_WRITE_SECONDS = 0.05, 1, 10
+_LAST_WRITE_SECONDS = 10
+_CHUNK_BYTES, _CHUNKS_IN_A_PIPE = 2**16, 16
 
 
 class BoundedLog:
@@ -102,54 +104,80 @@ class BoundedCurves:
         return StoredCurves(start_time=self._start_time, curves=curves).model_dump_json()
 
 
-@contextlib.contextmanager
-def stored_log(output: str, assignment: Assignment, channel: WorkerChannel) -> Iterator[None]:
-    """Enter it before any child starts. A log that cannot be stored fails no job, and delays its end only briefly."""
-    kept, ended = BoundedLog(), threading.Event()
-    files = {"log": kept, "curves": BoundedCurves(channel)}
-    writer = threading.Thread(target=_keep_writing, args=(files, output, assignment, ended), daemon=True)
-    writer.start()
-    try:
-        with _copied(sys.stdout.fileno(), kept), _copied(sys.stderr.fileno(), kept):
+class StoredLogs:
+    """Each attempt has files of its own. A log that cannot be stored fails no job, and delays it only briefly."""
+
+    def __init__(self, output: str, channel: WorkerChannel) -> None:
+        self._output, self._channel = output, channel
+        self._kept = BoundedLog()
+        self._streams: list[_CopiedStream] = []
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Enter it before any child starts."""
+        with contextlib.ExitStack() as stack:
+            for stream in (sys.stdout, sys.stderr):
+                copied = _CopiedStream(stream.fileno(), lambda lines: self._kept.add(lines))
+                self._streams.append(stack.enter_context(contextlib.closing(copied)))
             yield
-    finally:
-        ended.set()
-        writer.join(_LAST_WRITE_SECONDS)
+
+    @contextlib.contextmanager
+    def of_attempt(self, assignment: Assignment) -> Iterator[None]:
+        files, ended = {"log": self._kept, "curves": BoundedCurves(self._channel)}, threading.Event()
+        writer = threading.Thread(target=_keep_writing, args=(files, self._output, assignment, ended), daemon=True)
+        writer.start()
+        try:
+            yield
+        finally:
+            for stream in self._streams:
+                stream.drain()
+            self._kept = BoundedLog()
+            ended.set()
+            writer.join(_LAST_WRITE_SECONDS)
 
 
-@contextlib.contextmanager
-def _copied(descriptor: int, kept: BoundedLog) -> Iterator[None]:
-    original, (source, sink) = os.dup(descriptor), os.pipe()
-    os.dup2(sink, descriptor)
-    os.close(sink)
+class _CopiedStream:
+    """Puts a pipe in the place of a file descriptor, passes on what it gets, and gives `keep` the complete lines."""
 
-    is_writing = threading.Event()
+    def __init__(self, descriptor: int, keep: Callable[[bytes], None]) -> None:
+        self._descriptor, self._keep = descriptor, keep
+        self._original, (self._source, sink) = os.dup(descriptor), os.pipe()
+        os.dup2(sink, descriptor)
+        os.close(sink)
+        self._unfinished, self._is_open = b"", True
+        self._lock = threading.Lock()
+        threading.Thread(target=self._relay, daemon=True).start()
 
-    def relay() -> None:
-        unfinished = b""
-        while chunk := os.read(source, 2**16):
-            is_writing.set()
-            unfinished += chunk
-            if end := len(unfinished) if len(unfinished) > TAIL_BYTES else _end_of_lines(unfinished):
-                kept.add(unfinished[:end])
-                unfinished = unfinished[end:]
+    def drain(self) -> None:
+        """Passes on what has been written so far. A stray child that goes on writing does not hold this up."""
+        for _ in range(_CHUNKS_IN_A_PIPE):
+            self._pass_on()
+        with self._lock:
+            if self._unfinished:
+                self._keep(self._unfinished + b"\n")
+                self._unfinished = b""
+
+    def close(self) -> None:
+        os.dup2(self._original, self._descriptor)
+        self.drain()
+
+    def _relay(self) -> None:
+        while self._is_open:
+            select.select([self._source], [], [])
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        with self._lock:
+            if not select.select([self._source], [], [], 0)[0]:
+                return
+            chunk = os.read(self._source, _CHUNK_BYTES)
+            self._is_open, text = bool(chunk), self._unfinished + chunk
+            end = len(text) if len(text) > TAIL_BYTES else _end_of_lines(text)
+            self._keep(text[:end])
+            self._unfinished = text[end:]
             with contextlib.suppress(OSError):  # `finetune run` was killed, and the ranks still have to save
                 while chunk:
-                    chunk = chunk[os.write(original, chunk) :]
-            is_writing.clear()
-        kept.add(unfinished + b"\n" * bool(unfinished))
-
-    thread = threading.Thread(target=relay, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        os.dup2(original, descriptor)
-        # A stray child may hold the pipe open, so only the time that is not spent on a slow reader is limited.
-        idle_seconds = 0.0
-        while thread.is_alive() and idle_seconds < _DRAIN_SECONDS:
-            thread.join(_POLL_SECONDS)
-            idle_seconds += 0 if is_writing.is_set() else _POLL_SECONDS
+                    chunk = chunk[os.write(self._original, chunk) :]
 
 
 def _keep_writing(

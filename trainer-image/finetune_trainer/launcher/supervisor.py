@@ -1,54 +1,46 @@
-"""The one supervision loop for recipes and scripts, up to the outcome in the pod's termination message.
-
-What differs between them is in `launchers.py` and `script_launchers.py`.
-"""
+"""A pod's main process. It runs the pod's first attempt, and then those that the operator restarts in place."""
 
 import contextlib
-import json
 import logging
 import os
+import re
 import shutil
 import signal
 import tempfile
 import threading
 import time
-from concurrent.futures import wait
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from finetune_api import names
-from finetune_api.credentials import credentials_among, redacted_json
+from finetune_api.credentials import credentials_among
+from finetune_api.job import Script
 from finetune_api.messages import (
+    FINAL_REASONS,
     STARTUP_DEADLINE_EXCEEDED,
-    TRAINER_ERROR,
-    VALUE_LINE_PREFIX,
+    Assignment,
     Outcome,
+    Start,
+    attempt_banner,
 )
 from finetune_api.names import OUTCOME_FILE_VARIABLE
-from finetune_trainer.launcher.launchers import Launcher, RecipeLauncher, worker_environment
-from finetune_trainer.launcher.script_launchers import script_launcher
-from finetune_trainer.launcher.status_server import NodeCollector, serving_status, with_warnings
-from finetune_trainer.launcher.stored_log import stored_log
-from finetune_trainer.launcher.tracker import tracking
-from finetune_trainer.launcher.watchdog import Limits, Watchdog
-from finetune_trainer.runtime.channel import (
-    ProgressUpdate,
-    ReturnValue,
-    RunResult,
-    StopRequested,
-    WorkerChannel,
-)
-from finetune_trainer.runtime.errors import InvalidInput, explain
+from finetune_trainer.launcher.attempt import NodeAttempt
+from finetune_trainer.launcher.launchers import RecipeWorker, oom_kills, worker_environment
+from finetune_trainer.launcher.orders import SILENCE_SECONDS, Orders
+from finetune_trainer.launcher.outcome import write_outcome, write_termination_message
+from finetune_trainer.launcher.status_server import NodeCollector, serving_status
+from finetune_trainer.launcher.stored_log import StoredLogs
+from finetune_trainer.runtime.channel import WorkerChannel
+from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import check_log_format, start_logging
-from finetune_trainer.runtime.process import in_background, read_assignment, read_script
+from finetune_trainer.runtime.process import read_assignment, read_script
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
-_CUT = "  [more is in the log]"
-# The first frames are the user's own.
-_FIRST_LINES = 5
+_POLL_SECONDS = 0.05
+_SECONDS_TO_DIE = 5
 
 
 class StopSignal:
@@ -104,10 +96,9 @@ def main() -> int:
 def _run(stop: StopSignal) -> int:
     start_logging("launcher")
     host, _, port = os.environ.get(names.PROGRESS_ADDRESS_VARIABLE, f":{names.PROGRESS_PORT}").rpartition(":")
-    with (
-        tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True) as scratch,
-        contextlib.ExitStack() as logs,
-    ):
+    token, attempt = os.environ.pop(names.TOKEN_VARIABLE, ""), int(os.environ["FINETUNE_ATTEMPT"])
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="finetune-", ignore_cleanup_errors=True))
         channel = WorkerChannel(Path(scratch))
         try:
             check_log_format()
@@ -115,114 +106,112 @@ def _run(stop: StopSignal) -> int:
             script = read_script(assignment, os.environ)
         except InvalidInput as error:
             channel.send_fault("launcher", error.reason, str(error))
-            write_outcome(channel, has_failed=True)
+            write_outcome(channel, None, has_failed=True)
             return 1
         for number, secret in enumerate(
             credentials_among([*(script.command or []), *(script.args or [])]) if script else ()
         ):
             os.environ[f"{names.SECRET_VARIABLE_PREFIX}ARGUMENT_{number}"] = secret  # every process here then hides it
-        processes = int(os.environ["PET_NPROC_PER_NODE"])
-        limits = Limits(processes, assignment.startup_deadline_seconds, assignment.stall_timeout_seconds)
-        tracked = assignment if os.environ["RANK"] == "0" else assignment.replace(tracking=None)
-        collector = NodeCollector(channel, int(os.environ["FINETUNE_ATTEMPT"]), bool(os.environ["FINETUNE_OUTPUT"]))
-        if os.environ["FINETUNE_OUTPUT"] and assignment.run and assignment.pod:
-            logs.enter_context(stored_log(os.environ["FINETUNE_OUTPUT"], assignment, channel))
-        with serving_status(collector, host, int(port)), tracking(channel, tracked, script) as finish_tracking:
-            try:
-                channel.reserve_room()
-                launcher = script_launcher(assignment, script, channel) if script else RecipeLauncher(channel)
-                with contextlib.closing(launcher):
-                    code = _supervise(launcher, channel, limits, stop)
-            except Exception as error:
-                code, (reason, message) = 1, explain(error, "the launcher")
-                log.error(message)
-                channel.send_fault("launcher", reason, message)
-            if code and stop:
-                code = 128 + signal.SIGTERM
-                channel.send_fault("launcher", TRAINER_ERROR, "the launcher was told to stop.")
-            elif code and not channel.first_fault():
-                channel.send_fault("launcher", TRAINER_ERROR, f"training ended with code {code}. See the log.")
-            outcome = write_outcome(channel, has_failed=code != 0)
-            finish_tracking(outcome, bool(stop))
-        if outcome.result and outcome.result.value_in_log and (value := _value(channel)):
-            print(f"\n{VALUE_LINE_PREFIX}{value}", flush=True)
-    return code
+        output = os.environ["FINETUNE_OUTPUT"]
+        logs = StoredLogs(output, channel) if output and assignment.run and assignment.pod else None
+        if logs:
+            stack.enter_context(logs.capturing())
+        orders = Orders(token, attempt - bool(assignment.is_standby))
+        collector = NodeCollector(channel, orders.attempt, bool(output))
+        stack.enter_context(serving_status(collector, orders, host, int(port)))
+        worker = stack.enter_context(contextlib.closing(RecipeWorker(channel)))
+        return _Supervisor(assignment, script, channel, worker, orders, collector, logs, stop).run()
 
 
-def _supervise(launcher: Launcher, channel: WorkerChannel, limits: Limits, stop: StopSignal) -> int:
-    """Returns the node's exit code."""
-    watchdog = Watchdog(channel, limits, is_script=launcher.runs_script)
-    set_up, deadline = in_background(launcher.set_up), time.monotonic() + limits.startup_seconds
-    while not wait([set_up], _POLL_SECONDS).done and not stop:
-        if time.monotonic() > deadline:
-            message = f"the packages and the output were not ready within {limits.startup_seconds} s."
-            advice = "If they only need longer, raise startupDeadlineSeconds."
-            channel.send_fault("launcher", STARTUP_DEADLINE_EXCEEDED, f"{message} {advice}")
+@dataclass
+class _Supervisor:
+    assignment: Assignment
+    script: Script | None
+    channel: WorkerChannel
+    worker: RecipeWorker
+    orders: Orders
+    collector: NodeCollector
+    logs: StoredLogs | None
+    stop: StopSignal
+
+    def run(self) -> int:
+        if self.assignment.is_standby and not self._stand_by():
             return 1
-    if stop:
-        return 1
-    set_up.result()
-    if launcher.has_stored_result:
-        return 0
+        while True:
+            kills = oom_kills()
+            attempt = NodeAttempt(
+                self.assignment, self.script, self.channel, self.worker, self.orders, self.stop.__bool__
+            )
+            with self.logs.of_attempt(self.assignment) if self.logs else contextlib.nullcontext():
+                code, outcome = attempt.run()
+            is_final = not outcome.fault or outcome.fault.reason in FINAL_REASONS
+            # Only the kubelet can say that the container ran out of memory, and it does so once that has ended.
+            if is_final or self.stop or self.orders.is_silent or not attempt.has_ended_cleanly or oom_kills() > kills:
+                return code
+            if not (self._end_leftover_processes() and self._await_start(outcome)):
+                return code
 
-    process = launcher.start(worker_environment(os.environ, channel.folder, limits.processes))
-    try:
-        while process.poll() is None:
-            if stop:
-                # By a message, so that the ranks can agree on a step and take as long as they need to save it.
-                channel.send(StopRequested())
-            if (stop and launcher.forward_stop()) or watchdog.has_stalled():
-                watchdog.kill_ranks()
-                launcher.kill()
-                break
-            launcher.poll()
+    def _stand_by(self) -> bool:
+        """A recipe imports torch first, so that the job need not stop for this pod until it can join at once."""
+        deadline = time.monotonic() + self.assignment.startup_deadline_seconds
+        if not self.script:
+            processes = int(os.environ["PET_NPROC_PER_NODE"])
+            self.worker.start(worker_environment(os.environ, self.channel.folder, processes))
+        while (self.worker.is_importing or not self.orders.has_heard) and not self.stop:
+            if time.monotonic() > deadline:
+                return self._fail_to_stand_by()
             time.sleep(_POLL_SECONDS)
-    finally:
-        process.kill()
-        process.wait()
-    return launcher.finish(process.returncode if process.returncode >= 0 else 128 - process.returncode)
+        write_termination_message(Outcome(attempt=self.orders.attempt))
+        return self._await_start(None)
 
-
-def write_outcome(channel: WorkerChannel, *, has_failed: bool) -> Outcome:
-    update, finished = channel.read(ProgressUpdate), channel.read(RunResult)
-    result = finished.result.replace(metrics=redacted_json(finished.result.metrics)) if finished else None
-    if (reported := channel.read(ReturnValue)) and json.loads(reported.as_json) != json.loads(_value(channel) or ""):
-        channel.warn("ValueRedacted", "The result's value held a credential or a Secret's value, which is now ****.")
-    outcome = Outcome(
-        progress=update.progress if update else None,
-        fault=channel.first_fault() if has_failed else None,
-        result=None if has_failed else result,
-    )
-    outcome = with_warnings(fitted(outcome, _value(channel)), channel)
-    Path(os.environ.get(OUTCOME_FILE_VARIABLE, "/dev/termination-log")).write_text(outcome.encode(), encoding="utf-8")
-    return outcome
-
-
-def _value(channel: WorkerChannel) -> str | None:
-    value = channel.read(ReturnValue)
-    return json.dumps(redacted_json(json.loads(value.as_json)), separators=(",", ":")) if value else None
-
-
-def fitted(outcome: Outcome, value: str | None) -> Outcome:
-    """Shortens an outcome to the size at which Kubernetes would cut it."""
-    if outcome.result and value is not None:
-        full = outcome.replace(result=outcome.result.replace(value=value))
-        outcome = full if full.fits else outcome.replace(result=outcome.result.replace(value_in_log=True))
-    while not outcome.fits:
-        fault, result = outcome.fault, outcome.result
-        if fault and fault.traceback:
-            outcome = outcome.replace(fault=fault.replace(traceback=_shorter(fault.traceback)))
-        elif outcome.progress and outcome.progress.metrics:
-            outcome = outcome.replace(progress=outcome.progress.replace(metrics=None))
-        elif result and result.metrics:
-            outcome = outcome.replace(result=result.replace(metrics=dict([*result.metrics.items()][:-1])))
+    def _fail_to_stand_by(self) -> bool:
+        seconds = self.assignment.startup_deadline_seconds
+        if self.orders.has_heard:
+            message = f"importing torch took over {seconds} s. If it only needs longer, raise startupDeadlineSeconds."
         else:
-            break
-    return outcome
+            message = f"the operator did not connect within {seconds} s. Let it reach port {names.PROGRESS_PORT}."
+        log.error(message)
+        self.channel.send_fault("launcher", STARTUP_DEADLINE_EXCEEDED, message)
+        write_outcome(self.channel, None, has_failed=True)
+        return False
 
+    def _end_leftover_processes(self) -> bool:
+        """As the end of the container would. One that is stuck in a driver still holds its GPU."""
+        spared = self.worker.process and self.worker.process.pid
+        leftovers = [process for process in psutil.Process().children(recursive=True) if process.pid != spared]
+        for process in leftovers:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        return not psutil.wait_procs(leftovers, _SECONDS_TO_DIE)[1]
 
-def _shorter(traceback: str) -> str | None:
-    """Each call takes a tenth of the lines out of the middle."""
-    lines = [line for line in traceback.split("\n") if line != _CUT]
-    tail = lines[_FIRST_LINES + 1 + len(lines) // 10 :]
-    return "\n".join([*lines[:_FIRST_LINES], _CUT, *tail]) if tail else None
+    def _await_start(self, outcome: Outcome | None) -> bool:
+        """Returns False if this pod is to end instead."""
+        self.orders.begin_waiting(outcome)
+        while not self.stop:
+            if start := self.orders.take_start(_POLL_SECONDS):
+                return self._prepare(start, self.orders.attempt)
+            if self.orders.is_silent:
+                log.error("Exiting, since the operator has not connected for %d s", SILENCE_SECONDS)
+                break
+        return False
+
+    def _prepare(self, start: Start, attempt: int) -> bool:
+        rendezvous = start.rendezvous
+        try:
+            self.channel.clear()
+        except OSError as error:
+            log.error("Exiting, since the files of the last attempt cannot be removed: %s", error)
+            return False
+        write_termination_message(None)
+        self.assignment = self.assignment.replace(
+            pod=re.sub(r"a\d+-n\d+$", f"a{attempt}-n{rendezvous.node}", self.assignment.pod or ""),  # it names the log
+            micro_batch_limit=start.micro_batch_limit,
+            if_output_exists=start.if_output_exists,
+            startup_deadline_seconds=start.startup_deadline_seconds,
+        )
+        os.environ.update(rendezvous.variables(attempt, int(os.environ["PET_NPROC_PER_NODE"])))
+        os.environ[names.ASSIGNMENT_VARIABLE] = self.assignment.model_dump_json(exclude_none=True)
+        self.collector.attempt = attempt
+        start_logging("launcher")
+        log.info(attempt_banner(attempt, rendezvous))
+        return True

@@ -6,6 +6,7 @@ the earlier one of the same type and sender.
 
 import json
 import os
+import shutil
 import threading
 import time
 from collections import deque
@@ -17,11 +18,13 @@ from typing import Self, TypeVar
 from finetune_api.base import Record
 from finetune_api.credentials import redacted
 from finetune_api.messages import PEER_LOST, TRAINER_ERROR, Fault
-from finetune_api.status import JobWarning, Progress, Result
+from finetune_api.status import JobWarning, Progress, Result, StepTimes
 from finetune_trainer.runtime.errors import describe_exit, may_follow_lost_peer
 
 M = TypeVar("M", bound=Record)
 FOLDER_VARIABLE = "FINETUNE_SCRATCH"
+# For packages and caches, which outlast a restart in place.
+KEPT_FOLDER = "kept"
 # With JSON's escapes and the progress beside it, a fault must still fit a termination message.
 _MAX_FAULT_BYTES = 1500
 _THROUGHPUT_STEPS = 10
@@ -34,6 +37,15 @@ class ProgressUpdate(Record):
     stepped_at: float
     saved_at: float
     """When the step and the checkpoint's step last changed, in seconds since the epoch."""
+    first_step: int
+    began_at: float
+    """When the first step was reported."""
+
+    def step_times(self, attempt: int) -> StepTimes:
+        first, last = round(self.began_at, 2), round(self.stepped_at, 2)
+        return StepTimes(
+            attempt=attempt, first_step=self.first_step, first_time=first, last_step=self.progress.step, last_time=last
+        )
 
 
 class RunResult(Record):
@@ -52,6 +64,16 @@ class ReturnValue(Record):
     """The `value` of a script's `report_result`."""
 
     as_json: str
+
+
+class WorkerReady(Record):
+    """A recipe's worker has done its imports, and can fork ranks at once."""
+
+
+class RanksEnded(Record):
+    """All ranks that the worker forked for this attempt have exited."""
+
+    code: int
 
 
 class StopRequested(Record):
@@ -93,6 +115,12 @@ class WorkerChannel:
     def from_environment(cls) -> Self:
         return cls(Path(os.environ[FOLDER_VARIABLE]))
 
+    def clear(self) -> None:
+        """Removes all that an attempt has left in the folder, but for what the next one can use again."""
+        for path in self.folder.iterdir():
+            if path.name != KEPT_FOLDER:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
     def reserve_room(self) -> None:
         """The first fault frees it, so that a full disk can be reported too."""
         (self.folder / _RESERVE).write_bytes(bytes(_RESERVE_BYTES))
@@ -107,7 +135,10 @@ class WorkerChannel:
         return self._path(kind, sender).exists()
 
     def read(self, kind: type[M]) -> M | None:
-        return kind.model_validate_json(self._path(kind).read_bytes()) if self.has(kind) else None
+        try:
+            return kind.model_validate_json(self._path(kind).read_bytes())
+        except FileNotFoundError:
+            return None
 
     def read_all(self, kind: type[M]) -> list[M]:
         return [kind.model_validate_json(path.read_bytes()) for path in self.folder.glob(f"{kind.__name__}.*json")]
@@ -119,8 +150,18 @@ class WorkerChannel:
         now, last = time.time(), self.read(ProgressUpdate)
         stepped = last.stepped_at if last and last.progress.step == progress.step else now
         saved = last.saved_at if last and last.progress.checkpoint_step == progress.checkpoint_step else now
+        # A script may report step 0 before it has loaded its checkpoint.
+        has_begun = last and last.progress.resumed_from_step == progress.resumed_from_step
+        first_step, began = (last.first_step, last.began_at) if last and has_begun else (progress.step, now)
         self.send(
-            ProgressUpdate(progress=progress, tokens_per_second=tokens_per_second, stepped_at=stepped, saved_at=saved)
+            ProgressUpdate(
+                progress=progress,
+                tokens_per_second=tokens_per_second,
+                stepped_at=stepped,
+                saved_at=saved,
+                first_step=first_step,
+                began_at=began,
+            )
         )
 
     def send_fault(

@@ -42,6 +42,8 @@ class _HeartbeatWriter:
         self._last_beat = time.monotonic()
 
     def start(self, folder: Path, rank: int, state: State = State.LOADING) -> None:
+        if self._file is not None:
+            os.close(self._file)
         faulthandler.register(DUMP_SIGNAL, (folder / f"stack-{rank}").open("a"), all_threads=True)
         self._file = os.open(folder / f"heartbeat-{rank}", os.O_WRONLY | os.O_CREAT, 0o600)
         self.beat(state)

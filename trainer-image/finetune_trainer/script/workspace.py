@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import site
 import subprocess
 import sys
@@ -17,8 +18,10 @@ from pathlib import Path
 from finetune_api.base import Record
 from finetune_api.job import MAIN_FILE, Script
 from finetune_api.names import SECRET_VARIABLE_PREFIX
+from finetune_trainer.runtime.channel import KEPT_FOLDER
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 from finetune_trainer.script import project
+from finetune_trainer.script.files import files_under
 from finetune_trainer.script.startup import finetune_hooks
 from finetune_trainer.script.startup.finetune_hooks import NODE_VARIABLE, Node
 
@@ -73,6 +76,18 @@ def install(wanted: project.Requirements, folder: Path, code: Path) -> Overlay:
     return overlay
 
 
+def _installed(wanted: project.Requirements, folder: Path, code: Path) -> Overlay:
+    """A restart in place keeps the packages, unless pip has built something among the code, which is written anew."""
+    if (is_complete := folder / "complete").exists():
+        return Overlay(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+    before = set(files_under(code))
+    overlay = install(wanted, folder, code)
+    if set(files_under(code)) == before:
+        is_complete.touch()
+    return overlay
+
+
 def failure(lines: Sequence[str], origin: str = "script.packages") -> ExplainedError:
     """pip says that a package does not exist also when it cannot reach the index, which is worth another attempt."""
     output = "\n".join(lines)
@@ -114,7 +129,7 @@ def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool, a
     own = project.unpack(script.project, code) if script.project else project.Requirements()
     _write_code(script, code)
     wanted = replace(own, packages=[*own.packages, *(script.packages or [])])
-    overlay = install(wanted, scratch / "packages", code) if wanted.packages or wanted.file else None
+    overlay = _installed(wanted, scratch / KEPT_FOLDER / "packages", code) if wanted.packages or wanted.file else None
     has_code = script.source or script.files or script.project
     python = overlay.python if overlay else Path(sys.executable)
     nodes, rank, processes = (int(os.environ[f"PET_{name}"]) for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE"))

@@ -39,7 +39,9 @@ def on_one_cpu(file: JobFile) -> JobFile:
     spec = document["spec"] | {"nodes": 1, "processesPerNode": 1}
     for container in spec.get("podTemplate", {}).get("spec", {}).get("containers", []):
         container.pop("resources", None)
-    document["spec"] = {field: value for field, value in spec.items() if field not in ("resources", "runtime")}
+    document["spec"] = {
+        field: value for field, value in spec.items() if field not in ("resources", "runtime", "minNodes")
+    }
     return replace(file, job=parse(FineTuneJob, document), runtimes=bundled_runtimes())
 
 
@@ -48,6 +50,8 @@ def with_gpus(file: JobFile, accelerator: str, count: int) -> JobFile:
     document = file.job.as_written()
     spec, nodes = document["spec"], min(file.job.spec.nodes, count)
     spec |= {"nodes": nodes, "processesPerNode": "auto"}
+    if "minNodes" in spec:
+        spec["minNodes"] = min(spec["minNodes"], nodes)
     spec.setdefault("resources", {}).setdefault("limits", {})[accelerator] = count // nodes
     named = next((runtime for runtime in file.runtimes if runtime.metadata.name == spec.get("runtime")), None)
     own = (named.spec.as_written() if named else {"image": "local"}) | {"accelerator": accelerator, "default": False}

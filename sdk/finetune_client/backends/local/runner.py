@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
@@ -16,11 +17,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject
-from finetune_api.messages import MAX_VALUE_BYTES, Assignment, ProgressReport
+from finetune_api.messages import MAX_VALUE_BYTES, Assignment, LauncherState, Message, Order, ProgressReport
 from finetune_api.pod_template import parse_quantity
 from finetune_api.status import JobStatus
 from finetune_client.backends.local.placement import LocalJob
@@ -29,20 +30,24 @@ from finetune_client.transfer.project import Snapshot
 from finetune_client.types import LogLine
 from finetune_operator.planning import (
     Exit,
+    Launcher,
     Observation,
     Pod,
     Report,
     plan,
     reasons,
     resolve_pod_spec,
+    set_token,
+    token_of,
     trainer_of,
     transitions,
 )
 from finetune_trainer.client_api import ExplainedError, finished_result
 
+M = TypeVar("M", bound=Message)
 LOOPBACK = "127.0.0.1"
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.2
 # A longer line is shown in pieces. A script's value must fit into one.
 _LONGEST_LINE = MAX_VALUE_BYTES + 2**10
 
@@ -120,7 +125,10 @@ class ProcessPod:
         self._deadline: datetime | None = None
         self._exit: Exit | None = None
         self._last_line = ""
+        self._launcher: Launcher | None = None
+        set_token(manifest, secrets.token_urlsafe())
         trainer = trainer_of(manifest)
+        self._token = token_of(trainer)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._process = subprocess.Popen(
             process_command(trainer),
@@ -152,7 +160,16 @@ class ProcessPod:
             active=self._exit is None,
             deletion_deadline=self._deadline,
             progress_address=self._placement.progress_address,
+            ip=LOOPBACK,
+            token=self._token,
+            launcher=self._launcher,
         )
+
+    def give(self, order: Order) -> None:
+        headers = {"Authorization": f"Bearer {self._token}"}
+        state = _ask(self._placement.progress_address, names.ORDER_PATH, LauncherState, headers, order.encode())
+        if state and state != (self._launcher and self._launcher.state):
+            self._launcher = Launcher(state, datetime.now(UTC))
 
     def terminate(self) -> None:
         if self._deadline is None:
@@ -235,8 +252,9 @@ def run_locally(
                 watcher.line(f"{'Warning: ' * (event.type == 'Warning')}{event.message}")
             machine.delete(decided.delete)
             machine.create([manifest for manifest in decided.create if manifest["kind"] == "Pod"])
-            report = _ask_progress(decided.poll) if decided.poll else None
             time.sleep(_TICK_SECONDS)
+            machine.give(decided.orders)
+            report = _ask_progress(decided.poll) if decided.poll else None
 
 
 class _Machine:
@@ -248,6 +266,7 @@ class _Machine:
         self._watcher, self._project = watcher, project
         self._pods: dict[str, ProcessPod] = {}
         self._reservations = contextlib.ExitStack()
+        self._master_ports: dict[int, int] = {}
 
     def observe(self) -> list[Pod]:
         pods = [process.observe() for process in self._pods.values()]
@@ -270,6 +289,7 @@ class _Machine:
             name = manifest["metadata"]["name"]
             # A short name, since multiprocessing puts sockets in TMPDIR, and their paths end at 107 bytes.
             folder = self._scratch / "-".join(name.split("-")[-2:])
+            shutil.rmtree(folder, ignore_errors=True)  # a spare node's name can recur
             self._pods[name] = self._start(manifest, Placement(master_port, f"{LOOPBACK}:{port}", folder))
 
     def _start(self, manifest: JsonObject, placement: Placement) -> ProcessPod:
@@ -278,6 +298,17 @@ class _Machine:
         for name, content in self._project.parts.items() if self._project else ():
             (placement.folder / name).write_bytes(content)
         return ProcessPod(manifest, placement, lambda text: self._watcher.log(LogLine(node, text)))
+
+    def give(self, orders: Sequence[tuple[Pod, Order]]) -> None:
+        """The planner's port for the ranks may be taken on this machine."""
+        for pod, order in orders:
+            if start := order.start:
+                if order.ended not in self._master_ports:
+                    with _bound_socket() as probe:
+                        self._master_ports[order.ended] = probe.getsockname()[1]
+                rendezvous = start.rendezvous.replace(port=self._master_ports[order.ended])
+                order = order.replace(start=start.replace(rendezvous=rendezvous))
+            self._pods[pod.name].give(order)
 
     def delete(self, pod_names: Sequence[str]) -> None:
         for name in pod_names:
@@ -305,10 +336,14 @@ def _bound_socket() -> socket.socket:
 
 
 def _ask_progress(pod: Pod) -> Report | None:
-    with contextlib.closing(http.client.HTTPConnection(pod.progress_address or "", timeout=1)) as connection:
+    answer = _ask(pod.progress_address or "", names.PROGRESS_PATH, ProgressReport, {})
+    return Report.of(pod.name, answer) if answer else None
+
+
+def _ask(address: str, path: str, kind: type[M], headers: Mapping[str, str], body: str | None = None) -> M | None:
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=1)) as connection:
         try:
-            connection.request("GET", names.PROGRESS_PATH)
-            answer = ProgressReport.decode(connection.getresponse().read())
+            connection.request("POST" if body else "GET", path, body, headers)
+            return kind.decode(connection.getresponse().read())
         except (OSError, http.client.HTTPException):
             return None
-    return Report(pod.name, answer.progress, answer.warnings) if answer and answer.progress else None
