@@ -124,7 +124,7 @@ bench-data: $(VENV) ## Time and memory of preparing data, beside `datasets` and 
 shell: $(CLUSTER_PARTS) ## A shell beside a throwaway cluster, which ends with it
 	$(CLUSTER) bash
 
-images: $(IMAGES) ## Build the operator and CPU trainer images into .work/images, with no Docker
+images: $(IMAGES) ## Build the operator's image and the trainers' for CPUs into .work/images, with no Docker
 
 dist: $(VENV) $(KUBE) ## Build the wheel, the chart and the install manifest into dist, for the images in REGISTRY=PREFIX
 	rm -rf dist
@@ -155,7 +155,7 @@ $(VENV): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt uv torch
 	index=$${PIP_INDEX_URL:-$$($(BIN)/pip config get global.index-url 2>/dev/null)}; \
 	$(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python $${index:+--default-index "$$index"} \
-		-c constraints.txt -e '.[operator,trainer,onnx,s3,gcs,azure,mlflow,dev]'
+		-c constraints.txt -e '.[operator,trainer,onnx,mpi,mlx,s3,gcs,azure,mlflow,dev]'
 	@touch $@
 
 $(IMAGES): $(IMAGE_SOURCES) hack/build-images.sh | $(BIN)/pip

@@ -56,9 +56,12 @@ save pause finetune-pause:1
 
 torch=$(grep '^torch==' constraints.txt)+cpu
 download --no-deps "$torch" 2>/dev/null || download --no-deps --index-url https://download.pytorch.org/whl/cpu "$torch"
-download hatchling '.[operator,trainer,onnx,s3,gcs,azure,mlflow]'
+download hatchling '.[operator,trainer,onnx,mpi,mlx,s3,gcs,azure,mlflow]'
 build finetune-operator operator
 build finetune-trainer-cpu trainer-image --build-arg TORCH_INDEX_URL=
+for runtime in mpi mlx; do
+  build "finetune-trainer-$runtime" trainer-image --build-arg "EXTRAS=$runtime,s3,gcs,azure,mlflow"
+done
 
 # For the upgrade test: the previous release's code, on top of this release's libraries.
 git cat-file -e "$previous_commit" 2>/dev/null || git fetch --quiet --unshallow

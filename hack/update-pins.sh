@@ -6,7 +6,7 @@ venv=$(mktemp -d)
 trap 'rm -rf "$venv"' EXIT
 "${1:-python3}" -m venv "$venv"
 # torch moves by hand: edit its line in constraints.txt first.
-"$venv/bin/pip" install --quiet "$(grep '^torch==' constraints.txt)" '.[operator,trainer,onnx,deepspeed,s3,gcs,azure,mlflow,dev]'
+"$venv/bin/pip" install --quiet "$(grep '^torch==' constraints.txt)" '.[operator,trainer,onnx,deepspeed,mpi,mlx,s3,gcs,azure,mlflow,dev]'
 {
   echo "# The versions in the images and in CI. Written by \`make pins\`."
   # Without its local suffix, the torch pin admits both the CPU and the CUDA build.

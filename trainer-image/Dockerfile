@@ -4,6 +4,8 @@
 #   -t finetune-trainer-cuda12:0.4.0 --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=https://download.pytorch.org/whl/cu126
 #   -t finetune-trainer-deepspeed:0.4.0 --build-arg RDMA=1 --build-arg TORCH_INDEX_URL= \
 #     --build-arg EXTRAS=trainer,onnx,deepspeed,s3,gcs,azure,mlflow
+#   -t finetune-trainer-mpi:0.4.0 --build-arg EXTRAS=mpi,s3,gcs,azure,mlflow
+#   -t finetune-trainer-mlx:0.4.0 --build-arg EXTRAS=mlx,s3,gcs,azure,mlflow
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS dependencies
@@ -18,8 +20,8 @@ COPY constraints.txt pyproject.toml /source/
 # Their own tests, the clients that training never uses and the models outside BERT's family are not compiled, and
 # torch's tests are removed: every node has to pull them.
 RUN python3 -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir --no-compile -c /source/constraints.txt \
-      ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch \
+ && case ",$EXTRAS," in *,trainer,*) /opt/venv/bin/pip install --no-cache-dir --no-compile -c /source/constraints.txt \
+      ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch ;; esac \
  && python3 -c "import sys, tomllib; p = tomllib.load(sys.stdin.buffer)['project']; \
 print(*p['dependencies'], *(d for e in sys.argv[1].split(',') for d in p['optional-dependencies'][e]))" \
       "$EXTRAS" </source/pyproject.toml \

@@ -77,6 +77,10 @@ jobs:
             options: >-
               --file trainer-image/Dockerfile --build-arg RDMA=1 --build-arg TORCH_INDEX_URL=
               --build-arg EXTRAS=trainer,onnx,deepspeed,s3,gcs,azure,mlflow
+          - name: finetune-trainer-mpi
+            options: --file trainer-image/Dockerfile --build-arg EXTRAS=mpi,s3,gcs,azure,mlflow
+          - name: finetune-trainer-mlx
+            options: --file trainer-image/Dockerfile --build-arg EXTRAS=mlx,s3,gcs,azure,mlflow
     steps:
       - uses: actions/checkout@v5
         with:

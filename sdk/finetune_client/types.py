@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Self
 
 from finetune_api.base import JsonObject
-from finetune_api.messages import VALUE_LINE_PREFIX, readable
+from finetune_api.messages import VALUE_LINE_PREFIX, node_in_banner, readable
 from finetune_api.runs import RUN_VARIABLE, expand_output
 from finetune_api.runtime import Launcher
 from finetune_api.status import FINISHED_PHASES, EarlierRun, JobStatus, JobWarning, NodePhase, Phase, Progress, Result
@@ -160,6 +160,19 @@ class LogLine:
 
     def __str__(self) -> str:
         return f"[{node_name(self.node)}] {readable(self.text)}"
+
+
+class PodLog:
+    """Reads a pod's log line by line. The pod of an elastic job can become another node at each restart."""
+
+    def __init__(self, node: int) -> None:
+        self.node = node
+
+    def line(self, content: bytes) -> LogLine:
+        line = LogLine.of(self.node, content)
+        if (node := node_in_banner(line.text)) is not None:
+            self.node = node
+        return LogLine(self.node, line.text)
 
 
 JobUpdate = Job | LogLine | ClusterError

@@ -21,7 +21,7 @@ from played_pods import start
 from waiting import eventually
 
 CRDS = ["crd/finetunejobs.finetune.dev", "crd/finetuneruntimes.finetune.dev"]
-BUNDLED = {"deepspeed", "torch-cpu", "torch-cuda", "torch-cuda12"}
+BUNDLED = {"deepspeed", "mlx", "mpi", "torch-cpu", "torch-cuda", "torch-cuda12"}
 READ = {"get", "list", "watch"}
 FOR_JOBS = {
     "finetunejobs": READ | {"delete"},

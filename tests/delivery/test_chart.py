@@ -131,6 +131,7 @@ def test_the_registry_the_tag_digests_and_pull_secrets_reach_the_images():
     assert (pod["containers"][0]["imagePullPolicy"], pod["imagePullSecrets"]) == ("Always", [{"name": "system"}])
     assert {name: spec["image"] for name, spec in runtimes.items()} == {
         "deepspeed": "example.com:5000/ml/finetune-trainer-deepspeed:7",
+        **{name: f"example.com:5000/ml/finetune-trainer-{name}:7" for name in ("mpi", "mlx")},
         "torch-cpu": "example.com:5000/ml/finetune-trainer-cpu:7",
         "torch-cuda12": "example.com:5000/ml/finetune-trainer-cuda12:7",
         "torch-cuda": f"example.com:5000/ml/finetune-trainer-cuda:7@{DIGEST}",

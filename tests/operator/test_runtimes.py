@@ -34,7 +34,7 @@ def test_the_runtime_and_the_processes_follow_the_resources(options, name, devic
     [
         (
             {"runtime": "nope"},
-            "there is no FineTuneRuntime nope (known: deepspeed, torch-cpu, torch-cuda, torch-cuda12)",
+            "there is no FineTuneRuntime nope (known: deepspeed, mlx, mpi, torch-cpu, torch-cuda, torch-cuda12)",
         ),
         ({"runtimes": []}, "No FineTuneRuntime is the default for the CPU"),
         ({"runtimes": [runtime("a"), runtime("b")]}, "a and b are each the default"),

@@ -56,7 +56,7 @@ def _running(server, litter=()):
             path.unlink(missing_ok=True)
 
 
-def _free_ports(count):
+def free_ports(count):
     """Below those that the kernel hands out, or a client could take one while the server is stopped."""
     ports = []
     for port in random.SystemRandom().sample(range(20_000, 29_000), 200):
@@ -81,7 +81,7 @@ def s3_server(folder, host=_LOOPBACK):
 
     key, secret = "test-access-key", "test-secret-0123456789"
     parts = [f"-{part}.port{kind}" for part in _WEED_PARTS for kind in ("", ".grpc")]
-    ports = dict(zip(parts, _free_ports(len(parts)), strict=True))
+    ports = dict(zip(parts, free_ports(len(parts)), strict=True))
     endpoint = f"http://{host}:{ports['-s3.port']}"
     identity = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +113,7 @@ def s3_server(folder, host=_LOOPBACK):
 
 def gcs_server(folder):
     """gcp-storage-emulator, which checks no credentials. It comes back empty, since on disk it is slow."""
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     endpoint = f"http://{_LOOPBACK}:{port}"
     command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
     command += ["--host", _LOOPBACK, "--port", port, "--default-bucket", BUCKET]
@@ -128,7 +128,7 @@ def azure_server(folder):
     """Azurite, with an account of our own in place of its well-known one."""
     from azure.storage.blob import ContainerClient
 
-    (port,) = _free_ports(1)
+    (port,) = free_ports(1)
     key = base64.b64encode(b"test-secret-0123456789").decode()
     connection = f"AccountName=tests;AccountKey={key};BlobEndpoint=http://{_LOOPBACK}:{port}/tests"
     command = ["env", f"AZURITE_ACCOUNTS=tests:{key}", _program("node"), _program("azurite-blob"), "--disableTelemetry"]

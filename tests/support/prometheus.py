@@ -66,8 +66,11 @@ def scrape_config(monitor, kubeconfig):
     endpoint = _in_snake_case(endpoint)
     scope = spec.pop("namespace_selector", {"matchNames": [monitor["metadata"]["namespace"]]})
     namespaces = [] if scope.get("any") else scope["matchNames"]
+    selector = spec.pop("selector")
+    assert all(one["operator"] == "Exists" for one in selector.get("matchExpressions", []))
     relabelings = [
-        *(_keep(f"{selected}_label_{label}", value) for label, value in spec.pop("selector")["matchLabels"].items()),
+        *(_keep(f"{selected}_label_{label}", value) for label, value in selector.get("matchLabels", {}).items()),
+        *(_keep(f"{selected}_labelpresent_{one['key']}", "true") for one in selector.get("matchExpressions", [])),
         _keep(port, endpoint["port"]),
         _copy("namespace", "namespace"),
         _copy("pod_name", "pod"),

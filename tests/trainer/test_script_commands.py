@@ -6,7 +6,7 @@ import zipfile
 import pytest
 
 from finetune_trainer import latest_checkpoint
-from finetune_trainer.script.commands import starts_own_processes, why_not_started
+from finetune_trainer.script.commands import starts_own_processes, under_mpi4py, why_not_started
 from finetune_trainer.script.processes import Member, savers, to_signal
 from finetune_trainer.script.trainer_checkpoints import MARKER, set_aside_incomplete
 
@@ -70,3 +70,17 @@ def test_only_complete_checkpoints_count_and_only_the_callbacks_are_set_aside(tm
     assert latest_checkpoint(tmp_path) == str(tmp_path / "run/checkpoint-10")
     set_aside_incomplete(tmp_path)
     assert {path.name for path in tmp_path.glob("*/checkpoint-*")} == {"checkpoint-9", "checkpoint-10", "checkpoint-20"}
+
+
+@pytest.mark.parametrize(
+    ("given", "run"),
+    [
+        ("python train.py -u", "python -m mpi4py train.py -u"),
+        ("/opt/bin/python3.11 -u -m package", "/opt/bin/python3.11 -u -m mpi4py -m package"),
+        ("python -m mpi4py train.py", None),
+        ("python -X dev train.py", None),
+        ("./train", None),
+    ],
+)
+def test_python_runs_under_mpi4py(given, run):
+    assert under_mpi4py(given.split()) == (run or given).split()

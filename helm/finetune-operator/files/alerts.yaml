@@ -43,7 +43,7 @@ groups:
         # Users ask for the reasons that are left out.
         expr: |-
           sum by (namespace, reason) (
-            increase(finetune_operator_restarts_total{OPERATOR, reason!~"Suspended|SpecChanged|RuntimeChanged|Queued"}[1h])
+            increase(finetune_operator_restarts_total{OPERATOR, reason!~"Suspended|SpecChanged|RuntimeChanged|Queued|NodesJoined"}[1h])
           ) > 10
         labels: {severity: warning}
         annotations:

@@ -24,10 +24,9 @@ spec:
     {{- else }}
     any: true
     {{- end }}
-  # Node 0 speaks for the job, so the series grow with the jobs and not with their nodes.
   selector:
-    matchLabels:
-      finetune.dev/node: "0"
+    matchExpressions:
+      - {key: finetune.dev/node, operator: Exists}
   # The pod runs a user's image. It may not flood Prometheus, nor speak for another job or for the operator.
   bodySizeLimit: 64KB
   sampleLimit: 50
@@ -41,6 +40,11 @@ spec:
       honorTimestamps: false
       followRedirects: false
       relabelings:
+        # Node 0 speaks for the job, so the series grow with the jobs and not with their nodes. In an elastic job,
+        # other pods can become node 0.
+        - action: keep
+          sourceLabels: [__meta_kubernetes_pod_label_finetune_dev_node, __meta_kubernetes_pod_label_finetune_dev_elastic]
+          regex: 0;.*|.*;true
         # A pod that still pulls its image has an address already, and would count as down.
         - {action: keep, sourceLabels: [__meta_kubernetes_pod_phase], regex: Running}
         - {action: replace, sourceLabels: [__meta_kubernetes_pod_label_finetune_dev_job], targetLabel: finetune_job}

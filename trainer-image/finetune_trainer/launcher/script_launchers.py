@@ -1,4 +1,4 @@
-"""The launchers of a script: once on each node, or once for each rank under torchrun."""
+"""The launchers of a script: once on each node, or once for each rank under torchrun, MPI or MLX."""
 
 import contextlib
 import json
@@ -15,6 +15,7 @@ from finetune_api.credentials import redacted, redacted_json, redacted_script, r
 from finetune_api.job import Script
 from finetune_api.messages import INVALID_INPUT, Assignment
 from finetune_api.names import PARENT_PID_VARIABLE
+from finetune_api.runtime import Launcher as LauncherName
 from finetune_api.status import Result
 from finetune_trainer.launcher.launchers import Launcher, Process
 from finetune_trainer.runtime.channel import (
@@ -48,7 +49,7 @@ class PlainLauncher(Launcher):
     """Runs a script's command once on the node, and looks after its output."""
 
     runs_script = True
-    _runs_for_each_rank = False
+    kind: LauncherName = "plain"
 
     def __init__(self, channel: WorkerChannel, script: Script, assignment: Assignment) -> None:
         super().__init__(channel)
@@ -87,7 +88,7 @@ class PlainLauncher(Launcher):
             self.has_stored_result = True
             return
         # First, so that a script which cannot start has removed nothing.
-        channel.send(prepare_workspace(self._script, channel.folder, self._runs_for_each_rank, self._accelerator))
+        channel.send(prepare_workspace(self._script, channel.folder, self.kind, self._accelerator))
         self._given_files = self._code_files()
         self._output.open(lambda: channel.has(StopRequested))
         if self._output.is_retry_from_nothing and self._is_first_node:
@@ -109,9 +110,8 @@ class PlainLauncher(Launcher):
         return not (self._processes.running() or any(map(psutil.pid_exists, groups)))  # torchrun would wait for others
 
     def poll(self) -> int | None:
-        if (code := self._child.poll()) is None:
-            self._look_after_output()
-        return code
+        self._look_after_output()
+        return self._child.poll()
 
     def _look_after_output(self) -> None:
         self._raise_for(REFUSED)
@@ -207,14 +207,34 @@ class PlainLauncher(Launcher):
 class TorchrunLauncher(PlainLauncher):
     """Runs a script's command once for each rank, under torchrun."""
 
-    _runs_for_each_rank = True
+    kind = "torchrun"
 
     def _spawn(self, environment: Mapping[str, str]) -> Process:
         torchrun = [sys.executable, "-m", "finetune_trainer.launcher.torchrun"]
         return Process([*torchrun, "--module", "finetune_trainer.script.rank"], env=environment)
 
 
+class MpiLauncher(PlainLauncher):
+    """Runs a script's command once for each rank, under MPICH's process manager."""
+
+    kind = "mpi"
+
+    def _spawn(self, environment: Mapping[str, str]) -> Process:
+        return Process([sys.executable, "-m", "finetune_trainer.launcher.mpi"], env=environment)
+
+
+class MlxLauncher(PlainLauncher):
+    """Runs a script's command once for each rank, in a ring of MLX's."""
+
+    kind = "mlx"
+
+    def _spawn(self, environment: Mapping[str, str]) -> Process:
+        return Process([sys.executable, "-m", "finetune_trainer.launcher.mlx"], env=environment)
+
+
 def script_launcher(assignment: Assignment, script: Script, channel: WorkerChannel) -> Launcher:
+    if own := {"mpi": MpiLauncher, "mlx": MlxLauncher}.get(assignment.launcher or ""):
+        return own(channel, script, assignment)
     runs_once = assignment.launcher == "plain" or starts_own_processes(
         [*(script.command or ["python", "main.py"]), *(script.args or [])]
     )

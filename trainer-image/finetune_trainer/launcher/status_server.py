@@ -47,7 +47,8 @@ class NodeCollector:
     attempt: int
     """The one whose messages are in the channel."""
     has_output: bool
-    started: float = field(default_factory=time.monotonic)
+    started: float | None = field(default_factory=time.monotonic)
+    """None in a pod that has not been a node yet."""
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for name, value, text in self._read():
@@ -55,8 +56,10 @@ class NodeCollector:
                 yield GaugeMetricFamily(f"finetune_trainer_{name}", text, value)
 
     def _read(self) -> Iterator[tuple[str, float | None, str]]:
+        if self.started is None:
+            return
         yield "attempt", self.attempt, "The number of this attempt."
-        yield "uptime_seconds", time.monotonic() - self.started, "The time since the launcher started."
+        yield "uptime_seconds", time.monotonic() - self.started, "The time since this attempt started."
         if not (update := self.channel.read(ProgressUpdate)):
             return
         progress, now = update.progress, time.time()

@@ -117,7 +117,7 @@ def _run(stop: StopSignal) -> int:
         if logs:
             stack.enter_context(logs.capturing())
         orders = Orders(token, attempt - bool(assignment.is_standby))
-        collector = NodeCollector(channel, orders.attempt, bool(output))
+        collector = NodeCollector(channel, orders.attempt, bool(output), None if assignment.is_standby else time.monotonic())
         stack.enter_context(serving_status(collector, orders, host, int(port)))
         worker = stack.enter_context(contextlib.closing(RecipeWorker(channel)))
         return _Supervisor(assignment, script, channel, worker, orders, collector, logs, stop).run()
@@ -211,7 +211,7 @@ class _Supervisor:
         )
         os.environ.update(rendezvous.variables(attempt, int(os.environ["PET_NPROC_PER_NODE"])))
         os.environ[names.ASSIGNMENT_VARIABLE] = self.assignment.model_dump_json(exclude_none=True)
-        self.collector.attempt = attempt
+        self.collector.attempt, self.collector.started = attempt, time.monotonic()
         start_logging("launcher")
         log.info(attempt_banner(attempt, rendezvous))
         return True

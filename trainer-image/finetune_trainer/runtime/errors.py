@@ -8,8 +8,10 @@ from collections.abc import Iterator
 
 from finetune_api import messages
 
-# gloo raises a plain RuntimeError when its peer goes away.
-LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Timed out waiting")
+# gloo and MLX raise a plain RuntimeError when a peer goes away.
+LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|remote process exit|Timed out waiting|connection to a peer was lost"
+)
 LOST_PEER_ERRORS = ("DistNetworkError", "DistStoreError")  # by name, since the launcher does not import torch
 NO_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory|ALLOC_FAILED")
 

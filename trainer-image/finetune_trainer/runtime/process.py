@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import NoReturn, TypeVar
 
+import psutil
+
 from finetune_api.job import Script
 from finetune_api.messages import Assignment
 from finetune_api.names import ASSIGNMENT_VARIABLE, PARENT_PID_VARIABLE, SCRIPT_VARIABLE_PREFIX
@@ -95,7 +97,8 @@ def exit_with_parent() -> None:
     """Each rank has its own session, so outside a container nothing else would end it and its children."""
 
     def watch() -> None:
-        while os.getppid() == int(os.environ[PARENT_PID_VARIABLE]):
+        parent = int(os.environ[PARENT_PID_VARIABLE])
+        while os.getppid() == parent or parent in (ancestor.pid for ancestor in psutil.Process().parents()):
             time.sleep(1)
         os.killpg(os.getpid(), signal.SIGKILL)
 

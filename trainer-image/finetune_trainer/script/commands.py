@@ -28,6 +28,17 @@ def starts_own_processes(argv: Sequence[str]) -> bool:
     return any(starts_own_processes(command) for line in lines for command in _simple_commands(line))
 
 
+def under_mpi4py(argv: Sequence[str]) -> list[str]:
+    """Without `-m mpi4py`, a Python rank that raises waits for the others in MPI_Finalize, for ever."""
+    options = list(itertools.takewhile(re.compile("-[uBOEsS]+").fullmatch, argv[1:]))
+    rest = list(argv[1 + len(options) :])
+    is_python = re.fullmatch(r"python[0-9.]*", PurePath(argv[0]).name)
+    starts_code = rest and (rest[0] in ("-m", "-c") or not rest[0].startswith("-"))
+    if not (is_python and starts_code) or rest[:2] == ["-m", "mpi4py"]:
+        return list(argv)
+    return [argv[0], *options, "-m", "mpi4py", *rest]
+
+
 def _simple_commands(line: str) -> Iterator[list[str]]:
     without_comments = re.sub(r"(?m)(^|\s)#[^'\"\n]*$|^\s*#.*", r"\1", line.replace("\\\n", " "))
     without_substitutions = re.sub(r"\$\([^()]*\)", "$_", without_comments)

@@ -9,6 +9,14 @@ from finetune_api import messages
 from finetune_trainer.runtime.errors import LOST_PEER, LOST_PEER_ERRORS, NO_MEMORY, describe_exit, first_line
 
 TRACEBACK_HEADER = "Traceback (most recent call last):"
+MPI_ABORT = "application called MPI_Abort"
+_ABORT_CODE = re.compile(rf"Abort\((\d+)\) on node .*{MPI_ABORT}")
+# MPICH's words when its process manager or its network library has lost the other side.
+_MPI_LOST_PEER = re.compile(
+    r"PMIU_(write|read) error|PMI_\w+ returned|(ucx function returned with failed status|OFI \w+ failed)"
+    r".*(reset by|timed? ?out|unreachable|refused|Input/output)",
+    re.IGNORECASE,
+)
 _RANK_PREFIX = re.compile(r"\[rank(\d+)\]: (.*)")  # torch.distributed's, before each line of a fatal traceback
 _GROUP_MARGIN = re.compile(r"^ +\| ")
 _FRAME = re.compile(r'  File "(.+)", line (\d+)')
@@ -38,6 +46,10 @@ class _Raised:
 
 
 def parse_failure(process: str, code: int, stderr: str) -> Failure:
+    if aborted := _ABORT_CODE.search(stderr):  # the process may go on, and end in any way
+        code, stderr = int(aborted[1]), stderr[: aborted.start()]
+    if _MPI_LOST_PEER.search(stderr):
+        return Failure(messages.PEER_LOST, f"{process} lost its connection to another rank.")
     lines = stderr.replace("\r", "\n").split("\n")
     # A command that starts processes of its own has the tracebacks of them all.
     of_ranks: dict[str, list[str]] = {}

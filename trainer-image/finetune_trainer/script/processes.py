@@ -77,7 +77,7 @@ class ScriptProcesses:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):
                 command = process.cmdline()
-                if command and not any(word.startswith("finetune_trainer.") for word in command[1:4]):
+                if command and not _is_our_own(command):
                     is_worker = process.name() == "pt_data_worker"
                     members.append(Member(process.pid, process.ppid(), command, _catches_sigterm(process), is_worker))
         return members
@@ -93,6 +93,10 @@ class ScriptProcesses:
 
     def kill(self) -> None:
         _signal([member.pid for member in self.running()], signal.SIGKILL)
+
+
+def _is_our_own(command: Sequence[str]) -> bool:
+    return ".finetune_trainer." in command[0] or any(word.startswith("finetune_trainer.") for word in command[1:4])
 
 
 def _catches_sigterm(process: psutil.Process) -> bool:

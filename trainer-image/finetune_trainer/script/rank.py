@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -20,7 +21,7 @@ from finetune_trainer.runtime.heartbeat import remove_heartbeat
 from finetune_trainer.runtime.logs import start_logging
 from finetune_trainer.runtime.process import exit_at_once, exit_with_parent, wait_for_master_name
 from finetune_trainer.script.commands import why_not_started
-from finetune_trainer.script.failures import TRACEBACK_HEADER, parse_failure
+from finetune_trainer.script.failures import MPI_ABORT, TRACEBACK_HEADER, parse_failure
 from finetune_trainer.script.workspace import Invocation
 
 _KEPT_CHARACTERS = 2**16
@@ -34,6 +35,7 @@ class _Relay:
     redactor: Redactor
     text: str = ""
     raised_at: float | None = None
+    aborted_at: float | None = None
     unfinished: str = ""
     decoder: codecs.IncrementalDecoder = field(
         default_factory=lambda: codecs.getincrementaldecoder("utf-8")("surrogateescape")
@@ -52,6 +54,8 @@ class _Relay:
             self.target.flush()
         if TRACEBACK_HEADER in text:
             self.raised_at = time.time()
+        if MPI_ABORT in text:
+            self.aborted_at = time.time()
         self.text = (self.text + text)[-_KEPT_CHARACTERS:]
 
 
@@ -85,7 +89,8 @@ def _relay(process: subprocess.Popen[bytes], rank: int, channel: WorkerChannel) 
     return errors
 
 
-def main() -> int:
+def main(inherited: Sequence[int] = ()) -> int:
+    """`inherited` are the file descriptors that the command needs."""
     exit_with_parent()
     rank, channel = int(os.environ["RANK"]), WorkerChannel.from_environment()
     invocation = channel.read(Invocation)
@@ -103,6 +108,7 @@ def main() -> int:
             env=invocation.environment(os.environ),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            pass_fds=inherited,
         )
     except OSError as error:
         cause = why_not_started(invocation.argv[0], invocation.folder, error)
@@ -110,7 +116,7 @@ def main() -> int:
         return 1
     tail, code = _relay(process, rank, channel), process.wait()
     remove_heartbeat(channel.folder, rank)
-    if code == 0 or channel.has(StopRequested):
+    if (code == 0 and not tail.aborted_at) or channel.has(StopRequested):
         return 0  # after a failure, torchrun would give the other ranks only 30 s to save
     failure = parse_failure(f"rank {rank}", code, tail.text.encode(errors="surrogateescape").decode(errors="replace"))
     if code == -signal.SIGTERM and failure.traceback is None and invocation.runs_for_each_rank:
@@ -122,7 +128,7 @@ def main() -> int:
         failure.reason,
         failure.message,
         is_secondary=may_follow_lost_peer(code) and not failure.traceback,
-        at=tail.raised_at if failure.traceback else None,
+        at=tail.raised_at if failure.traceback else tail.aborted_at,
         traceback=failure.traceback,
         exit_code=code,
     )

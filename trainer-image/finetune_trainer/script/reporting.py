@@ -131,25 +131,33 @@ def report_result(metrics: Mapping[str, SupportsFloat] | None = None, value: Any
 def should_stop() -> bool:
     """Whether to save and exit, because a pod must stop. A script that asks gets no SIGTERM.
 
-    Under `torch.distributed` the ranks agree on the answer, so all must ask at the same step.
+    Under `torch.distributed`, mpi4py or MLX the ranks agree on the answer, so all must ask at the same step.
     """
     if FOLDER_VARIABLE not in os.environ:
         return False
     channel = WorkerChannel.from_environment()
     if not channel.has(HandlesStop):
         channel.send(HandlesStop())
-    distributed = sys.modules.get("torch.distributed")
-    if not (distributed and distributed.is_available() and distributed.is_initialized()):
-        return channel.has(StopRequested)
-    device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
-    votes = sys.modules["torch"].tensor(int(channel.has(StopRequested)), device=device)
-    distributed.all_reduce(votes)
-    if not votes.item():
+    if not _any_rank(channel.has(StopRequested)):
         return False
     if not channel.has(StopRequested):  # or this node would take the script's exit for its success
         channel.send_fault("script", PEER_LOST, "the script stopped, because another node was told to.")
         channel.send(StopRequested())
     return True
+
+
+def _any_rank(vote: bool) -> bool:
+    """By the library through which the script's ranks have joined each other, if there is one."""
+    distributed, mpi, mlx = map(sys.modules.get, ("torch.distributed", "mpi4py.MPI", "mlx.core"))
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        device = "cuda" if distributed.get_backend() == "nccl" else "cpu"
+        distributed.all_reduce(votes := sys.modules["torch"].tensor(int(vote), device=device))
+        return bool(votes.item())
+    if mpi and "PMI_RANK" in os.environ and mpi.Is_initialized() and not mpi.Is_finalized():
+        return bool(mpi.COMM_WORLD.allreduce(int(vote)))
+    if mlx and "MLX_HOSTFILE" in os.environ:
+        return bool(mlx.distributed.all_sum(mlx.array(int(vote)), stream=mlx.cpu).item())
+    return vote
 
 
 def note_loss(loss: float) -> None:

@@ -18,9 +18,11 @@ from pathlib import Path
 from finetune_api.base import Record
 from finetune_api.job import MAIN_FILE, Script
 from finetune_api.names import SECRET_VARIABLE_PREFIX
+from finetune_api.runtime import Launcher
 from finetune_trainer.runtime.channel import KEPT_FOLDER
 from finetune_trainer.runtime.errors import ExplainedError, InvalidInput
 from finetune_trainer.script import project
+from finetune_trainer.script.commands import under_mpi4py
 from finetune_trainer.script.files import files_under
 from finetune_trainer.script.startup import finetune_hooks
 from finetune_trainer.script.startup.finetune_hooks import NODE_VARIABLE, Node
@@ -123,7 +125,7 @@ class Invocation(Record):
         }
 
 
-def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool, accelerator: str | None) -> Invocation:
+def prepare_workspace(script: Script, scratch: Path, launcher: Launcher, accelerator: str | None) -> Invocation:
     code = scratch / CODE_FOLDER
     code.mkdir()
     own = project.unpack(script.project, code) if script.project else project.Requirements()
@@ -134,12 +136,17 @@ def prepare_workspace(script: Script, scratch: Path, runs_for_each_rank: bool, a
     python = overlay.python if overlay else Path(sys.executable)
     nodes, rank, processes = (int(os.environ[f"PET_{name}"]) for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE"))
     master = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
-    node = Node(str(scratch), nodes, rank, processes, *master, runs_for_each_rank, not script.independent_ranks)
+    runs_for_each_rank, must_join = (
+        launcher != "plain",
+        launcher in ("torchrun", "plain") and not script.independent_ranks,
+    )
+    node = Node(str(scratch), nodes, rank, processes, *master, runs_for_each_rank, must_join)
+    argv = [*(script.command or [str(python), str(code / MAIN_FILE)]), *(script.args or [])]
     variables = {"PYTHONUNBUFFERED": "1", NODE_VARIABLE: json.dumps(node)}
     if accelerator is None and nodes * processes > 1 and node.must_join:
         variables["ACCELERATE_USE_CPU"] = "true"  # without it, accelerate and the Trainer ignore the other CPU ranks
     return Invocation(
-        argv=[*(script.command or [str(python), str(code / MAIN_FILE)]), *(script.args or [])],
+        argv=under_mpi4py(argv) if launcher == "mpi" and find_spec("mpi4py") else argv,
         folder=str(code / (script.working_dir or "")) if has_code or script.working_dir else None,
         search_paths={
             "PATH": [str(python.parent), str(Path(sys.executable).parent)],

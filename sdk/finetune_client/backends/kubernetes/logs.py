@@ -15,7 +15,7 @@ from finetune_api import names
 from finetune_api.base import JsonObject
 from finetune_client.backends.kubernetes.api import READ_SECONDS, Absent, Api, Silent
 from finetune_client.errors import Unreachable
-from finetune_client.types import Job, LogLine
+from finetune_client.types import Job, LogLine, PodLog
 
 _PAUSE_SECONDS = 1
 _TRIES_AFTER_THE_END = 3
@@ -92,15 +92,20 @@ class _Pod:
 
 
 def _selector(job: Job, node: int | None) -> str:
-    return f"{names.JOB_UID_LABEL}={job.uid}," + (names.NODE_LABEL if node is None else f"{names.NODE_LABEL}={node}")
+    """An elastic job numbers its nodes in the order of their labels, and leaves out those that it lacks."""
+    selector, spec = f"{names.JOB_UID_LABEL}={job.uid},{names.NODE_LABEL}", job.resource["spec"]
+    if node is None:
+        return selector
+    most_lacking = spec.get("nodes", 1) - spec["minNodes"] if "minNodes" in spec else 0
+    return f"{selector} in ({','.join(str(node + lacking) for lacking in range(most_lacking + 1))})"
 
 
-def _lines(api: Api, pods: str, pod: _Pod, position: LogPosition, *, follow: bool) -> Iterator[LogLine]:
+def _lines(api: Api, pods: str, pod: _Pod, position: LogPosition, log: PodLog, *, follow: bool) -> Iterator[LogLine]:
     query = {"container": names.TRAINER_CONTAINER, "timestamps": "true", "follow": str(follow).lower()}
     if position.since:
         query["sinceTime"] = f"{position.since.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
     for text in position.unseen(api.lines(f"{pods}/{pod.name}/log", **query)):
-        yield pod.gap("The kubelet has rotated the log.") if text is None else LogLine.of(pod.node, text)
+        yield pod.gap("The kubelet has rotated the log.") if text is None else log.line(text)
     if pod.has_ended and position.complaint and not position.since:
         yield pod.gap(position.complaint)
 
@@ -109,7 +114,8 @@ def read(api: Api, pods: str, job: Job, node: int | None) -> Iterator[LogLine]:
     for pod in sorted(map(_Pod.of, api.call("GET", pods, labelSelector=_selector(job, node))["items"])):
         try:
             if pod.has_log:
-                yield from _lines(api, pods, pod, LogPosition(), follow=False)
+                lines = _lines(api, pods, pod, LogPosition(), PodLog(pod.node), follow=False)
+                yield from (line for line in lines if node in (None, line.node))
         except (Absent, Unreachable) as error:  # a dead node must not hide the others
             yield pod.gap(error)
 
@@ -120,7 +126,7 @@ class Follower:
     def __init__(self, api: Api, pods: str, job: Job, node: int | None) -> None:
         self._api = api
         self._pods = pods
-        self._selector = _selector(job, node)
+        self._node, self._selector = node, _selector(job, node)
         self._arrived: queue.SimpleQueue[LogLine | Exception] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._readers: dict[tuple[int, int], threading.Thread] = {}  # by node and attempt
@@ -194,16 +200,17 @@ class Follower:
                 predecessor = None
             if self._closed.is_set():
                 return
-            self._arrived.put(line)
+            if self._node in (None, line.node):
+                self._arrived.put(line)
 
     def _full_log(self, pod: _Pod) -> Iterator[LogLine]:
         """A stream can end early with no error, so the log must be read once more after the pod has ended."""
-        position, failures, is_up_to_date = LogPosition(), 0, False
+        position, log, failures, is_up_to_date = LogPosition(), PodLog(pod.node), 0, False
         while not self._closed.is_set():
             try:
                 if is_up_to_date or failures:
                     pod = _Pod.of(self._api.call("GET", f"{self._pods}/{pod.name}"))
-                yield from _lines(self._api, self._pods, pod, position, follow=not pod.has_ended)
+                yield from _lines(self._api, self._pods, pod, position, log, follow=not pod.has_ended)
                 if pod.has_ended:
                     return
                 is_up_to_date = True

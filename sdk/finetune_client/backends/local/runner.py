@@ -27,7 +27,7 @@ from finetune_api.status import JobStatus
 from finetune_client.backends.local.placement import LocalJob
 from finetune_client.errors import require_trainer
 from finetune_client.transfer.project import Snapshot
-from finetune_client.types import LogLine
+from finetune_client.types import LogLine, PodLog
 from finetune_operator.planning import (
     Exit,
     Launcher,
@@ -48,6 +48,8 @@ M = TypeVar("M", bound=Message)
 LOOPBACK = "127.0.0.1"
 _REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 _TICK_SECONDS = 0.2
+# gloo's, and those of the two libraries that MPICH can use.
+_INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "UCX_NET_DEVICES", "FI_TCP_IFACE", "FI_SOCKETS_IFACE")
 # A longer line is shown in pieces. A script's value must fit into one.
 _LONGEST_LINE = MAX_VALUE_BYTES + 2**10
 
@@ -71,7 +73,7 @@ def process_environment(
     own = _expanded(container["env"])
     shared = {
         "OMP_NUM_THREADS": str(max(1, cores // int(own["WORLD_SIZE"]))),
-        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        **dict.fromkeys(_INTERFACE_VARIABLES, "lo" if sys.platform == "linux" else "lo0"),
     }
     placed = {
         **dict.fromkeys(("MASTER_ADDR", "PET_MASTER_ADDR"), LOOPBACK),
@@ -118,7 +120,7 @@ def _gpu_share(container: JsonObject, own: Mapping[str, str], inherited: Mapping
 
 
 class ProcessPod:
-    def __init__(self, manifest: JsonObject, placement: Placement, show: Callable[[str], None]) -> None:
+    def __init__(self, manifest: JsonObject, placement: Placement, show: Callable[[LogLine], None]) -> None:
         self._metadata = manifest["metadata"]
         self._grace = timedelta(seconds=manifest["spec"]["terminationGracePeriodSeconds"])
         self._placement = placement
@@ -192,12 +194,13 @@ class ProcessPod:
             message = self._last_line if code > 0 else "the launcher was killed."
         return Exit(code if code >= 0 else 128 - code, datetime.now(UTC), message)
 
-    def _relay_log(self, show: Callable[[str], None]) -> None:
+    def _relay_log(self, show: Callable[[LogLine], None]) -> None:
         assert self._process.stdout
+        own = PodLog(int(self._metadata["labels"][names.NODE_LABEL]))
         with self._process.stdout as log:
-            for line in iter(lambda: log.readline(_LONGEST_LINE), b""):
-                self._last_line = LogLine.of(0, line.rstrip()).text
-                show(self._last_line)
+            for content in iter(lambda: log.readline(_LONGEST_LINE), b""):
+                show(line := own.line(content.rstrip()))
+                self._last_line = line.text
 
 
 class Watcher(Protocol):
@@ -293,11 +296,10 @@ class _Machine:
             self._pods[name] = self._start(manifest, Placement(master_port, f"{LOOPBACK}:{port}", folder))
 
     def _start(self, manifest: JsonObject, placement: Placement) -> ProcessPod:
-        node = int(manifest["metadata"]["labels"][names.NODE_LABEL])
         placement.folder.mkdir(parents=True)
         for name, content in self._project.parts.items() if self._project else ():
             (placement.folder / name).write_bytes(content)
-        return ProcessPod(manifest, placement, lambda text: self._watcher.log(LogLine(node, text)))
+        return ProcessPod(manifest, placement, self._watcher.log)
 
     def give(self, orders: Sequence[tuple[Pod, Order]]) -> None:
         """The planner's port for the ranks may be taken on this machine."""
