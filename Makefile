@@ -1,5 +1,5 @@
 PYTHON ?= python3
-FAULTS ?= 50
+FAULTS ?= 100
 SEED ?= 0
 BIN := .venv/bin
 TOOLS := .work/tools
@@ -95,7 +95,7 @@ test-e2e: $(CLUSTER_PARTS) $(PROMETHEUS) ## Jobs in real pods: on a throwaway cl
 	$(CLUSTER) $(BIN)/pytest tests/e2e $(ARGS)
 endif
 
-chaos: $(CLUSTER_PARTS) ## Jobs on a throwaway cluster under FAULTS=50 faults, which SEED=0 chooses
+chaos: $(CLUSTER_PARTS) ## Jobs on a throwaway cluster under FAULTS=100 faults, which SEED=0 chooses
 	$(BIN)/python tests/support/tiny_model.py
 	$(CLUSTER) env CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py -s --timeout=0
 
@@ -108,7 +108,7 @@ bench-gpu: ## The same on a GPU, with this machine's own torch, and no network o
 bench-operator: $(VENV) $(KUBE) ## The operator beside Kubernetes' Job controller, on a real control plane
 	$(WITH_NAMESPACES) $(BIN)/python -m benchmarks.reconciling $(ARGS)
 
-bench-recovery: $(CLUSTER_PARTS) ## The time from a deleted pod to the next training step, in its parts
+bench-recovery: $(CLUSTER_PARTS) ## The time from a fault to the next training step, beside the previous release
 	@$(BIN)/python examples/demo/fetch_model.py .work/demo-model
 	$(CLUSTER) $(BIN)/python -m benchmarks.recovery .work/demo-model
 

@@ -1,138 +1,124 @@
-"""Deletes a pod of a training job, and times each part of the way to the next step.
+"""Times the way from a fault to the next training step, beside the previous release. Run `make bench-recovery`.
 
-The peer is Kubernetes' Job controller, which replaces the pod of an Indexed Job on the same cluster. It cannot
-resume a training run, so only the controllers' shares are compared. Run this with `make bench-recovery`.
+Both releases run the demo's job on one cluster, each with its own operator and trainer. The clock starts just before
+the fault, and stops at the kubelet's timestamp of the first step that node 0 logs after it has resumed.
 """
 
+import contextlib
 import json
+import os
 import re
 import statistics
-import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
+import psutil
 import yaml
 
 from finetune_api.base import JsonObject
 from hack.cluster.programs import run
 
 ROUNDS = 5
-DEMO = Path(__file__).parents[1] / "examples/demo"
+ROOT = Path(__file__).parents[1]
+DEMO = ROOT / "examples/demo"
+PREVIOUS = ROOT / ".work/images/previous"  # hack/build-images.sh unpacks it, and builds its operator's image
+_OF_JOB = "--selector=finetune.dev/job=demo"
+# Asking takes CPU time from the recovery.
+_PAUSE_SECONDS = 2
 
 
-class Pods:
-    """Notes when this process first saw each thing happen to a pod."""
-
-    def __init__(self) -> None:
-        self._times: dict[tuple[str, str], float] = {}
-        self._watch = subprocess.Popen(
-            ["kubectl", "get", "--raw=/api/v1/namespaces/default/pods?watch=1"], stdout=subprocess.PIPE
-        )
-        threading.Thread(target=self._follow, daemon=True).start()
-
-    def _follow(self) -> None:
-        for line in self._watch.stdout or ():
-            pod = json.loads(line)["object"]
-            states = [state for entry in pod["status"].get("containerStatuses", []) for state in entry["state"]]
-            for what in ("created", *states, *["deleted"] * ("deletionTimestamp" in pod["metadata"])):
-                self._times.setdefault((pod["metadata"]["name"], what), time.time())
-
-    def await_all(self, what: str, count: int, is_wanted: Callable[[str], object]) -> dict[str, float]:
-        deadline = time.monotonic() + 300
-        while len(found := {n: t for (n, w), t in list(self._times.items()) if w == what and is_wanted(n)}) < count:
-            if time.monotonic() > deadline:
-                sys.exit(f"Pods were not {what} in time:\n{run('kubectl', 'get', 'pods,ftj', '-o', 'wide')}")
-            time.sleep(0.05)
-        return found
+def get(*what: str) -> JsonObject:
+    found: JsonObject = json.loads(run("kubectl", "get", *what, "--output=json"))
+    return found
 
 
-def logged_at(pod: str, *patterns: str) -> list[float]:
-    with subprocess.Popen(
-        ["kubectl", "logs", "--follow", "--timestamps", pod], stdout=subprocess.PIPE, text=True
-    ) as log:
-        lines = (next(line for line in log.stdout or () if re.search(pattern, line)) for pattern in patterns)
-        times = [datetime.fromisoformat(line.split()[0]).timestamp() for line in lines]
-        log.terminate()
-    return times
+def await_training(after: int) -> JsonObject:
+    """Returns the status once an attempt later than `after` has taken steps on both nodes."""
+    deadline = time.monotonic() + 300
+    while time.monotonic() < deadline:
+        time.sleep(_PAUSE_SECONDS)
+        status: JsonObject = get("ftj", "demo").get("status", {})
+        progress, latest = status.get("progress", {}), status.get("attempts", [{}])[-1]
+        is_new = latest.get("number", 0) > after and "endTime" not in latest and latest["nodes"] == 2
+        if is_new and progress.get("step", 0) > progress.get("resumedFromStep", 0) and "setbacks" not in status:
+            return status
+    sys.exit(f"The job does not train:\n{run('kubectl', 'describe', 'ftj')}")
 
 
-def recover(pods: Pods, attempt: int) -> dict[str, float]:
-    old, new = (re.compile(f"-a{number}-n").search for number in (attempt, attempt + 1))
-    first, second = sorted(pods.await_all("running", 2, old))
-    logged_at(first, r"step \d+/")
-    run("kubectl", "delete", "pod", second, "--wait=false")
-    deleted, peer_deleted = sorted(pods.await_all("deleted", 2, old).values())
-    ended = max(pods.await_all("terminated", 2, old).values())
-    created = max(pods.await_all("created", 2, new).values())
-    running = pods.await_all("running", 2, new)
-    joined, stepped = logged_at(min(running), "tokenised already", r"step \d+/")
-    return {
-        "operator: tell the other pod to stop": peer_deleted - deleted,
-        "save a checkpoint and stop": ended - peer_deleted,
-        "operator: create the new pods": created - ended,
-        "schedule and start them": max(running.values()) - created,
-        "import torch and join": joined - max(running.values()),
-        "load, resume and take a step": stepped - joined,
-        "the operator's share": peer_deleted - deleted + created - ended,
-        "in all": stepped - deleted,
-    }
+def kill_rank(pod: str) -> None:
+    """In both releases a rank leads a session of its own."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            is_rank = "finetune_trainer.worker" in process.cmdline() and "-u" in process.cmdline()
+            if is_rank and os.getsid(process.pid) == process.pid and process.environ().get("HOSTNAME") == pod:
+                process.kill()
 
 
-def replace_by_job_controller(pods: Pods, name: str) -> float:
-    """A new Job each time, since the controller's back-off doubles with every lost pod."""
-    # It has to be killed: a pod that ends with 0 has done its index, and is not replaced.
-    image = run("kubectl", "get", "pod/files", "-o", "jsonpath={.spec.containers[0].image}")
-    container = {"name": "main", "image": image, "command": ["sleep", "infinity"]}
-    template = {"spec": {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "containers": [container]}}
-    spec = {"completionMode": "Indexed", "completions": 2, "parallelism": 2, "podReplacementPolicy": "Failed"}
-    apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec | {"template": template}})
-    old = pods.await_all("running", 2, lambda pod: pod.startswith(name))
-    run("kubectl", "delete", "pod", max(old), "--wait=false")
-    (ended,) = pods.await_all("terminated", 1, old.__contains__).values()
-    (created,) = pods.await_all("created", 1, lambda pod: pod.startswith(name) and pod not in old).values()
-    run("kubectl", "delete", "job", name)
-    return created - ended
+def delete_pod(pod: str) -> None:
+    run("kubectl", "delete", "pod", pod, "--wait=false")
 
 
-def apply(document: JsonObject) -> None:
-    run("kubectl", "apply", "-f", "-", send=json.dumps(document))
+def first_step_after(began: float) -> float:
+    times = []
+    for line in run("kubectl", "logs", _OF_JOB, "--timestamps", "--tail=-1").splitlines():
+        if found := re.search(r"rank 0: (Resuming from|step \d+/)", line):
+            times.append((datetime.fromisoformat(line.split()[0]).timestamp(), found[1]))
+    resumed = min(at for at, what in times if at > began and what == "Resuming from")
+    return min(at for at, what in times if at > resumed and what != "Resuming from")
 
 
-def start_training(model: str) -> None:
-    run(
-        "helm",
-        "install",
-        "finetune-operator",
-        "helm/finetune-operator",
-        "--namespace=finetune-system",
-        "--create-namespace",
-        "--wait",
-    )
+def measure(fault: Callable[[str], None], spec: JsonObject) -> list[float]:
+    """Each fault strikes node 1."""
+    job = yaml.safe_load((DEMO / "job.yaml").read_text())
+    job["spec"] |= spec | {"backoffLimit": ROUNDS}
+    job["spec"]["recipe"] |= {"model": "/data/model", "training": {"epochs": 1000}}
+    run("kubectl", "apply", "-f", "-", send=json.dumps(job))
+    status, seconds = await_training(0), []
+    for _ in range(ROUNDS):
+        (pod,) = (pod["metadata"]["name"] for pod in get("pods", f"{_OF_JOB},finetune.dev/node=1")["items"])
+        began = time.time()
+        fault(pod)
+        status = await_training(status["attempts"][-1]["number"])
+        seconds.append(first_step_after(began) - began)
+    run("kubectl", "delete", "ftj", "demo", "--cascade=foreground")
+    run("kubectl", "exec", "files", "--", "rm", "-rf", job["spec"]["output"])
+    return seconds
+
+
+def install(chart: Path, *values: str) -> None:
+    settings = (f"--set={value}" for value in ("progressIntervalSeconds=1", *values))
+    options = "--install", "--namespace=finetune-system", "--create-namespace", "--wait"
+    run("helm", "upgrade", "finetune-operator", chart, *options, *settings)
+
+
+def fill_volume(model: str) -> None:
     run("kubectl", "apply", "-f", DEMO / "volume.yaml")
     run("kubectl", "wait", "--for=condition=Ready", "pod/files", "--timeout=2m")
     tickets = run(sys.executable, DEMO / "make_data.py")
     run("kubectl", "exec", "-i", "files", "--", "tee", "/data/tickets.jsonl", send=tickets)
     run("kubectl", "cp", model, "files:/data/model")
-    job = yaml.safe_load((DEMO / "job.yaml").read_text())
-    job["spec"]["recipe"] |= {"model": "/data/model", "training": {"epochs": 1000}}
-    apply(job)
+    for folder in ("crds", "trainer-image"):
+        run("kubectl", "cp", PREVIOUS / folder, f"files:/data/{folder}")
+        run("kubectl", "exec", "files", "--", "python", "-m", "compileall", "-q", f"/data/{folder}")
 
 
 def main() -> None:
-    pods = Pods()
-    start_training(sys.argv[1])
-    rounds = [recover(pods, attempt) for attempt in range(1, ROUNDS + 1)]
-    run("kubectl", "delete", "ftj", "demo", "--cascade=foreground")
-    parts = {part: [seconds[part] for seconds in rounds] for part in rounds[0]}
-    parts["the Job controller's share"] = peer = [replace_by_job_controller(pods, f"peer{n}") for n in range(ROUNDS)]
-    for part, seconds in parts.items():
-        print(f"{part:38}{statistics.median(seconds):6.2f} s  ({min(seconds):.2f} to {max(seconds):.2f})")
-    ratio = statistics.median(parts["the operator's share"]) / statistics.median(peer)
-    print(f"The operator takes {ratio:.2f} times as long as the Job controller.")
+    fill_volume(sys.argv[1])
+    image = get("pod", "files")["spec"]["containers"][0]["image"]
+    install(PREVIOUS / "helm/finetune-operator", f"runtimes.torch-cpu.image={image}")
+    old_trainer = {"env": [{"name": "PYTHONPATH", "value": "/data/crds:/data/trainer-image"}]}
+    killed, deleted = measure(kill_rank, old_trainer), measure(delete_pod, old_trainer)
+    install(ROOT / "helm/finetune-operator")
+    for fault, now, before in (
+        ("a rank is killed", measure(kill_rank, {}), killed),
+        ("a pod is deleted, with minNodes", measure(delete_pod, {"minNodes": 1}), deleted),
+        ("a pod is deleted, and replaced", measure(delete_pod, {}), deleted),
+    ):
+        ours, theirs = (f"{statistics.median(s):5.2f} s ({min(s):.2f} to {max(s):.2f})" for s in (now, before))
+        print(f"{fault:34}{ours}   0.3.0: {theirs}   share {statistics.median(now) / statistics.median(before):.2f}")
 
 
 if __name__ == "__main__":

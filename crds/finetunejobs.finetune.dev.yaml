@@ -1019,7 +1019,7 @@ spec:
                 maxLength: 63
                 pattern: "^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
                 type: string
-                description: A Kueue LocalQueue in the job's namespace. Each attempt waits there until there is quota for all its nodes.
+                description: A Kueue LocalQueue in the job's namespace. The job waits there until there is quota for all its nodes.
               suspend:
                 type: boolean
                 description: True saves a checkpoint and frees the pods, and false or unset resumes from there.

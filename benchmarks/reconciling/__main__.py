@@ -56,6 +56,8 @@ class Rows:
 
     def wide(self) -> Iterator[str]:
         yield from self._wide(self._options.nodes, 0)
+        in_place, peer = self._measure("in_place", self._options.nodes), self._both("wide", self._options.nodes)[1]
+        yield _line("  restarted in place, to the one new pod", in_place["restarted"], "s", peer["restarted"])
 
     def idle(self) -> Iterator[str]:
         ours, peer = self._both("idle", self._options.jobs // 5)

@@ -76,6 +76,8 @@ class Operator(Controller):
 
     def __init__(self, folder: Path, server: Server, limit: int) -> None:
         super().__init__(folder, server, limit)
+        self.spec: JsonObject = {}
+        """Further fields of each job."""
         values = [f"--set=apiRequestsPerSecond={limit}"] if limit else []
         system = "--namespace=finetune-system"
         run("helm", "install", _RELEASE, _CHART, system, "--create-namespace", *values)
@@ -101,7 +103,8 @@ class Operator(Controller):
         return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(starts))
 
     async def apply(self, name: str, nodes: int) -> None:
-        await self._server.send("POST", self.jobs_path, fine_tune_job(name, nodes))
+        job = fine_tune_job(name, nodes)
+        await self._server.send("POST", self.jobs_path, job | {"spec": job["spec"] | self.spec})
 
     async def restart(self, name: str, pods: Pods) -> None:
         await pods.fail(max(pods.present))

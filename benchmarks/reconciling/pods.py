@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import ipaddress
+import re
 import socket
 import struct
 import time
@@ -12,7 +13,7 @@ from collections import Counter
 from benchmarks.reconciling.server import CORE, ONLY_METADATA, Server
 from finetune_api import names
 from finetune_api.base import JsonObject
-from finetune_api.messages import Fault, Outcome, ProgressReport
+from finetune_api.messages import HOLD_SECONDS, Fault, LauncherState, Order, Outcome, ProgressReport
 from finetune_api.status import Progress, Result
 
 _FIRST_ADDRESS = ipaddress.ip_address("10.244.0.1")
@@ -83,6 +84,7 @@ class Trainers:
         self.last_step: int | None = None
         """If set, they all stay there."""
         self.polls: Counter[str] = Counter()
+        self._attempts: dict[str, int] = {}
 
     def step(self) -> int:
         return self.last_step or int(1000 * (time.monotonic() - self._began))
@@ -97,8 +99,26 @@ class Trainers:
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-            await reader.readuntil(b"\r\n\r\n")
+            head = await reader.readuntil(b"\r\n\r\n")
+            if head.startswith(b"POST"):
+                return await self._take_order(head, reader, writer)
             self.polls[writer.get_extra_info("sockname")[0]] += 1
             progress = Progress(step=self.step(), total_steps=10**9, epoch=0.5, loss=0.25, examples_per_second=80)
             report = ProgressReport(progress=progress if self.are_training else None)
             writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + report.encode().encode())
+        return None
+
+    async def _take_order(self, head: bytes, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """As a launcher whose ranks run until they are told to stop."""
+        length = re.search(rb"Content-Length: (\d+)", head)
+        order = Order.decode(await reader.readexactly(int(length[1]))) if length else None
+        assert order
+        address = writer.get_extra_info("sockname")[0]
+        attempt = self._attempts[address] = (
+            order.ended + 1 if order.start else self._attempts.get(address, order.ended + 1)
+        )
+        state = LauncherState(attempt=max(attempt, order.ended), is_waiting=order.ended >= attempt)
+        if f"If-None-Match: {state.tag}".encode() in head:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(reader.read(), HOLD_SECONDS)
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + state.encode().encode())

@@ -91,13 +91,23 @@ async def many(bench: Bench, jobs: int) -> JsonObject:
 
 
 async def wide(bench: Bench, nodes: int) -> JsonObject:
+    if isinstance(bench.controller, Operator):
+        bench.controller.spec = {"restartStrategy": "Recreate"}  # as the peer does
+    return await _restarted(bench, nodes, replaced=nodes)
+
+
+async def in_place(bench: Bench, nodes: int) -> JsonObject:
+    return await _restarted(bench, nodes, replaced=1)
+
+
+async def _restarted(bench: Bench, nodes: int, replaced: int) -> JsonObject:
     created = await bench.create(["job"], nodes)
     await for_each(bench.pods.present, bench.pods.start)
     await asyncio.sleep(2)  # both put off a status for a second
     began = time.monotonic()
     await bench.controller.restart("job", bench.pods)
-    await until(lambda: len(bench.pods.created) >= 2 * nodes)
-    return {"created": created, "restarted": bench.pods.created[2 * nodes - 1] - began}
+    await until(lambda: len(bench.pods.created) >= nodes + replaced)
+    return {"created": created, "restarted": bench.pods.created[nodes + replaced - 1] - began}
 
 
 async def idle(bench: Bench, jobs: int) -> JsonObject:
@@ -161,7 +171,7 @@ async def _writes_once_drained(bench: Bench, operator: Operator) -> int:
 
 
 SCENARIOS: dict[str, Callable[[Bench, int], Awaitable[JsonObject]]] = {
-    scenario.__name__: scenario for scenario in (many, wide, idle, running)
+    scenario.__name__: scenario for scenario in (many, wide, in_place, idle, running)
 }
 
 

@@ -218,7 +218,7 @@ class JobSpec(Model):
     tracking: Tracking | None = None
     """Sends the metrics to TensorBoard or MLflow."""
     queue: Annotated[DnsName, Field(max_length=63)] | None = None
-    """A Kueue LocalQueue in the job's namespace. Each attempt waits there until there is quota for all its nodes."""
+    """A Kueue LocalQueue in the job's namespace. The job waits there until there is quota for all its nodes."""
     suspend: bool | None = None
     """True saves a checkpoint and frees the pods, and false or unset resumes from there."""
     run_id: Annotated[str, Field(max_length=253)] | None = None

@@ -192,7 +192,7 @@ def description(job: Job) -> str:
     else:
         rows |= {"step": _steps(job.progress)} if job.progress else {}
         rows |= {"loss": f"{job.progress.loss:.4f}"} if job.progress and job.progress.loss is not None else {}
-        rows["restarts"] = str(job.restarts)
+        rows["restarts"] = _restarts(job.stored_status)
     lines = [f"{job.name} is {job.status}. {job.message}", *aligned(list(rows.items()), indent="  ")]
     lines += _warnings(job.stored_status)
     if job.nodes:
@@ -267,12 +267,16 @@ def _result_rows(status: JobStatus, spec: JsonObject) -> dict[str, str]:
     if result.step not in (None, steps):
         rows["best step"] = str(result.step)
     if status.restarts:
-        rows["restarts"] = str(status.restarts)
+        rows["restarts"] = _restarts(status)
     if result.value or result.value_in_log:
         rows["value"] = result.value or "at the end of the log of node-0"
     if result.model or ("recipe" in spec and "output" not in spec):
         rows["model"] = result.model or "not kept, because spec.output is not set"
     return rows
+
+
+def _restarts(status: JobStatus) -> str:
+    return str(status.restarts) + (f", which cost {duration(status.lost_seconds)}" if status.lost_seconds else "")
 
 
 def _steps(progress: Progress | None) -> str:

@@ -65,6 +65,7 @@ def test_every_query_of_the_dashboard_and_the_alerts_has_data(bench, objects, pr
     bench.run("touch", "/data/test/enough")
     await_values('ALERTS{alertname="FineTuneJobsFailed", finetune_job="own", alertstate="firing"}', [1])
     await_values(f'sum(finetune_operator_device_seconds_total{{job_namespace="{bench.name}"}}) > bool 0', [1])
+    await_values(f'sum(finetune_operator_lost_seconds_total{{job_namespace="{bench.name}"}}) > bool 0', [1])
     await_values(f"finetune_trainer_checkpoint_step{of_recipe} >= bool 50", [1])
 
     dashboard = dashboard_of(objects)

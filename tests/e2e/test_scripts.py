@@ -114,3 +114,28 @@ raise KeyError(found)
     assert (
         "madeup" not in json.dumps(bench.get("ftj,events,pods")) + bench.kubectl("logs", pod["metadata"]["name"]).stdout
     )
+
+
+@pytest.mark.parametrize("name", ["mpi", "mlx"])
+def test_the_example_trains_on_two_nodes_and_a_failing_rank_is_named(bench, name):
+    """Rank 1 fails in its first attempt."""
+    example = ROOT / "examples" / name
+    bench.run("mkdir", "/data/test")
+    bench.run("tee", "/data/test/train.jsonl", send="".join(json.dumps(row) + "\n" for row in reviews(40)))
+    fault = "    assert (step, os.environ['RANK'], os.environ['FINETUNE_ATTEMPT']) != (60, '1', '1'), 'it broke'\n"
+    source = (example / "train.py").read_text().replace("    is_stopping = ", f"{fault}    is_stopping = ")
+    job = yaml.safe_load((example / "job.yaml").read_text())
+    written = {"source": f"import os\n{source}", "args": ["/data/test/train.jsonl"]}
+    job["spec"] |= {"script": written, "output": "/data/test/out", "restartStrategy": "InPlace"}
+    bench.apply(job)
+    status = bench.await_end(name)
+    first, second = status["attempts"]
+    assert first["message"].startswith("On node-1, rank 1 raised AssertionError: it broke (main.py, line")
+    assert (status["failures"], second["pods"], status["result"]["metrics"]) == (
+        1,
+        ["a1-n0", "a1-n1"],
+        {"train_accuracy": 1},
+    )
+    assert {pod["spec"]["containers"][0]["image"].rpartition("/")[2].partition(":")[0] for pod in bench.pods(1)} == {
+        f"finetune-trainer-{name}"
+    }

@@ -25,11 +25,11 @@ def _signal_rank(pod, number):
 
 
 def delete_pod(bench, pod):
-    bench.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
+    bench.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false", "--ignore-not-found")
 
 
 def delete_pod_without_grace(bench, pod):
-    bench.kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--grace-period=0")
+    bench.kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--grace-period=0", "--ignore-not-found")
 
 
 def evict_pod(bench, pod):
@@ -42,6 +42,13 @@ def kill_rank(_, pod):
 
 def freeze_rank(_, pod):
     _signal_rank(pod, signal.SIGSTOP)
+
+
+def kill_launcher(_, pod):
+    for process in _processes("finetune_trainer.launcher"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if process.environ().get("HOSTNAME") == pod["metadata"]["name"]:
+                process.kill()
 
 
 def suspend(bench, _):
@@ -83,9 +90,13 @@ FAULTS = {
     evict_pod: ("Disrupted", "Eviction API"),
     kill_rank: ("TrainerError", "was killed by SIGKILL"),
     freeze_rank: ("Stalled", "was stopped by a signal"),
+    kill_launcher: ("TrainerError", "exited with code 137"),
     suspend: ("Suspended", "was suspended"),
     reboot_node: ("Disrupted", "machine"),
     stop_node: ("Disrupted", "stopped answering"),
     kill_operator_and_pod: ("Disrupted", "was deleted"),
     kill_api_server_and_pod: ("Disrupted", "was deleted"),
 }
+CHARGED = (kill_rank, freeze_rank, kill_launcher)
+# These can strike a pod at any point of a restart.
+DURING_A_RESTART = (delete_pod, delete_pod_without_grace, kill_rank, kill_launcher)

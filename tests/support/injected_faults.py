@@ -23,6 +23,19 @@ def slow_steps_while(path):
     return _on_event(0, "event == 'finetune_trainer.step'", f"time.sleep(0.5 * os.path.exists({path!r}))")
 
 
+def rows_noted_in(folder):
+    """Each rank lists the rows of each of its steps, in a file named by the attempt and the rank."""
+    return f"""\
+import json, os, sys
+def note_rows(event, arguments):
+    if event == "finetune_trainer.rows":
+        with open("{folder}/%(FINETUNE_ATTEMPT)s-%(RANK)s" % os.environ, "a") as file:
+            file.write(json.dumps([int(os.environ["FINETUNE_ATTEMPT"]), arguments[0], arguments[1].tolist()]) + "\\n")
+if "finetune_trainer.worker" in sys.orig_argv:
+    sys.addaudithook(note_rows)
+"""
+
+
 def while_importing(rank, statement):
     return _on_event(rank, "event == 'import' and arguments[0] == 'torch'", statement)
 

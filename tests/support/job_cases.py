@@ -8,6 +8,8 @@ CHAT, LORA = {"spec.recipe.task": "text-generation"}, {"spec.recipe.lora": {}}
 TRAINING, DATA = "spec.recipe.training", "spec.recipe.data"
 
 # name: (changes, what the refusal must mention)
+ELASTIC = {"spec.nodes": 2, "spec.minNodes": 1, "spec.output": "/o"}
+
 INVALID = {
     "misspelt field": ({"spec.node": 2}, "spec.node"),
     "misspelt deep field": ({f"{TRAINING}.learningrate": 0.1}, f"{TRAINING}.learningrate"),
@@ -64,6 +66,11 @@ INVALID = {
     "no checkpoints": ({f"{TRAINING}.keepCheckpoints": 0}, f"{TRAINING}.keepCheckpoints"),
     "queue too long for a label": ({"spec.queue": "q" * 64}, "spec.queue"),
     "queue of another namespace": ({"spec.queue": "team/gpus"}, "spec.queue"),
+    "more needed than asked for": ({"spec.minNodes": 2, "spec.output": "/o"}, "minNodes cannot be more than nodes"),
+    "elastic with no output": ({"spec.minNodes": 1, "spec.nodes": 2}, "minNodes needs output"),
+    "elastic in a queue": (ELASTIC | {"spec.queue": "team"}, "minNodes cannot be set with queue"),
+    "elastic with new pods": (ELASTIC | {"spec.restartStrategy": "Recreate"}, "needs restartStrategy: InPlace"),
+    "unknown strategy": ({"spec.restartStrategy": "inPlace"}, "spec.restartStrategy"),
     "empty queue": ({"spec.queue": ""}, "spec.queue"),
     "long name": ({"metadata.name": "a" * 64}, "metadata.name"),
     "capital name": ({"metadata.name": "Job"}, "metadata.name"),
@@ -89,6 +96,7 @@ VALID = {
     | LORA
     | {"spec.recipe.quantization": "nf4", "spec.recipe.generation": {}, "spec.recipe.export.merge": False},
     "least": {},
+    "elastic": ELASTIC | {"spec.restartStrategy": "InPlace"},
     "longest name, with dots": {"metadata.name": "9." + "a" * 61},
     "quantities": {"spec.resources.limits": {"cpu": 0.5, "memory": "12Gi", "nvidia.com/gpu": 2}},
     "processes": {"spec.processesPerNode": 4},

@@ -57,6 +57,13 @@ class Workbench(Namespace):
 
         return eventually(training, JOB_SECONDS)
 
+    def nodes(self):
+        """The pods of the latest attempt, by node. The list of nodes in the status is debounced."""
+        attempt = self.status()["attempts"][-1]
+        suffixes = attempt.get("pods") or [f"a{attempt['number']}-n{node}" for node in range(attempt["nodes"])]
+        pods = self.get("pods", _OF_JOBS)["items"]
+        return [pod for suffix in suffixes for pod in pods if pod["metadata"]["name"].endswith(f"-{suffix}")]
+
     def await_attempt_end(self, number):
         def ended():
             return next((a for a in self.status()["attempts"] if a["number"] == number and "endTime" in a), None)

@@ -117,7 +117,9 @@ def _run(stop: StopSignal) -> int:
         if logs:
             stack.enter_context(logs.capturing())
         orders = Orders(token, attempt - bool(assignment.is_standby))
-        collector = NodeCollector(channel, orders.attempt, bool(output), None if assignment.is_standby else time.monotonic())
+        collector = NodeCollector(
+            channel, orders.attempt, bool(output), None if assignment.is_standby else time.monotonic()
+        )
         stack.enter_context(serving_status(collector, orders, host, int(port)))
         worker = stack.enter_context(contextlib.closing(RecipeWorker(channel)))
         return _Supervisor(assignment, script, channel, worker, orders, collector, logs, stop).run()

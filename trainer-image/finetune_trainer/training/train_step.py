@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from finetune_api.recipe import Precision, Training
 from finetune_api.status import JobWarning
-from finetune_trainer.data.arrow_dataset import ArrowDataset
+from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.models.placement import PlacedModel
@@ -59,6 +59,8 @@ class _Share:
     micro_batches: list[Batch]
     weights: list[float]
     """Of each one's loss. It is 0 for one that only lets this rank join the others' collectives."""
+    row_numbers: Indices
+    """Of its own rows, in the training set."""
 
 
 class TrainStep:
@@ -109,6 +111,7 @@ class TrainStep:
         sys.audit("finetune_trainer.step", step)  # where tests inject faults
         world, settings, scaler = self._world, self._settings, self.state.scaler
         share = self._prefetched if self._prefetched and self._prefetched.step == step else self._share_of(step)
+        sys.audit("finetune_trainer.rows", step, share.row_numbers)  # where tests count the examples
         own_loss = self._backward_within_memory(share)
         wishes = (torch.full_like(own_loss, wish) for wish in (wants_stop, wants_save))
         sums = world.all_reduce(torch.stack([own_loss / world.size, *wishes]))
@@ -141,7 +144,7 @@ class TrainStep:
         weights = [world.size / (self._task.loss_count(batch) or 1)] * len(parts) + [0.0] * (least - len(parts))
         parts += [batch[[int(self._lengths[chosen].argmin())]]] * (least - len(parts))
         parts[0].inputs()  # starts their copy to the device
-        return _Share(step, batch, shares[world.rank], parts, weights)
+        return _Share(step, batch, shares[world.rank], parts, weights, chosen[shares[world.rank]])
 
     def _backward_within_memory(self, share: _Share) -> torch.Tensor:
         """Starts again with smaller micro-batches, unless this step may have begun a collective."""
