@@ -23,9 +23,9 @@ RUN python3 -m venv /opt/venv \
  && case ",$EXTRAS," in *,trainer,*) /opt/venv/bin/pip install --no-cache-dir --no-compile -c /source/constraints.txt \
       ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch ;; esac \
  && python3 -c "import sys, tomllib; p = tomllib.load(sys.stdin.buffer)['project']; \
-print(*p['dependencies'], *(d for e in sys.argv[1].split(',') for d in p['optional-dependencies'][e]))" \
+print(*p['dependencies'], *(d for e in sys.argv[1].split(',') for d in p['optional-dependencies'][e]), sep=chr(10))" \
       "$EXTRAS" </source/pyproject.toml \
-  | xargs /opt/venv/bin/pip install --no-cache-dir --no-compile -c /source/constraints.txt \
+  | xargs -d '\n' /opt/venv/bin/pip install --no-cache-dir --no-compile -c /source/constraints.txt \
  && rm -rf /opt/venv/lib/*/site-packages/torch/test \
  && { python3 -m compileall -qq /opt/venv/lib \
       -x '/(tests|testing/_internal|kubernetes|databricks|transformers/models/(?!auto/|electra/|\w*bert)\w+)/' \

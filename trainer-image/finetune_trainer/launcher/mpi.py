@@ -59,8 +59,8 @@ def _mpiexec_arguments() -> list[str]:
 def _running(
     program: str, arguments: Sequence[str], environment: dict[str, str] | None = None, **options: Any
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """mpiexec gets no variables, since it sends its own to whatever connects. The name marks it as none of the script's."""
-    name = f"{program}.{_MODULE}"
+    """mpiexec gets no variables, since it sends its own to whatever connects."""
+    name = f"{program}.{_MODULE}"  # marks it as none of the script's processes, which a stop signals
     with subprocess.Popen(
         [name, *arguments], executable=program, env=environment or {}, stdin=subprocess.DEVNULL, **options
     ) as process:
