@@ -34,7 +34,8 @@ STARTUP_DEADLINE_EXCEEDED = "StartupDeadlineExceeded"
 FINAL_REASONS = frozenset({INVALID_INPUT, DIVERGED})
 
 HOLD_SECONDS = 20
-_BANNER = re.compile(r"[0-9:]{8} launcher: Attempt [0-9]+ starts in this pod, as node-([0-9]{1,4}) of [0-9]+")
+# As text or as JSON, and perhaps after a line that a script has left unfinished.
+_BANNER = re.compile(r'Attempt [0-9]+ starts in this pod, as node-([0-9]{1,4}) of [0-9]+("})?$')
 
 # These are terminal escapes or bidirectional overrides, or make `kubectl get -o yaml` fail for the whole list.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -207,13 +208,15 @@ class LauncherState(Message):
     """The attempt that runs in this pod, or else the latest one that never will again."""
     is_waiting: bool
     """No rank is left, and the next attempt can start at once."""
+    is_setting_up: bool = False
+    """The attempt has begun, but its script has not: it lacks its packages or its output."""
     outcome: Outcome | None = None
     """Of that attempt, if it ran and has ended here."""
 
     @property
     def tag(self) -> str:
         """The ETag. A request that has it in If-None-Match is answered once it changes, or after `HOLD_SECONDS`."""
-        return f'"{self.attempt}-{int(self.is_waiting)}"'
+        return f'"{self.attempt}-{int(self.is_waiting)}-{int(self.is_setting_up)}"'
 
 
 def attempt_banner(attempt: int, rendezvous: Rendezvous) -> str:
@@ -222,7 +225,7 @@ def attempt_banner(attempt: int, rendezvous: Rendezvous) -> str:
 
 
 def node_in_banner(line: str) -> int | None:
-    found = "starts in this pod" in line and _BANNER.fullmatch(readable(line))
+    found = _BANNER.search(line[-100:])
     return int(found[1]) if found else None
 
 

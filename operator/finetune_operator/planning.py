@@ -11,7 +11,7 @@ from finetune_operator.planner.pod_spec import check_new_run, choose_runtime, re
 from finetune_operator.planner.reasons import Blocked
 from finetune_operator.pods.environment import set_token, token_of, written_by_people
 from finetune_operator.pods.manifests import build_pod, build_pod_group, build_service
-from finetune_operator.pods.naming import name_prefix, node_name
+from finetune_operator.pods.naming import name_prefix, node_name, pod_suffix
 from finetune_operator.pods.template import (
     ResolvedPodSpec,
     claims_layer,

@@ -116,11 +116,34 @@ def test_a_pod_that_does_not_report_that_it_waits_is_replaced(answers, seconds):
     sim.end_ranks(sim.pod(1), "TrainerError")
     if not answers:
         del sim.orders[sim.pod(0).token]
-        sim.change(0, launcher=None)
+        sim.change(0, launcher=None, is_unreachable=True)
     assert sim.settle().wake_at == sim.now + timedelta(seconds=seconds)
     sim.wait(seconds)
     sim.settle()
     assert suffixes(sim) == ["a1-n1", "a2-n0"]
+
+
+def test_a_new_leader_asks_the_launchers_before_it_gives_them_up():
+    sim = training()
+    sim.end_ranks(sim.pod(1), "TrainerError")
+    sim.settle()
+    sim.wait(10)
+    sim.change(0, launcher=None), sim.change(1, launcher=None)
+    assert suffixes(sim.run()) == ["a1-n0", "a1-n1"]
+
+
+def test_stalled_pods_that_are_replaced_are_stopped_and_keep_their_stacks():
+    sim = training()
+    for _ in range(2):
+        sim.end_ranks(sim.pod(1), "Stalled")
+        sim.run()
+    sim.wait(5)
+    assert {name[-5:]: pod.active for name, pod in sim.run().pods.items()} == {
+        "a1-n0": False,
+        "a1-n1": False,
+        "a3-n0": True,
+        "a3-n1": True,
+    }
 
 
 def test_a_fault_in_the_last_message_of_a_kept_pod_is_not_charged_again():
@@ -186,6 +209,7 @@ def test_an_elastic_job_starts_with_the_nodes_that_fit_and_grows():
 def test_an_elastic_start_waits_a_minute_for_a_pod_that_is_on_its_way():
     sim = SimulationWithLaunchers(minNodes=1)
     sim.settle()
+    sim.wait(300)  # pulling the image
     sim.start(sim.pod(0))
     assert (sim.settle().wake_at, sim.state, ranks(sim)) == (
         sim.now + timedelta(minutes=1),
@@ -203,6 +227,51 @@ def test_an_elastic_job_starts_with_the_pods_that_its_quota_admits():
     del sim.pods[sim.pod(1).name]
     sim.refusal = "exceeded quota"
     assert (ranks(sim.run()), sim.state) == ({"a1-n0": (1, 0, 1)}, ("Running", "Training"))
+    sim.refusal = None  # as in each plan that comes before the next try
+    assert "The next one waits: exceeded quota." in sim.plan().status.cause.message
+
+
+def test_an_elastic_start_waits_no_longer_than_its_startup_deadline():
+    sim = SimulationWithLaunchers(minNodes=1, startupDeadlineSeconds=30)
+    sim.settle()
+    sim.start(sim.pod(0))
+    sim.settle()
+    sim.wait(30)
+    sim.settle()
+    assert (ranks(sim), sim.status.failures) == ({"a1-n0": (1, 0, 1)}, 0)
+
+
+@pytest.mark.parametrize(("failing", "failures"), [([2], 0), ([1, 2], 1)])
+def test_pods_that_fail_at_the_start_cost_a_retry_only_below_min_nodes(failing, failures):
+    sim = SimulationWithLaunchers(nodes=3, minNodes=2)
+    sim.settle()
+    for slot in failing:
+        sim.change(slot, failure="the init container exited.", active=False)
+    assert (sim.run().status.failures, sim.state) == (failures, ("Running", "Training"))
+
+
+def test_a_silent_script_grows_a_minute_after_it_has_been_set_up():
+    sim = SimulationWithLaunchers(minNodes=1, changes=script(command=["train"])).run(but=[1])
+    launcher = sim.orders[sim.pod(0).token]
+    launcher.set_up(is_under_way=True)
+    sim.run().wait(900)
+    sim.settle()
+    launcher.set_up(is_under_way=False)
+    assert (sim.settle().wake_at, sim.status.restarts) == (sim.now + timedelta(minutes=1), 0)
+    sim.wait(60)
+    assert len(ranks(sim.run())) == 2
+
+
+def test_a_recipe_does_not_grow_while_it_loads():
+    sim = SimulationWithLaunchers(minNodes=1).run(but=[1]).run()
+    sim.wait(900)
+    assert sim.run().status.restarts == 0
+
+
+def test_a_job_does_not_grow_once_a_node_has_succeeded():
+    sim = training(nodes=3, minNodes=2, but=[2])
+    sim.succeed(0)
+    assert sim.run().status.restarts == 0
 
 
 @pytest.mark.parametrize(("lost", "kept"), [(0, 1), (1, 0)])
@@ -278,6 +347,20 @@ def test_time_suspended_is_not_lost():
     sim.settle()
     sim.wait(3600)
     sim.edit(suspend=False)
+    advance(sim.run(), 11, (10, sim.now.timestamp(), 11, sim.now.timestamp()))
+    assert sim.status.lost_seconds is None
+
+
+def test_nor_is_it_where_a_finalizer_keeps_the_old_pod():
+    sim = training(nodes=1)
+    times = StepTimes(attempt=1, first_step=0, first_time=0, last_step=10, last_time=sim.now.timestamp())
+    sim.edit(suspend=True)
+    sim.step()
+    sim.end(0, 143, Outcome(attempt=1, step_times=times).encode())
+    sim.step()
+    sim.wait(3600)
+    sim.edit(suspend=False)
+    sim.step()
     advance(sim.run(), 11, (10, sim.now.timestamp(), 11, sim.now.timestamp()))
     assert sim.status.lost_seconds is None
 

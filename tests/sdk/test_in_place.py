@@ -1,8 +1,11 @@
 """Real launchers that restart their ranks in place, and jobs that shrink and grow."""
 
+import contextlib
 import json
 import re
 import threading
+import time
+import types
 import urllib.error
 import urllib.request
 
@@ -10,6 +13,7 @@ import pytest
 
 from bucket_servers import free_ports
 from finetune_api.messages import LauncherState, Order, Outcome, Rendezvous, Start
+from finetune_client.backends.kubernetes import logs
 from finetune_trainer.launcher import orders as orders_module
 from finetune_trainer.launcher.launchers import oom_kills
 from finetune_trainer.launcher.orders import Orders
@@ -20,7 +24,9 @@ from jobs import reviews
 from local_runs import job_file
 from package_index import private_index
 from script_runs import run_script
+from simulation import SimulationWithLaunchers
 from training import finetune, recipe_for, weights_digest
+from waiting import eventually
 
 START = Start(rendezvous=Rendezvous(node=0, nodes=1, master="a", port=1), startup_deadline_seconds=9)
 
@@ -95,7 +101,9 @@ def test_oom_kills_in_both_cgroup_versions(tmp_path, file):
 
 def test_a_killed_rank_restarts_in_place_with_no_import_and_each_attempt_has_its_log(tmp_path, small):
     recipe = recipe_for(tmp_path, small, reviews(32), maxSteps=5, dropout=0.1)
-    fault = in_third_step(1, "os.environ['FINETUNE_ATTEMPT'] == '1' and os.kill(os.getpid(), 9)")
+    left = "__import__('glob').glob(os.environ['TMPDIR'] + '/**/upload-*', recursive=True)"
+    kill = "__import__('tempfile').mkdtemp(prefix='upload-') and os.kill(os.getpid(), 9)"
+    fault = in_third_step(1, f"{kill} if os.environ['FINETUNE_ATTEMPT'] == '1' else print('LEFT', {left})")
     fault += "    print('IMPORTING')\n"
     run = finetune("run", job_file(tmp_path, recipe, fault, nodes=2, output=str(tmp_path / "out")), "--json")
     status = json.loads(run.stdout)["status"]
@@ -103,9 +111,10 @@ def test_a_killed_rank_restarts_in_place_with_no_import_and_each_attempt_has_its
     assert first["message"].startswith("On node-1, rank 1 was killed by SIGKILL")
     assert (second["pods"], second["resumedFromStep"], status["failures"]) == (["a1-n0", "a1-n1"], 2, 1)
     assert (run.stderr.count("IMPORTING"), "lostSeconds" in status, status["stepTimes"]["attempt"]) == (2, True, 2)
-    logs = {path.stem[-5:]: path.read_text() for path in tmp_path.glob("out/logs/*/*.log")}
-    assert sorted(logs) == ["a1-n0", "a1-n1", "a2-n0", "a2-n1"]
-    assert [("step 1/" in logs[name], "step 5/" in logs[name]) for name in ("a1-n0", "a2-n0")] == [
+    assert "LEFT []" in run.stderr
+    stored = {path.stem[-5:]: path.read_text() for path in tmp_path.glob("out/logs/*/*.log")}
+    assert sorted(stored) == ["a1-n0", "a1-n1", "a2-n0", "a2-n1"]
+    assert [("step 1/" in stored[name], "step 5/" in stored[name]) for name in ("a1-n0", "a2-n0")] == [
         (True, False),
         (False, True),
     ]
@@ -144,11 +153,19 @@ def test_a_restart_in_place_keeps_the_packages(tmp_path):
     assert (status.phase, status.restarts, str(log).count("Installing in-house")) == ("Complete", 1, 1)
 
 
-def test_ranks_that_ignore_the_order_to_stop_are_killed_after_the_grace_period():
-    source = """\
+@pytest.mark.parametrize(
+    "stubborn",
+    [
+        "signal.signal(signal.SIGTERM, lambda *_: None)",
+        "os.system('(trap \"\" TERM; exec sleep 600) >/dev/null 2>&1 &')",
+    ],
+    ids=["a rank", "its helper"],
+)
+def test_what_ignores_the_order_to_stop_is_killed_after_the_grace_period(stubborn):
+    source = f"""\
 import os, signal, sys, time
-signal.signal(signal.SIGTERM, lambda *_: None)
 if os.environ["FINETUNE_ATTEMPT"] == "1":
+    {stubborn}
     time.sleep(600 if os.environ["RANK"] == "0" else 1)
     sys.exit(1)
 """
@@ -163,6 +180,7 @@ import os, time, psutil
 from finetune_trainer import report_progress, should_stop
 attempt = int(os.environ["FINETUNE_ATTEMPT"])
 print("attempt", attempt, "rank", os.environ["RANK"], "of", os.environ["WORLD_SIZE"])
+print("an unfinished line", end="", flush=True)
 report_progress(attempt, 9)
 if (attempt, os.environ["RANK"]) == (1, "0"):
     time.sleep(1)
@@ -179,3 +197,43 @@ while attempt < 3 and not should_stop():
     lines = sorted(re.findall(r"\[node-(\d)\] attempt (\d) rank (\d) of (\d)", str(log)), key=lambda line: line[1:])
     assert ["".join(line) for line in lines] == ["0102", "1112", "0201", "0302", "1312"]
     assert status.attempts[-1].pods == ["a2-n0", "a1-n1"]
+    assert status.attempts[0].message == "node-0 exited with code 137: the launcher was killed."
+
+
+class PodsWithLogs:
+    """Stands in for the API server. Each log is given by its pod's UID, and all pods have one name."""
+
+    def __init__(self, **logs):
+        self._logs, self.uid = logs, next(iter(logs))
+
+    def _pod(self):
+        labels = {"finetune.dev/attempt": "1", "finetune.dev/node": "1"}
+        status = {"containerStatuses": [{"name": "trainer", "state": {"terminated": {"containerID": "a"}}}]}
+        return {"metadata": {"name": "job-a1-n1", "uid": self.uid, "labels": labels}, "status": status}
+
+    def call(self, *_, **__):
+        return {"items": [self._pod()], "metadata": {"resourceVersion": "1"}}
+
+    def lines(self, path, **_):
+        if path.endswith("/log"):
+            yield f"2026-01-01T00:00:00Z {self._logs[self.uid]}".encode()
+        else:
+            time.sleep(0.05)
+
+
+def shrunken_job():
+    sim = SimulationWithLaunchers(minNodes=1).run(but=[0])
+    resource = {"spec": sim.job.spec.as_written()}
+    return types.SimpleNamespace(uid="uid", resource=resource, stored_status=sim.status)
+
+
+def test_a_rotated_log_is_of_the_node_that_the_status_names():
+    assert list(map(str, logs.read(PodsWithLogs(one="step 9"), "pods", shrunken_job(), 0))) == ["[node-0] step 9"]
+
+
+def test_a_pod_that_takes_the_name_of_a_lost_one_is_followed_too():
+    api = PodsWithLogs(one="first", two="second")
+    with contextlib.closing(logs.Follower(api, "pods", shrunken_job(), None)) as follower:
+        seen = eventually(lambda: list(follower.new_lines()))
+        api.uid = "two"
+        assert [line.text for line in (*seen, *follower.last_lines())] == ["first", "second"]

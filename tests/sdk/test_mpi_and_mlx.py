@@ -7,7 +7,11 @@ from safetensors.numpy import load_file
 from jobs import ROOT, reviews, write_lines
 from script_runs import run_script
 
-pytestmark = pytest.mark.parametrize("launcher", ["mpi", "mlx"])
+
+@pytest.fixture(params=["mpi", "mlx"])
+def launcher(request):
+    return request.param
+
 
 JOIN = {
     "mpi": "from mpi4py import MPI\nworld = MPI.COMM_WORLD\nrank, total = world.rank, world.allreduce\n",
@@ -46,17 +50,29 @@ def test_the_rank_that_fails_is_named(launcher, rank, fault):
     status, _ = run_script(program(launcher, body), launcher, nodes=2, processesPerNode=2)
     (attempt,) = status.attempts
     assert (status.phase, attempt.reason) == ("Failed", "TrainerError")
-    assert attempt.message.startswith(f"On node-{rank // 2}, rank {rank} {FAULTS[fault]}")
+    words = "called MPI_Abort with code 3" if (launcher, fault) == ("mpi", "sys.exit(3)") else FAULTS[fault]
+    assert attempt.message.startswith(f"On node-{rank // 2}, rank {rank} {words}")
+
+
+def test_mpi_abort_ends_its_rank_at_once():
+    body = "total(1)\nif rank == 1:\n    world.Abort(0)\n    time.sleep(0.5)\ntotal(1)\nprint('WENT ON')\n"
+    status, log = run_script(program("mpi", body), "mpi", nodes=2)
+    assert (status.attempts[0].message, "WENT ON" in str(log)) == (
+        "On node-1, rank 1 called MPI_Abort with code 0.",
+        False,
+    )
 
 
 def test_a_restart_in_place_joins_again(launcher):
+    """Rank 0 is in a collective, and gets no signal since it calls `should_stop`."""
     body = """\
-total(1)
+should_stop()
 if rank == 1 and os.environ["FINETUNE_ATTEMPT"] == "1":
     raise ValueError
 report_result(value=total(1))
 """
-    status, _ = run_script(program(launcher, body), launcher, nodes=2, backoffLimit=1, restartStrategy="InPlace")
+    spec = {"backoffLimit": 1, "restartStrategy": "InPlace", "terminationGracePeriodSeconds": 10_000}
+    status, _ = run_script(program(launcher, body), launcher, nodes=2, **spec)
     assert (status.result.value, status.failures, status.attempts[-1].pods) == ("2", 1, ["a1-n0", "a1-n1"])
 
 

@@ -78,7 +78,8 @@ def test_only_complete_checkpoints_count_and_only_the_callbacks_are_set_aside(tm
         ("python train.py -u", "python -m mpi4py train.py -u"),
         ("/opt/bin/python3.11 -u -m package", "/opt/bin/python3.11 -u -m mpi4py -m package"),
         ("python -m mpi4py train.py", None),
-        ("python -X dev train.py", None),
+        ("env A=1 python -X dev -Wignore train.py", "env A=1 python -X dev -Wignore -m mpi4py train.py"),
+        ("python -V", None),
         ("./train", None),
     ],
 )

@@ -14,6 +14,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Mapping
 from multiprocessing.process import BaseProcess
@@ -127,6 +128,7 @@ def _run_rank(rank: int, local_rank: int, channel: WorkerChannel) -> None:
         exit_at_once(1)
 
     os.setsid()
+    tempfile.tempdir = str(channel.folder)  # a killed rank's copy of a checkpoint must not outlast its attempt
     exit_with_parent()
     signal.signal(signal.SIGTERM, stop)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), LOCAL_WORLD_SIZE=os.environ["PET_NPROC_PER_NODE"])

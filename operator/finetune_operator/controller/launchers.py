@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 # The pause doubles after each answer that comes early, so that no pod can keep the operator busy.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 15.0
-_SECONDS_AFTER_HOLD = 5
+_SECONDS_TO_ANSWER = 5
 
 
 @dataclass
@@ -28,6 +28,7 @@ class _Connection:
     order: Order
     task: asyncio.Task[None] | None = None
     launcher: Launcher | None = None
+    is_unreachable: bool = False
 
     def close(self) -> None:
         if self.task:
@@ -35,7 +36,7 @@ class _Connection:
 
 
 class LauncherConnections:
-    """Calls `notify` when a launcher begins or ceases to wait for an attempt."""
+    """Calls `notify` when a launcher begins or ceases to wait for an attempt, or to set one up."""
 
     def __init__(self, notify: Callable[[JobKey], None]) -> None:
         self._notify = notify
@@ -45,7 +46,9 @@ class LauncherConnections:
         if not (connections := self._connections.get(key)):
             return pods
         found = ((pod, connections.get(pod.token or "")) for pod in pods)
-        return [replace(pod, launcher=one.launcher) if one and one.launcher else pod for pod, one in found]
+        return [
+            replace(pod, launcher=one.launcher, is_unreachable=one.is_unreachable) if one else pod for pod, one in found
+        ]
 
     def give(self, key: JobKey, orders: Sequence[tuple[Pod, Order]]) -> None:
         """These replace all earlier orders of the job."""
@@ -73,9 +76,10 @@ class LauncherConnections:
             except NoAnswer as error:
                 log.debug("No answer from the launcher of %s: %s", pod.name, error)
                 state = None
+            connection.is_unreachable = state is None
             if state != known:
-                connection.launcher = Launcher(state, datetime.now(UTC)) if state else None
-                if any(one and one.is_waiting for one in (known, state)):
+                connection.launcher = Launcher.since(datetime.now(UTC), state) if state else None
+                if any(one and (one.is_waiting or one.is_setting_up) for one in (known, state)):
                     self._notify(key)
             was_held = state and time.monotonic() - asked_at > HOLD_SECONDS / 4
             await asyncio.sleep(pause := _FIRST_PAUSE_SECONDS if was_held else min(2 * pause, _LONGEST_PAUSE_SECONDS))
@@ -83,7 +87,7 @@ class LauncherConnections:
 
 async def send_order(pod: Pod, order: Order, known: LauncherState | None) -> LauncherState:
     headers = {"Authorization": f"Bearer {pod.token}"} | ({"If-None-Match": known.tag} if known else {})
-    seconds = HOLD_SECONDS + _SECONDS_AFTER_HOLD
+    seconds = (HOLD_SECONDS if known else 0) + _SECONDS_TO_ANSWER
     return await request(
         pod.progress_address or "", ORDER_PATH, LauncherState, seconds, headers, order.encode().encode()
     )

@@ -37,6 +37,8 @@ RESYNC_SECONDS = 60.0
 FINISHED_RESYNC_SECONDS = 600.0
 # Nothing tells the operator that a quota was raised or a namespace relabelled.
 REFUSAL_RETRY_SECONDS = 5.0
+# An elastic job can train for days with pods that its quota refuses.
+SPARE_RETRY_SECONDS = 30.0
 # After these, the object certainly does not exist.
 _CERTAIN_REFUSALS = (400, 403, 413, 422)
 _REFUSALS = (*_CERTAIN_REFUSALS, 409, 500)  # 500 is an admission webhook that is down
@@ -122,7 +124,7 @@ class Reconciler:
         if refusal := await self._create(key, job, decided.create):
             refused = self._plan(replace(seen, job=job, refusal=refusal))
             await self._store_status(key, job, refused, refused.must_store(job.status))
-            return REFUSAL_RETRY_SECONDS
+            return SPARE_RETRY_SECONDS if refused.status.phase == "Running" else REFUSAL_RETRY_SECONDS
         self._refresh_dns(key, job, service)
         if decided.events or self._cache.is_invalid(key):  # a new cause may lead to another
             return 0

@@ -63,9 +63,8 @@ class WorkQueue(Generic[Key]):
             try:
                 with logs.about(key):
                     delay = await self._run(handle, key)
-                await asyncio.sleep(
-                    0
-                )  # a reconcile need not wait for anything, and a long queue must not starve the Lease
+                # A reconcile need not wait for anything, and a long queue must not starve the Lease.
+                await asyncio.sleep(0)
             except asyncio.CancelledError:
                 self._busy.remove(key)
                 self._dirty.add(key)

@@ -58,8 +58,13 @@ def release_unused(status: JobStatus, seen: Observation, now: datetime) -> Plan:
         for pod in seen.pods
         if pod.name not in names and (pod.active or pod.deletion_deadline or pod.attempt not in stalled)
     ]
-    released = release(status, unused, now)
-    return replace(released, wake_at=earliest(released.wake_at, *failed.values()))
+    # A launcher that waits for a restart in place has to be ended first.
+    deadline = in_place.stop_deadline(spec, last) if last.reason == reasons.STALLED else now
+    is_stoppable = now < deadline and not last.offers_pods
+    stop = [pod.name for pod in unused if is_stoppable and pod.token and pod.started and pod.is_healthy]
+    released = release(status, [pod for pod in unused if pod.name not in stop], now)
+    wake_at = earliest(released.wake_at, *failed.values(), deadline if stop else None)
+    return replace(released, stop=stop, wake_at=wake_at)
 
 
 def wind_down(status: JobStatus, seen: Observation, now: datetime) -> Plan:

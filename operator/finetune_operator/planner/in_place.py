@@ -46,7 +46,7 @@ def still_offers_pods(spec: JobSpec, status: JobStatus, pods: Sequence[Pod], now
 
 
 def stopping_until(spec: JobSpec, ended: Attempt, pods: Sequence[Pod], now: datetime) -> datetime | None:
-    """The next time at which a healthy pod that has not stopped its ranks is given up, or None if there is none."""
+    """When to look again at the healthy pods that have not stopped their ranks, or None if there are none."""
     return min(_stopping(spec, ended, pods, now).values(), default=None)
 
 
@@ -76,11 +76,18 @@ def _waiting(ended: Attempt, pods: Sequence[Pod]) -> list[Pod]:
     return [pod for pod in _nodes(ended, pods) if _has_stopped(pod, ended)]
 
 
-def _stopping(spec: JobSpec, ended: Attempt, pods: Sequence[Pod], now: datetime) -> dict[str, datetime]:
+def stop_deadline(spec: JobSpec, ended: Attempt) -> datetime:
     assert ended.end_time
-    to_stop = timedelta(seconds=spec.termination_grace_period_seconds) + _TIME_AFTER_GRACE
+    return ended.end_time + timedelta(seconds=spec.termination_grace_period_seconds) + _TIME_AFTER_GRACE
+
+
+def _stopping(spec: JobSpec, ended: Attempt, pods: Sequence[Pod], now: datetime) -> dict[str, datetime]:
+    """For each pod that is still waited for, when to look again."""
+    assert ended.end_time
+    last, if_unreachable = stop_deadline(spec, ended), ended.end_time + _TIME_TO_ANSWER
+    if_not_asked = min(last, now + _TIME_TO_ANSWER)  # as by a new leader
     deadlines = {
-        pod.name: ended.end_time + (to_stop if pod.launcher else _TIME_TO_ANSWER)
+        pod.name: last if pod.launcher else if_unreachable if pod.is_unreachable else if_not_asked
         for pod in _nodes(ended, pods)
         if not _has_stopped(pod, ended)
     }

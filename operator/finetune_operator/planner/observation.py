@@ -50,6 +50,10 @@ class Launcher:
     state: LauncherState
     time: datetime
 
+    @classmethod
+    def since(cls, time: datetime, state: LauncherState) -> Self:
+        return cls(state, time.replace(microsecond=0))  # as the planner's clock
+
 
 @dataclass(frozen=True)
 class Pod:
@@ -86,6 +90,8 @@ class Pod:
     token: str | None = field(default=None, repr=False)
     """Only the pods of a job that restarts in place have one."""
     launcher: Launcher | None = None
+    is_unreachable: bool = False
+    """Its launcher was asked, and has not answered."""
     has_given_up: bool = False
     """Its launcher ended while it was waiting for the attempt."""
     creation_time: datetime | None = None

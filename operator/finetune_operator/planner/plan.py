@@ -84,7 +84,8 @@ class _Planner:
             report = polled if polled.attempt in (None, attempt.number) else None
         if not report:
             return status
-        status = lost_time.with_step_times(status, report.step_times, self.now)
+        if not attempt.end_time or status.down_since:  # otherwise the job has been suspended since
+            status = lost_time.with_step_times(status, report.step_times, self.now)
         return transitions.with_progress(status, report.progress, report.warnings)
 
     def _begin(self, status: JobStatus) -> Plan:
@@ -116,7 +117,8 @@ class _Planner:
             pods = members(status.attempts[-1], self.seen.pods)
         status = transitions.with_nodes(status, self.seen.job, pods, self.now)
         attempt = status.attempts[-1]
-        cause = root_cause(attempt, pods, is_recipe=spec.recipe is not None)
+        judged = elastic.without_tolerated_failures(spec, pods) if attempt.is_waiting_for_nodes else pods
+        cause = root_cause(attempt, judged, is_recipe=spec.recipe is not None)
         if not cause and sum(pod.phase == "Succeeded" for pod in pods.values()) == attempt.nodes:
             return self._complete(status, pods[0])
 
@@ -137,7 +139,7 @@ class _Planner:
         decided = self._handle_failure(status, cause) if cause else self._apply_spec(status, pods)
         if not transitions.live_attempt(decided.status):
             return decided
-        gathered = elastic.gathering_ends(attempt) if attempt.is_waiting_for_nodes else None
+        gathered = elastic.gathering_ends(spec, pods) if attempt.is_waiting_for_nodes else None
         gathered = gathered if gathered and gathered > self.now else None
         return replace(decided, wake_at=earliest(decided.wake_at, active_time_ends, startup_ends, gathered))
 
@@ -150,7 +152,7 @@ class _Planner:
         job, attempt = self.seen.job.model_copy(update={"status": status}), status.attempts[-1]
         edited = attempt.spec_digest != spec_digest(job.spec)
         if not edited and sum(bool(pod.started or pod.exit) for pod in pods.values()) == attempt.nodes:
-            if attempt.nodes < job.spec.nodes:
+            if attempt.nodes < job.spec.nodes and not any(pod.exit for pod in pods.values()):
                 return self._grow(status, pods)
             return self._keep_running(status, pods)  # the common case, which needs no pod spec
         pod_spec = self.resolved or self._resolve(status)
@@ -196,7 +198,7 @@ class _Planner:
     def _grow(self, status: JobStatus, pods: dict[int, Pod]) -> Plan:
         """For an elastic attempt that runs on fewer nodes than the job asks for."""
         job, attempt = self.seen.job.model_copy(update={"status": status}), status.attempts[-1]
-        grow_at = elastic.time_to_grow(status, self.seen.pods, self.now)
+        grow_at = elastic.time_to_grow(job.spec, status, pods, self.seen.pods, self.now)
         if grow_at and grow_at <= self.now:
             return self._restart(status, reasons.NODES_JOINED, "More nodes are ready, so the job restarts with them.")
         slots = elastic.empty_slots(job.spec, attempt, self.seen.pods)
@@ -218,13 +220,15 @@ class _Planner:
         seen, attempt = self.seen, status.attempts[-1]
         create = Manifests(missing if seen.has_service else [partial(build_service, seen.job), *missing])
         all_started = len(pods) == attempt.nodes and all(pod.phase != "Pending" for pod in pods.values())
+        refusal = seen.refusal and with_advice(seen.refusal)
         if unapplied:
             state = Problem(reasons.CHANGE_NOT_APPLIED, f"Attempt {attempt.number} keeps its old settings. {unapplied}")
         elif all_started:
-            growth = elastic.growth_note(seen.job.spec, attempt, seen.pods)
+            growth = elastic.growth_note(seen.job.spec, status, seen.pods, refusal, lacks_pods=bool(missing))
             state = Problem(reasons.TRAINING, f"Attempt {attempt.number} is running on {size_of(attempt)}.{growth}")
         else:
-            refusal = transitions.standing_refusal(status, seen.refusal and with_advice(seen.refusal))
+            stored = status.cause.message if status.cause and status.cause.reason == reasons.POD_REFUSED else None
+            refusal = transitions.standing_refusal(stored, refusal)
             state = explain_start(attempt, pods, refusal if create else None, seen.unshared_claims)
 
         if all_started:

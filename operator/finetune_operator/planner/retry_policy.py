@@ -86,7 +86,7 @@ def _left_early(lost: Cause, pods: Mapping[int, Pod]) -> Cause | None:
 def late_node(attempt: Attempt, pods: Mapping[int, Pod]) -> Cause | None:
     """Explains why the time to start ran out. A lack of room in the cluster is not the job's fault."""
     late = [node for node in range(attempt.nodes) if node not in pods or pods[node].phase == "Pending"]
-    late = [node for node in late if node not in pods or not pods[node].is_waiting] or late
+    late = [node for node in late if node not in pods or not pods[node].is_waiting]
     unscheduled = [node for node in late if node not in pods] or [node for node in late if _is_unscheduled(pods[node])]
     for node in sorted(unscheduled or late, key=lambda node: node in pods and pods[node].waits_for_its_gang):
         waiting = pods[node].waiting if node in pods else None

@@ -62,10 +62,8 @@ def waiting(status: JobStatus, reason: str, message: str, now: datetime) -> JobS
     return with_phase(status, "Pending" if is_first_attempt else "Restarting", reason, message, now)
 
 
-def standing_refusal(status: JobStatus, latest: str | None) -> str | None:
+def standing_refusal(stored: str | None, latest: str | None) -> str | None:
     """A refusal stands until the pods exist. One that differs in its numbers alone is not worth a write."""
-    cause = status.cause
-    stored = cause.message if cause and cause.reason == reasons.POD_REFUSED else None
     if latest is None or (stored and _DIGITS.sub("", stored) == _DIGITS.sub("", latest)):
         return stored
     return latest

@@ -77,8 +77,10 @@ class NodeAttempt:
         processes, assignment = int(os.environ["PET_NPROC_PER_NODE"]), self.assignment
         limits = Limits(processes, assignment.startup_deadline_seconds, assignment.stall_timeout_seconds)
         watchdog = Watchdog(self.channel, limits, is_script=launcher.runs_script)
+        self.orders.set_up(is_under_way=launcher.runs_script)
         if not self._set_up(launcher, limits):
             return 1
+        self.orders.set_up(is_under_way=False)
         if launcher.has_stored_result:
             return 0
         launcher.start(worker_environment(os.environ, self.channel.folder, processes))
@@ -87,7 +89,7 @@ class NodeAttempt:
         except BaseException:
             launcher.kill()
             raise
-        code = launcher.finish(code if code >= 0 else 128 - code)
+        code = launcher.finish(code if code >= 0 else 128 - code, lambda: self.orders.is_grace_over)
         self.has_ended_cleanly = True
         return code
 

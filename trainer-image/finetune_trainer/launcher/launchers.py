@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -72,7 +72,7 @@ class Launcher(ABC):
     def close(self) -> None:  # noqa: B027
         """Is called last, also after an error."""
 
-    def finish(self, code: int) -> int:
+    def finish(self, code: int, is_grace_over: Callable[[], bool]) -> int:
         """Takes the ranks' exit code, and returns the node's."""
         return code
 

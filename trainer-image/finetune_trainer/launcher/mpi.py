@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -17,7 +18,7 @@ from typing import Any
 
 from finetune_api.messages import INVALID_INPUT, PEER_LOST, TRAINER_ERROR
 from finetune_trainer.launcher.rendezvous import all_gather
-from finetune_trainer.runtime.channel import CommandEnded, WorkerChannel
+from finetune_trainer.runtime.channel import CommandEnded, ProcessGroup, WorkerChannel
 from finetune_trainer.runtime.logs import start_logging
 from finetune_trainer.runtime.process import exit_at_once
 from finetune_trainer.script import rank as script_rank
@@ -45,7 +46,12 @@ def main() -> int:
         arguments[place] = f"{first.address}:{arguments[place].rpartition(':')[2]}"
         environment = os.environ | {_STREAMS_VARIABLE: " ".join(map(str, streams))}
         own = stack.enter_context(_running(proxy, arguments, environment, pass_fds=streams))
-        return _wait_for_ranks(channel, [own, server] if server else [own])
+        code = _wait_for_ranks(channel, [own, server] if server else [own])
+    # As Hydra would have. A rank that waits for a dead one gets no error, and so can neither save nor stop.
+    for group in channel.read_all(ProcessGroup) if code else ():
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(group.id, signal.SIGKILL)
+    return code
 
 
 def _mpiexec_arguments() -> list[str]:
@@ -79,7 +85,9 @@ def _proxy_arguments(mpiexec: subprocess.Popen[bytes]) -> list[list[str]]:
 def _wait_for_ranks(channel: WorkerChannel, hydra: Sequence[subprocess.Popen[bytes]]) -> int:
     """Hydra ends when all ranks of all nodes have, or when one has aborted."""
     processes = int(os.environ["PET_NPROC_PER_NODE"])
-    while any(process.poll() is None for process in hydra) and not channel.first_fault():
+    while any(process.poll() is None for process in hydra):
+        if channel.first_fault() and not channel.has(StopRequested):  # ranks that are saving still need it
+            break
         time.sleep(0.05)
     deadline = time.monotonic() + _SECONDS_TO_REPORT
     while time.monotonic() < deadline:

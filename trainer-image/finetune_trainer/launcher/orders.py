@@ -58,6 +58,11 @@ class Orders:
             self._changed.wait_for(lambda: self._state.tag != known_tag and not self._is_due(), HOLD_SECONDS)
             return self._state
 
+    def set_up(self, *, is_under_way: bool) -> None:
+        with self._changed:
+            self._state = self._state.replace(is_setting_up=is_under_way)
+            self._changed.notify_all()
+
     def begin_waiting(self, outcome: Outcome | None) -> None:
         with self._changed:
             self._state = LauncherState(attempt=self.attempt, is_waiting=True, outcome=outcome)

@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 import psutil
@@ -129,17 +129,19 @@ class PlainLauncher(Launcher):
         self._child.kill()
         return self._child.wait()
 
-    def finish(self, code: int) -> int:
+    def finish(self, code: int, is_grace_over: Callable[[], bool]) -> int:
         channel, output = self._channel, self._output
-        while channel.has(StopRequested) and self._processes.running():  # the shell that started them has gone
+        # The shell that started them has gone.
+        while (was_stopped := channel.has(StopRequested)) and self._processes.running() and not is_grace_over():
             self.forward_stop()
             self._look_after_output()
             time.sleep(0.1)
+        channel.send(StopRequested())  # so that no rank reports the kill as a fault of its own
         self._processes.kill()
         if self._upload:
             self._upload.result()
         # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
-        code = code or int(channel.has(StopRequested))
+        code = code or int(was_stopped)
         self._raise_for(REFUSED, *[ALONE] * (code == 0))
         if self._is_first_node:
             self._keep_working_folder()

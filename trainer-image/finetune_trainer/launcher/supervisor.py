@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -35,7 +36,8 @@ from finetune_trainer.launcher.stored_log import StoredLogs
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import check_log_format, start_logging
-from finetune_trainer.runtime.process import read_assignment, read_script
+from finetune_trainer.runtime.process import in_background, read_assignment, read_script
+from finetune_trainer.script.workspace import prepare_code
 
 log = logging.getLogger(__name__)
 
@@ -154,12 +156,17 @@ class _Supervisor:
                 return code
 
     def _stand_by(self) -> bool:
-        """A recipe imports torch first, so that the job need not stop for this pod until it can join at once."""
-        deadline = time.monotonic() + self.assignment.startup_deadline_seconds
+        """Imports torch or installs the packages first, so that the job stops for this pod only once it can join.
+
+        An error in that is left to the attempt, which meets it again and reports it.
+        """
+        deadline, folder = time.monotonic() + self.assignment.startup_deadline_seconds, self.channel.folder
+        installing = in_background(partial(prepare_code, self.script, folder)) if self.script else None
         if not self.script:
-            processes = int(os.environ["PET_NPROC_PER_NODE"])
-            self.worker.start(worker_environment(os.environ, self.channel.folder, processes))
-        while (self.worker.is_importing or not self.orders.has_heard) and not self.stop:
+            self.worker.start(worker_environment(os.environ, folder, int(os.environ["PET_NPROC_PER_NODE"])))
+        while self.worker.is_importing or (installing and not installing.done()) or not self.orders.has_heard:
+            if self.stop:
+                return False
             if time.monotonic() > deadline:
                 return self._fail_to_stand_by()
             time.sleep(_POLL_SECONDS)
@@ -169,7 +176,9 @@ class _Supervisor:
     def _fail_to_stand_by(self) -> bool:
         seconds = self.assignment.startup_deadline_seconds
         if self.orders.has_heard:
-            message = f"importing torch took over {seconds} s. If it only needs longer, raise startupDeadlineSeconds."
+            message = (
+                f"its libraries were not ready within {seconds} s. If they need longer, raise startupDeadlineSeconds."
+            )
         else:
             message = f"the operator did not connect within {seconds} s. Let it reach port {names.PROGRESS_PORT}."
         log.error(message)

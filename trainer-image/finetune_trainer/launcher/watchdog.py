@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 # Downloading and saving have no steps, but they move bytes. A log or a heartbeat moves far fewer.
 _BYTES_FOR_PROGRESS = 2**22
 _IDLE_BYTES_A_SECOND = 2**11
-_DUMP_SECONDS, _HOPELESS_SECONDS = 1, 3
+_DUMP_SECONDS = 1
+# A script's rank 0 seems to work also while it waits in a collective.
+_HOPELESS_WAIT_SECONDS, _HOPELESS_WORK_SECONDS = 3, 20
 _FRAME = re.compile(r'File ".*?([^/"]+)", line (\d+) in (.+)')
 # A node that only waits reports this much later, so that the node it waits for reports first.
 _GRACE_SECONDS = 10
@@ -128,9 +130,11 @@ class Watchdog:
         return True
 
     def waits_in_vain(self) -> bool:
-        """For when a peer is known to be dead: every rank is in a collective, and none is writing a checkpoint."""
-        heartbeats = read_heartbeats(self._channel.folder)
-        idle = [h.state == State.WAITING and self._idle_seconds(h) > _HOPELESS_SECONDS for h in heartbeats]
+        """For when a peer is known to be dead: no rank gets anywhere, and none is writing a checkpoint."""
+        idle = [
+            self._idle_seconds(h) > (_HOPELESS_WAIT_SECONDS if h.state == State.WAITING else _HOPELESS_WORK_SECONDS)
+            for h in read_heartbeats(self._channel.folder)
+        ]
         return bool(idle) and all(idle)
 
     def kill_ranks(self) -> None:

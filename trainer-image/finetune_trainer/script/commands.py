@@ -30,13 +30,15 @@ def starts_own_processes(argv: Sequence[str]) -> bool:
 
 def under_mpi4py(argv: Sequence[str]) -> list[str]:
     """Without `-m mpi4py`, a Python rank that raises waits for the others in MPI_Finalize, for ever."""
-    options = list(itertools.takewhile(re.compile("-[uBOEsS]+").fullmatch, argv[1:]))
-    rest = list(argv[1 + len(options) :])
-    is_python = re.fullmatch(r"python[0-9.]*", PurePath(argv[0]).name)
-    starts_code = rest and (rest[0] in ("-m", "-c") or not rest[0].startswith("-"))
-    if not (is_python and starts_code) or rest[:2] == ["-m", "mpi4py"]:
+    program = len(argv) - len(list(itertools.dropwhile(_PREFIX.fullmatch, argv)))
+    if program == len(argv) or not re.fullmatch(r"python[0-9.]*", PurePath(argv[program]).name):
         return list(argv)
-    return [argv[0], *options, "-m", "mpi4py", *rest]
+    code = program + 1
+    while code < len(argv) and argv[code].startswith("-") and not argv[code].startswith(("-m", "-c")):
+        code += 2 if argv[code] in ("-W", "-X") else 1
+    if code >= len(argv) or list(argv[code : code + 2]) == ["-m", "mpi4py"]:
+        return list(argv)
+    return [*argv[:code], "-m", "mpi4py", *argv[code:]]
 
 
 def _simple_commands(line: str) -> Iterator[list[str]]:

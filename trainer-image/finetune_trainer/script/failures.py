@@ -10,7 +10,7 @@ from finetune_trainer.runtime.errors import LOST_PEER, LOST_PEER_ERRORS, NO_MEMO
 
 TRACEBACK_HEADER = "Traceback (most recent call last):"
 MPI_ABORT = "application called MPI_Abort"
-_ABORT_CODE = re.compile(rf"Abort\((\d+)\) on node .*{MPI_ABORT}")
+_ABORT_CODE = re.compile(rf"Abort\((-?\d+)\) on node .*{MPI_ABORT}")
 # MPICH's words when its process manager or its network library has lost the other side.
 _MPI_LOST_PEER = re.compile(
     r"PMIU_(write|read) error|PMI_\w+ returned|(ucx function returned with failed status|OFI \w+ failed)"
@@ -48,6 +48,8 @@ class _Raised:
 def parse_failure(process: str, code: int, stderr: str) -> Failure:
     if aborted := _ABORT_CODE.search(stderr):  # the process may go on, and end in any way
         code, stderr = int(aborted[1]), stderr[: aborted.start()]
+        if TRACEBACK_HEADER not in stderr or code != 1:
+            return Failure(messages.TRAINER_ERROR, f"{process} called MPI_Abort with code {code}.")
     if _MPI_LOST_PEER.search(stderr):
         return Failure(messages.PEER_LOST, f"{process} lost its connection to another rank.")
     lines = stderr.replace("\r", "\n").split("\n")

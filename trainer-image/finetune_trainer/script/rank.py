@@ -81,6 +81,8 @@ def _relay(process: subprocess.Popen[bytes], rank: int, channel: WorkerChannel) 
                 sizes.append(len(chunk))
                 if not chunk:
                     selector.unregister(key.fileobj)
+            if errors.aborted_at and "PMI_FD" in os.environ:
+                process.kill()  # MPI_Abort returns, and counts on Hydra, which cannot reach this process group
             if 0 < max(sizes) < 4096:
                 time.sleep(0.005)  # lines then come many at a time, which costs far less
     for relay in relays.values():

@@ -125,13 +125,18 @@ class Invocation(Record):
         }
 
 
-def prepare_workspace(script: Script, scratch: Path, launcher: Launcher, accelerator: str | None) -> Invocation:
+def prepare_code(script: Script, scratch: Path) -> Overlay | None:
+    """Writes the script's files, and installs its packages."""
     code = scratch / CODE_FOLDER
     code.mkdir()
     own = project.unpack(script.project, code) if script.project else project.Requirements()
     _write_code(script, code)
     wanted = replace(own, packages=[*own.packages, *(script.packages or [])])
-    overlay = _installed(wanted, scratch / KEPT_FOLDER / "packages", code) if wanted.packages or wanted.file else None
+    return _installed(wanted, scratch / KEPT_FOLDER / "packages", code) if wanted.packages or wanted.file else None
+
+
+def prepare_workspace(script: Script, scratch: Path, launcher: Launcher, accelerator: str | None) -> Invocation:
+    code, overlay = scratch / CODE_FOLDER, prepare_code(script, scratch)
     has_code = script.source or script.files or script.project
     python = overlay.python if overlay else Path(sys.executable)
     nodes, rank, processes = (int(os.environ[f"PET_{name}"]) for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE"))

@@ -16,6 +16,7 @@ from finetune_api.base import JsonObject
 from finetune_client.backends.kubernetes.api import READ_SECONDS, Absent, Api, Silent
 from finetune_client.errors import Unreachable
 from finetune_client.types import Job, LogLine, PodLog
+from finetune_operator.planning import pod_suffix
 
 _PAUSE_SECONDS = 1
 _TRIES_AFTER_THE_END = 3
@@ -71,6 +72,7 @@ class _Pod:
     attempt: int
     node: int
     name: str
+    uid: str
     has_log: bool
     has_ended: bool
 
@@ -83,9 +85,16 @@ class _Pod:
             int(labels[names.ATTEMPT_LABEL]),
             int(labels[names.NODE_LABEL]),
             pod["metadata"]["name"],
+            pod["metadata"].get("uid", ""),
             has_log="running" in state or bool(state.get("terminated", {}).get("containerID")),
             has_ended="terminated" in state or status.get("phase") in ("Succeeded", "Failed"),
         )
+
+    def log_in(self, job: Job) -> PodLog:
+        """The kubelet may have rotated away the line that says which node it is, so it starts as the status has it."""
+        suffixes = next((attempt.pods for attempt in job.stored_status.attempts[-1:]), None) or []
+        suffix = pod_suffix(self.attempt, self.node)
+        return PodLog(suffixes.index(suffix) if suffix in suffixes else self.node)
 
     def gap(self, cause: object) -> LogLine:
         return LogLine(self.node, f"(Lines of attempt {self.attempt} may be missing here. {cause})")
@@ -114,7 +123,7 @@ def read(api: Api, pods: str, job: Job, node: int | None) -> Iterator[LogLine]:
     for pod in sorted(map(_Pod.of, api.call("GET", pods, labelSelector=_selector(job, node))["items"])):
         try:
             if pod.has_log:
-                lines = _lines(api, pods, pod, LogPosition(), PodLog(pod.node), follow=False)
+                lines = _lines(api, pods, pod, LogPosition(), pod.log_in(job), follow=False)
                 yield from (line for line in lines if node in (None, line.node))
         except (Absent, Unreachable) as error:  # a dead node must not hide the others
             yield pod.gap(error)
@@ -126,10 +135,10 @@ class Follower:
     def __init__(self, api: Api, pods: str, job: Job, node: int | None) -> None:
         self._api = api
         self._pods = pods
-        self._node, self._selector = node, _selector(job, node)
+        self._job, self._node, self._selector = job, node, _selector(job, node)
         self._arrived: queue.SimpleQueue[LogLine | Exception] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._readers: dict[tuple[int, int], threading.Thread] = {}  # by node and attempt
+        self._readers: dict[tuple[int, int, str], threading.Thread] = {}  # by node, attempt and UID
         self._job_has_ended = False
         self._closed = threading.Event()
         self._start(self._watch)
@@ -188,10 +197,10 @@ class Follower:
 
     def _notice(self, pod: _Pod) -> None:
         with self._lock:
-            if pod.has_log and (pod.node, pod.attempt) not in self._readers:
+            if pod.has_log and (pod.node, pod.attempt, pod.uid) not in self._readers:
                 earlier = [key for key in self._readers if key[0] == pod.node and key[1] < pod.attempt]
                 predecessor = self._readers[max(earlier)] if earlier else None
-                self._readers[pod.node, pod.attempt] = self._start(lambda: self._read(pod, predecessor))
+                self._readers[pod.node, pod.attempt, pod.uid] = self._start(lambda: self._read(pod, predecessor))
 
     def _read(self, pod: _Pod, predecessor: threading.Thread | None) -> None:
         for line in self._full_log(pod):
@@ -205,7 +214,7 @@ class Follower:
 
     def _full_log(self, pod: _Pod) -> Iterator[LogLine]:
         """A stream can end early with no error, so the log must be read once more after the pod has ended."""
-        position, log, failures, is_up_to_date = LogPosition(), PodLog(pod.node), 0, False
+        position, log, failures, is_up_to_date = LogPosition(), pod.log_in(self._job), 0, False
         while not self._closed.is_set():
             try:
                 if is_up_to_date or failures:

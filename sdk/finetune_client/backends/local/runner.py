@@ -171,7 +171,7 @@ class ProcessPod:
         headers = {"Authorization": f"Bearer {self._token}"}
         state = _ask(self._placement.progress_address, names.ORDER_PATH, LauncherState, headers, order.encode())
         if state and state != (self._launcher and self._launcher.state):
-            self._launcher = Launcher(state, datetime.now(UTC))
+            self._launcher = Launcher.since(datetime.now(UTC), state)
 
     def terminate(self) -> None:
         if self._deadline is None:
@@ -188,9 +188,7 @@ class ProcessPod:
         self.kill()
         self._relay.join(timeout=5)
         outcome = self._placement.outcome_file
-        if outcome.exists():
-            message = outcome.read_text(encoding="utf-8")
-        else:
+        if not (message := outcome.read_text(encoding="utf-8") if outcome.exists() else ""):
             message = self._last_line if code > 0 else "the launcher was killed."
         return Exit(code if code >= 0 else 128 - code, datetime.now(UTC), message)
 
