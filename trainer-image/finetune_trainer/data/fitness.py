@@ -67,6 +67,11 @@ class Facts:
         """Of the training data, or without any of the evaluation data."""
         return next(iter(self.counts.values()))
 
+    @property
+    def evaluated_export(self) -> JsonObject:
+        """The model's `finetune.json` if the job only evaluates, and so keeps those settings. Otherwise empty."""
+        return self.model.export if self.model and self.recipe.training.only_evaluates else {}
+
     def by_label(self, purpose: Purpose) -> Counter[str]:
         """Counts an example under each of its labels."""
         return self.listed.get(purpose, self.train if purpose == "train" else self.eval)

@@ -164,7 +164,7 @@ def positive_class(classes: Classes, facts: Facts) -> int | None:
         return None
     if choice is not None:
         return label_named(choice, labels)
-    exported = facts.model.export.get("positive") if facts.model and facts.recipe.training.only_evaluates else None
+    exported = facts.evaluated_export.get("positive")
     if exported is not None and exported in classes.head_rows:
         return classes.head_rows.index(exported)
     if classes.is_order_stated or (facts.legacy and facts.recipe.training.best_metric == "f1"):

@@ -53,7 +53,7 @@ def about_pairs(facts: Facts) -> Iterator[Problem]:
     has_pair = ["textPair" in own.columns for own in facts.counts.values()]
     if len(set(has_pair)) > 1:
         yield Problem("Only one of the training and evaluation files has a column for a second text.")
-    export = facts.model.export if facts.model and facts.recipe.training.only_evaluates else {}
+    export = facts.evaluated_export
     if export.get("pairs", has_pair[0]) != has_pair[0]:
         kinds = ("single texts", "pairs of texts")
         yield Problem(

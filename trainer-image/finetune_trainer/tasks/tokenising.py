@@ -54,7 +54,7 @@ def _encodes_as_its_backend(kind: type) -> bool:
 def stride_for(facts: Facts, max_length: int, tokenizer: PreTrainedTokenizerBase) -> int:
     """An export that is only evaluated keeps its own."""
     wanted = facts.recipe.training.doc_stride
-    export = facts.model.export if facts.model and facts.recipe.training.only_evaluates else {}
+    export = facts.evaluated_export
     if wanted is None and export.get("maxLength") == max_length:
         wanted = export.get("docStride")
     return fit_stride(wanted, max_length, tokenizer)

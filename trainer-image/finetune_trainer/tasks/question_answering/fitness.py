@@ -12,8 +12,7 @@ UNANSWERABLE = "with no answer in the context"
 
 def may_abstain(facts: Facts) -> bool:
     """An export that is only evaluated answers as it does in `finetune predict`."""
-    export = facts.model.export if facts.model and facts.recipe.training.only_evaluates else {}
-    return bool(export.get("mayAbstain", UNANSWERABLE in facts.first.noted))
+    return bool(facts.evaluated_export.get("mayAbstain", UNANSWERABLE in facts.first.noted))
 
 
 def rules(facts: Facts) -> Iterator[Finding]:

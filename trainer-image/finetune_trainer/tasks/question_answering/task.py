@@ -53,11 +53,9 @@ class QuestionAnswering(Task[Question, Span]):
 
     @classmethod
     def for_data(cls, facts: Facts, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Self:
-        training = facts.recipe.training
-        export = facts.model.export if facts.model and training.only_evaluates else {}
         if abstains := may_abstain(facts):
             log.info("Some questions have no answer, so the model may give none")
-        longest = training.max_answer_length or export.get("maxAnswerLength")
+        longest = facts.recipe.training.max_answer_length or facts.evaluated_export.get("maxAnswerLength")
         return cls(tokenizer, max_length, stride_for(facts, max_length, tokenizer), abstains, longest)
 
     def fitted_to(self, train_rows: ArrowDataset[Row]) -> Self:

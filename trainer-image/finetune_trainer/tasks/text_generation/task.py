@@ -80,7 +80,7 @@ class TextGeneration(GenerativeTask[Conversation]):
             ends.insert(0, end)
             untrained = [] if end in known else sorted(set(control) - {*known, tokenizer.bos_token_id})
         (common, *others) = facts.first.system_prompts or [None]
-        exported = model.export.get("systemPrompt") if recipe.training.only_evaluates else None
+        exported = facts.evaluated_export.get("systemPrompt")
         system_prompt = recipe.data.system_prompt or exported or (None if others else common)
         most = recipe.generation.max_new_tokens if recipe.generation else None
         return cls(tokenizer, max_length, list(dict.fromkeys(ends)), untrained, most, is_chat, system_prompt)
