@@ -34,7 +34,7 @@ datasets.config.USE_PARQUET_EXPORT = False  # it would ask another host
 time.sleep = lambda seconds: None
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.formats import read_table
-from finetune_trainer.data.locations import fetch_from_hub
+from finetune_trainer.data.remote import fetch_from_hub
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
 for location, purpose in json.loads(sys.argv[1]):

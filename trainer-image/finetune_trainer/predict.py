@@ -12,7 +12,7 @@ import torch
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.names import SETTINGS_FILE
 from finetune_api.tasks import TASKS
-from finetune_trainer.data import locations, outputs
+from finetune_trainer.data import outputs, remote
 from finetune_trainer.data.arrow_dataset import chunks
 from finetune_trainer.data.columns import ID, ColumnSpec
 from finetune_trainer.data.locations import find_files
@@ -140,11 +140,9 @@ class Predictor:
         roles = self._inference_for(file.columns, top_k).task.input_roles
         if unknown := sorted(file.columns.keys() - {*roles, ID.role}):
             raise InvalidInput(f"--column {unknown[0]}: this model reads {', '.join(roles)} and {ID.role}.")
-        with locations.downloads() as scratch:
+        with remote.downloads() as scratch:
             is_remote = is_bucket_url(location)
-            files = (
-                locations.fetch_from_bucket(location, "eval", scratch) if is_remote else find_files(location, "eval")
-            )
+            files = remote.fetch_from_bucket(location, "eval", scratch) if is_remote else find_files(location, "eval")
             wanted = ColumnSpec.by_options(columns, file.columns, file.header, file.encoding)
             found = UnlabelledFiles.checked(files, location, wanted)
             yield found, self._inference_for(found.counts.columns, top_k)

@@ -13,7 +13,7 @@ import pytest
 
 from bucket_files import Killed, fetched, files_in, on, on_every_kind, put
 from equivalence import distance
-from finetune_trainer.data import locations
+from finetune_trainer.data import remote
 from finetune_trainer.predict import InputFile, Predictor
 from finetune_trainer.runtime.errors import Fenced, InvalidInput
 from finetune_trainer.storage import lock
@@ -243,8 +243,8 @@ def test_only_the_files_that_are_meant_are_downloaded(bucket, location, purpose,
     put(bucket, dict.fromkeys([*names, "saved/test/1.arrow", "saved/test/2.arrow"], b"data"))
     put(bucket / "saved", {"dataset_dict.json": b'{"splits": ["test"]}', "test/dataset_info.json": b"{}"})
     bucket.write("saved/test/state.json", b'{"_data_files": [{"filename": "1.arrow"}]}')
-    with locations.downloads() as scratch:
-        files = locations.fetch_from_bucket(f"{bucket}/{location}", purpose, scratch)
+    with remote.downloads() as scratch:
+        files = remote.fetch_from_bucket(f"{bucket}/{location}", purpose, scratch)
         assert [file.name for file in files] == chosen
         assert list(files_in(scratch).values()).count(b"data") == len(chosen)
 

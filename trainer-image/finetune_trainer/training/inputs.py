@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from finetune_api.recipe import Recipe
-from finetune_trainer.data import locations
+from finetune_trainer.data import remote
 from finetune_trainer.models.loading import LoadedModel, empty_model, load_model
 from finetune_trainer.models.memory import Hardware, MemoryPlan, Method, ModelSize, plan_memory
 from finetune_trainer.models.source import ModelLocation, ModelSource, open_source
@@ -111,7 +111,7 @@ def with_inputs(
 
     source = open_source(location.resolved(downloads), legacy=origin.legacy) if is_kept else None
     if not (source and preparation.reuse(recipe, source, folder, legacy=origin.legacy)):
-        with locations.downloads(folder.parent) as scratch:
+        with remote.downloads(folder.parent) as scratch:
             files = preparation.find_files(recipe, downloads, output, scratch)
             source = source or open_source(location.resolved(downloads), legacy=origin.legacy)
             inherit_privacy(

@@ -25,7 +25,7 @@ from finetune_api.credentials import redacted
 from finetune_api.messages import one_line
 from finetune_api.recipe import HUB_SCHEME, Purpose, Recipe, Training
 from finetune_api.status import JobWarning
-from finetune_trainer.data import fitness, locations
+from finetune_trainer.data import fitness, locations, remote
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, chunks, size_of
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.examples import Examples, Files, load_examples
@@ -137,13 +137,13 @@ def example_bounds(rows: ArrowDataset[Row]) -> Indices:
 def find_files(
     recipe: Recipe, downloads: Downloads, output: Storage | None = None, scratch: Path | None = None
 ) -> Files:
-    """Data in a bucket needs a `scratch` folder from `locations.downloads`."""
+    """Data in a bucket needs a `scratch` folder from `remote.downloads`."""
 
     def find(location: str, purpose: Purpose) -> list[Path]:
         if location.startswith(HUB_SCHEME):
-            return locations.fetch_from_hub(location, purpose, downloads)
+            return remote.fetch_from_hub(location, purpose, downloads)
         if scratch and is_bucket_url(location):
-            return locations.fetch_from_bucket(location, purpose, scratch, output)
+            return remote.fetch_from_bucket(location, purpose, scratch, output)
         written = [folder for folder in (downloads.cache.root, output.local_path if output else None) if folder]
         return locations.find_files(location, purpose, written)
 
