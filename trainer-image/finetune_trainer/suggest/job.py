@@ -25,8 +25,9 @@ from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
 from finetune_trainer.suggest import encoding
 from finetune_trainer.suggest.check import Checked, OtherTask, check_data, open_model, parsed, without_none
+from finetune_trainer.suggest.language import is_english, tokens_in
 from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, name_for
-from finetune_trainer.suggest.roles import GENERATION, is_english, tokens_in
+from finetune_trainer.suggest.roles import GENERATION
 from finetune_trainer.suggest.sample import READERS
 from finetune_trainer.tasks.labels import in_order
 from finetune_trainer.tasks.question_answering.fitness import UNANSWERABLE
