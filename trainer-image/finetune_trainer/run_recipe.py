@@ -44,7 +44,7 @@ from finetune_trainer.runtime.memory import device_memory
 from finetune_trainer.storage import open_storage, run_record
 from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.lock import OutputLock, Writer
-from finetune_trainer.storage.volume import restoring_umask
+from finetune_trainer.storage.umask import restoring_umask
 from finetune_trainer.tasks.analysis import Baseline
 from finetune_trainer.training import preparation
 from finetune_trainer.training.evaluation import Evaluator

@@ -5,7 +5,6 @@ import errno
 import os
 import re
 import shutil
-import stat
 import tempfile
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -182,20 +181,3 @@ def _make_readable(folder: Path) -> None:
     for path in folder.rglob("*.safetensors"):
         with contextlib.suppress(PermissionError):  # some mounts have no file modes
             path.chmod(folder.stat().st_mode & 0o666)
-
-
-@contextlib.contextmanager
-def restoring_umask() -> Iterator[None]:
-    os.umask(before := os.umask(0o077))
-    try:
-        yield
-    finally:
-        os.umask(before)
-
-
-def inherit_privacy(data: Iterable[Path]) -> None:
-    """From now on, this process writes nothing that a group or others can read, unless they can read all the data."""
-    mask = os.umask(0o077)
-    for mode in (path.stat().st_mode for path in data):
-        mask |= (0 if mode & stat.S_IRGRP else stat.S_IRWXG) | (0 if mode & stat.S_IROTH else stat.S_IRWXO)
-    os.umask(mask)

@@ -20,7 +20,7 @@ from finetune_trainer.storage.base import Storage
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.storage.model_download import download_model
-from finetune_trainer.storage.volume import inherit_privacy
+from finetune_trainer.storage.umask import inherit_privacy
 from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.task import WholeBatchTask
 from finetune_trainer.training import preparation
