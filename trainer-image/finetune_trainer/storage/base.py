@@ -22,6 +22,8 @@ from finetune_trainer.storage.manifest import MANIFEST, file_digest
 
 # Marks a folder in a bucket while its files are being replaced.
 UNFINISHED = ".unfinished"
+# Of the temporary files with which `check_writable` tests a folder.
+PROBE_PREFIX = ".probe-"
 # Other programs recognise a model or a checkpoint by these files, so they are written last and removed first.
 _ENTRY_FILES = ("trainer_state.json", MANIFEST, "adapter_config.json", "config.json", SETTINGS_FILE)
 

@@ -14,14 +14,22 @@ from typing import Any, Self, TypeVar
 from finetune_api.base import BUCKET_SCHEMES, JsonObject, is_bucket_url
 from finetune_api.credentials import redacted
 from finetune_trainer.runtime.errors import InvalidInput
-from finetune_trainer.storage.base import UNFINISHED, FileInfo, Storage, in_removal_order, in_write_order, upload_folder
+from finetune_trainer.storage.base import (
+    PROBE_PREFIX,
+    UNFINISHED,
+    FileInfo,
+    Storage,
+    in_removal_order,
+    in_write_order,
+    upload_folder,
+)
 from finetune_trainer.storage.manifest import MANIFEST, files_in, write_manifest
 from finetune_trainer.storage.providers import Provider, provider_for
 from finetune_trainer.storage.retries import NotFound, with_retries
 
 T = TypeVar("T")
 MAX_OBJECTS = 100_000
-PARTIAL_PREFIX, PROBE_PREFIX = ".download-", ".probe-"
+PARTIAL_PREFIX = ".download-"
 _URL = re.compile(r"(\w+)://([A-Za-z0-9$][A-Za-z0-9._-]*)(?:/(.*))?", re.DOTALL)
 
 

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 BEAT_SECONDS = 2.0
 _BEATS_UNTIL_EXPIRY = 5
 _LAST_BEAT_SECONDS = 5
-LEASE_PREFIX, _END, _HELD = ".writer-", ".json", ".held"
+LEASE_PREFIX, _SUFFIX = ".writer-", ".json"
 _LEASE_BYTES = 1024
 Verdict = Literal["replace", "wait", "yield", "refuse"]
 
@@ -135,6 +135,14 @@ def _parse(content: bytes) -> Lease | None:
         return None
 
 
+def _lease_file(token: str) -> str:
+    return f"{LEASE_PREFIX}{token}{_SUFFIX}"
+
+
+def _held_file(token: str) -> str:
+    return f"{LEASE_PREFIX}{token}.held"
+
+
 class _Leases:
     """The lease files on a volume, each named by its writer's token."""
 
@@ -144,21 +152,22 @@ class _Leases:
         self._folder = folder
 
     def tokens(self) -> set[str]:
-        return {name[len(LEASE_PREFIX) : -len(_END)] for name in self._folder.list(LEASE_PREFIX) if name.endswith(_END)}
+        names = self._folder.list(LEASE_PREFIX)
+        return {name[len(LEASE_PREFIX) : -len(_SUFFIX)] for name in names if name.endswith(_SUFFIX)}
 
     def write(self, token: str, content: bytes, *, is_new: bool) -> None:
         """Renews in place and at one size, which works on a full disk and never brings back a deleted lease."""
-        with Path(str(self._folder), f"{LEASE_PREFIX}{token}{_END}").open("xb" if is_new else "r+b") as file:
+        with Path(str(self._folder), _lease_file(token)).open("xb" if is_new else "r+b") as file:
             file.write(content.ljust(_LEASE_BYTES))
 
     def read(self, token: str) -> bytes | None:
-        return self._folder.read(f"{LEASE_PREFIX}{token}{_END}")
+        return self._folder.read(_lease_file(token))
 
     def holds(self, token: str) -> bool:
         return self.read(token) is not None  # not by a stat, which NFS answers from its cache
 
     def remove(self, token: str, *, retries: bool = True) -> None:
-        self._folder.delete(f"{LEASE_PREFIX}{token}{_END}")
+        self._folder.delete(_lease_file(token))
 
 
 class _BucketLeases(_Leases):
@@ -171,13 +180,13 @@ class _BucketLeases(_Leases):
     def write(self, token: str, content: bytes, *, is_new: bool) -> None:
         bucket = replace(self._folder, retries=is_new)  # the next renewal is the retry
         if is_new:
-            bucket.write(f"{LEASE_PREFIX}{token}{_HELD}", b"")
-        if is_new or bucket.has(f"{LEASE_PREFIX}{token}{_HELD}"):
-            bucket.write(f"{LEASE_PREFIX}{token}{_END}", content)
+            bucket.write(_held_file(token), b"")
+        if is_new or bucket.has(_held_file(token)):
+            bucket.write(_lease_file(token), content)
 
     def holds(self, token: str) -> bool:
-        return self._folder.has(f"{LEASE_PREFIX}{token}{_HELD}")
+        return self._folder.has(_held_file(token))
 
     def remove(self, token: str, *, retries: bool = True) -> None:
-        for ending in (_HELD, _END):
-            replace(self._folder, retries=retries).delete(f"{LEASE_PREFIX}{token}{ending}")
+        for name in (_held_file(token), _lease_file(token)):
+            replace(self._folder, retries=retries).delete(name)

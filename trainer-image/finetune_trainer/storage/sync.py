@@ -17,8 +17,15 @@ from finetune_api.base import Record
 from finetune_api.names import MODEL_FOLDER, RECORD_FILE
 from finetune_api.runs import LOG_FILE
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
-from finetune_trainer.storage.base import UNFINISHED, in_removal_order, in_write_order, is_entry_file, is_unfinished
-from finetune_trainer.storage.bucket import PARTIAL_PREFIX, PROBE_PREFIX, Bucket, is_safe_path
+from finetune_trainer.storage.base import (
+    PROBE_PREFIX,
+    UNFINISHED,
+    in_removal_order,
+    in_write_order,
+    is_entry_file,
+    is_unfinished,
+)
+from finetune_trainer.storage.bucket import PARTIAL_PREFIX, Bucket, is_safe_path
 from finetune_trainer.storage.lock import LEASE_PREFIX
 
 __all__ = ["BucketSync"]

@@ -14,7 +14,7 @@ from typing import Self
 
 from finetune_api.base import JsonObject
 from finetune_trainer.runtime.errors import InvalidInput, StorageFailed
-from finetune_trainer.storage.base import FileInfo, Storage, in_removal_order, in_write_order, new_folder
+from finetune_trainer.storage.base import PROBE_PREFIX, FileInfo, Storage, in_removal_order, in_write_order, new_folder
 from finetune_trainer.storage.manifest import files_in, fsync, write_manifest
 
 DRAFT_NAME = re.compile(r"\.export-[0-9a-f]{32}")
@@ -46,7 +46,7 @@ class Volume(Storage):
     def check_writable(self, *subfolders: str) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.NamedTemporaryFile(dir=self.path, prefix=".probe-").close()
+            tempfile.NamedTemporaryFile(dir=self.path, prefix=PROBE_PREFIX).close()
         except OSError as error:
             raise InvalidInput(
                 f"The output {self} cannot be written by UID {os.geteuid()}: {error.strerror}."
@@ -58,7 +58,7 @@ class Volume(Storage):
 
     def _check_renames(self, *, with_folder: bool) -> None:
         """Cloud Storage FUSE renames no folder, and Mountpoint for S3 nothing. That would show only at the export."""
-        with tempfile.TemporaryDirectory(dir=self.path, prefix=".probe-", ignore_cleanup_errors=True) as scratch:
+        with tempfile.TemporaryDirectory(dir=self.path, prefix=PROBE_PREFIX, ignore_cleanup_errors=True) as scratch:
             (folder := Path(scratch, "folder")).mkdir()
             (folder / "file").touch()
             try:
