@@ -1,7 +1,6 @@
 """Writes an attempt's part of an MLflow run. Which run that is follows from the runs' tags alone."""
 
 import contextlib
-import hashlib
 import itertools
 import json
 import logging
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param, Run, RunTag
 
 from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.credentials import redacted
@@ -23,6 +22,7 @@ from finetune_api.recipe import Recipe
 from finetune_api.validation import InvalidResource, parse
 from finetune_trainer.runtime.channel import ProgressUpdate, RunResult, WorkerChannel
 from finetune_trainer.storage.base import in_write_order
+from finetune_trainer.storage.manifest import json_digest
 from finetune_trainer.storage.model_download import download_model
 from finetune_trainer.tracking.delivery import Ending, MetricsQueue, Point, TrackerConfig, final_point
 
@@ -90,7 +90,7 @@ def _output_id(output: str | None) -> str | None:
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return json_digest(parts)[:32]
 
 
 def parameters_of(config: TrackerConfig, environment: Mapping[str, str]) -> dict[str, str]:
@@ -204,27 +204,32 @@ class MlflowRun:
         run_id = run.info.run_id
 
         if not is_superseded(config, run.data.tags):
-            about = {"job": config.job, "run": config.run, "runId": config.run_id}
-            about |= {"output": config.output, "processes": str(config.processes)}
-            tags = {f"finetune.{name}": value for name, value in about.items() if value}
-            tags |= {**marks, ATTEMPT_TAG: str(config.attempt)}
-            names = Names()
-            values = {names[name]: value[:_MOST_VALUE_CHARACTERS] for name, value in parameters.items()}
-            client.log_batch(
-                run_id,
-                # A parameter cannot change, and a new image can have other defaults.
-                params=[Param(name, value) for name, value in values.items() if name not in run.data.params],
-                tags=[RunTag(name, str(value)) for name, value in tags.items()],
-                synchronous=True,
-            )
-            if run.info.status != "RUNNING":
-                client.update_run(run_id, status="RUNNING")
+            self._start_attempt(run, marks, parameters)
         # MLflow cannot remove a point. A recipe's step is the same each time, so its first point can stand.
         if config.recipe:
             self._logged_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         self._id = run_id
         log.info("Logging to MLflow: %s/#/experiments/%s/runs/%s", self._uri, self._experiment, run_id)
         return True
+
+    def _start_attempt(self, run: Run, marks: Mapping[str, str], parameters: Mapping[str, str]) -> None:
+        """Logs the tags and the parameters, and marks the run as running."""
+        config, client, run_id = self._config, self._client, run.info.run_id
+        about = {"job": config.job, "run": config.run, "runId": config.run_id}
+        about |= {"output": config.output, "processes": str(config.processes)}
+        tags = {f"finetune.{name}": value for name, value in about.items() if value}
+        tags |= {**marks, ATTEMPT_TAG: str(config.attempt)}
+        names = Names()
+        values = {names[name]: value[:_MOST_VALUE_CHARACTERS] for name, value in parameters.items()}
+        client.log_batch(
+            run_id,
+            # A parameter cannot change, and a new image can have other defaults.
+            params=[Param(name, value) for name, value in values.items() if name not in run.data.params],
+            tags=[RunTag(name, str(value)) for name, value in tags.items()],
+            synchronous=True,
+        )
+        if run.info.status != "RUNNING":
+            client.update_run(run_id, status="RUNNING")
 
     def _search(self, tag: str, value: str) -> list[Candidate]:
         runs = self._client.search_runs([self._experiment], f"tags.`{tag}` = '{value}'", order_by=["start_time DESC"])
