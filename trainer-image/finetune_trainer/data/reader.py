@@ -166,8 +166,9 @@ class ValueReader:
             return
         present = dict.fromkeys(name for record in head for name in record.fields)
         wanted = self._wanted_in(table, present)
-        if wanted.encoding and not re.fullmatch("(?i)u(tf)?[-_]?8.*", wanted.encoding) and is_text(file):
-            counts.utf8_files += [file.name] * is_unmarked_utf8(file)
+        has_other_encoding = wanted.encoding and not re.fullmatch("(?i)u(tf)?[-_]?8.*", wanted.encoding)
+        if has_other_encoding and is_text(file) and is_unmarked_utf8(file):
+            counts.utf8_files.append(file.name)
         # An optional column that the user has named may still come.
         awaited = [
             c.role for c in wanted.columns if not (table.is_ordered or c.required or c.form) and c.role in wanted.chosen

@@ -43,9 +43,8 @@ def split(hashes: Hashes, classes: Indices, fraction: float) -> tuple[Indices, I
     missing = [own for own in members if not is_held_out[own].any()]
     rare = sum(len(own) * fraction < 0.5 for own in missing)
     if rare > max(2, _MOST_FOR_RARE_CLASSES * is_held_out.sum()):
-        missing = [own for own in missing if len(own) * fraction >= 0.5] or [max(missing, key=len)] * (
-            not is_held_out.any()
-        )
+        common = [own for own in missing if len(own) * fraction >= 0.5]
+        missing = common if common or is_held_out.any() else [max(missing, key=len)]
     # One text can have several labels, and none of them may lose its last training example.
     in_training = np.bincount(pairs[~is_held_out[pairs[:, 1]], 0], minlength=classes.max() + 1)
     for own in missing:

@@ -177,7 +177,8 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
     if missing == ["label"] and not choice:
         # Scores and lists of labels are named as such when the data is checked.
         choice = [name for name in free if name not in texts and _are_scores_or_lists(free[name])]
-        missing *= len(choice) != 1
+        if len(choice) == 1:
+            missing = []
     if missing:
         tasks = (
             ". If it has no labels, add --task text-generation, --task question-answering or --task embedding instead"

@@ -140,7 +140,8 @@ def _bounded(records: Iterable[Record], most: int) -> tuple[list[JsonObject], bo
     for record in records:
         if len(taken) == most or size > MAX_CHARACTERS:
             return taken, False
-        taken += [record.fields] * (not (record.misfit and taken))
+        if not (record.misfit and taken):
+            taken.append(record.fields)
         size += record.size
     return taken, True
 

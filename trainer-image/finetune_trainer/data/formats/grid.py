@@ -116,7 +116,8 @@ def read_grid(rows: Iterable[Row], path: Path, wanted: ColumnSpec, separator: st
     empty_lines: list[int] = []
     for row in itertools.chain(body, rest):
         if not row.cells:  # in a file of one column, that is how a spreadsheet saves an empty cell
-            empty_lines += [row.number] * (len(names) == 1 or not separator)
+            if len(names) == 1 or not separator:
+                empty_lines.append(row.number)
             continue
         if empty_lines:
             yield from (Record(f"{unit} {number}", dict.fromkeys(names)) for number in empty_lines)
