@@ -95,9 +95,8 @@ def _array(name: str, rows: Sequence[JsonObject], kind: Any) -> Any:
 
 def _widened(kind: Any, name: str, other: Any) -> Any:
     try:
-        return pa.unify_schemas([pa.schema({name: one}) for one in (kind, other)], promote_options="permissive").types[
-            0
-        ]
+        schemas = [pa.schema({name: one}) for one in (kind, other)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException as error:
         raise _of_no_type(name, error) from None
 

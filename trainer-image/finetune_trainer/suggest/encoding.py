@@ -22,10 +22,8 @@ def detect(path: Path) -> tuple[str, str] | None:
     sample = b"".join(lines)
     if _is_mostly_utf8(sample):
         return None
-    encoding = chardet.detect(sample, include_encodings=_CODE_PAGES, compat_names=False, prefer_superset=True)[
-        "encoding"
-    ]
-    if not encoding:
+    detected = chardet.detect(sample, include_encodings=_CODE_PAGES, compat_names=False, prefer_superset=True)
+    if not (encoding := detected["encoding"]):
         return None
     shown = max(lines[:100], key=lambda line: len({byte for byte in line[:100] if byte > 127}))
     return encoding.lower(), shown[:400].decode(encoding, errors="replace").strip()[:100]

@@ -139,9 +139,8 @@ def head_rows(ours: Sequence[Label], theirs: Sequence[Label], *, is_order_stated
     are_numbered = are_integers([label.name for label in theirs])
     by_value = [_positions(theirs, "key").get(label.key) for label in ours]
     # Labels 1 to 5 are not the classes of a head for 0 and 1, though they share a number.
-    if are_integers([label.key for label in ours]) and sum(row is not None for row in by_value) < min(
-        len(ours), len(theirs)
-    ):
+    matched = sum(row is not None for row in by_value)
+    if are_integers([label.key for label in ours]) and matched < min(len(ours), len(theirs)):
         by_value = [None] * len(ours)
     if are_numbered:
         return list(range(len(ours))) if is_order_stated and len(ours) == len(theirs) and None in by_value else by_value

@@ -56,14 +56,8 @@ def _choose_sheet(book: Any, path: Path, wanted: ColumnSpec) -> Any:
     complete = [title for title in heads if names[title] >= wanted.required_count]
     best = max(complete or heads, key=lambda title: len(heads[title]))
     large = [title for title in heads if len(heads[title]) > _SIDE_SHEET_SHARE * len(heads[best])]
-    if (
-        len(
-            candidates := [
-                title for title in heads if title in complete or (title in large and (names[title] or not complete))
-            ]
-        )
-        > 1
-    ):
+    candidates = [title for title in heads if title in complete or (title in large and (names[title] or not complete))]
+    if len(candidates) > 1:
         raise InvalidInput(
             f"{path} has several sheets that may be the data: {listed(candidates)}. Save one as a file of its own."
         )

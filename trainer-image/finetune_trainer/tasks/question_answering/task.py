@@ -157,11 +157,9 @@ class QuestionAnswering(Task[Question, Span]):
 
     def unbeaten_metric(self, baseline: analysis.Baseline, metrics: Mapping[str, float], count: int) -> str | None:
         silent = baseline.metrics["f1"]
-        return (
-            None
-            if silent == 100 or metrics["f1"] > silent + 1e-4 or metrics["character_f1"] > (silent + 100) / 2
-            else "f1"
-        )
+        if silent == 100 or metrics["f1"] > silent + 1e-4 or metrics["character_f1"] > (silent + 100) / 2:
+            return None
+        return "f1"
 
     def usage(self, options: str) -> str:
         return (

@@ -56,9 +56,8 @@ def unlabelled(data: Data, counts: Sequence[RowCounts], only_evaluates: bool) ->
 def _markers(labels: Collection[str]) -> set[str]:
     found = {label for label in labels if _MARKER.fullmatch(label)}
     words = {label for label in labels if label.casefold() in _MARKERS_AMONG_NUMBERS}
-    return (
-        found | words if (others := set(labels) - found - words) and are_integers(others - {"true", "false"}) else found
-    )
+    others = set(labels) - found - words
+    return found | words if others and are_integers(others - {"true", "false"}) else found
 
 
 def looks_like_score(key: str) -> bool:
