@@ -89,7 +89,9 @@ class Reader(Generic[T]):
             if isinstance(choice, list):
                 each = {f"{role}[{position}]": one for position, one in enumerate(choice)}
                 columns = (*(c for c in columns if c.role != "label"), *(Column(name, ()) for name in each))
-            chosen |= each if isinstance(choice, list) else {role: choice}
+                chosen |= each
+            else:
+                chosen[role] = choice
         return ColumnSpec(columns, chosen, data.header, data.encoding, legacy)
 
 

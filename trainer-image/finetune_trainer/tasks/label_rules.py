@@ -82,14 +82,12 @@ def about_coverage(labels: Sequence[Label], facts: Facts) -> Iterator[Finding]:
 
 
 def about_missing_classes(labels: Sequence[Label], facts: Facts) -> Iterator[Finding]:
-    data, train, held_out = facts.recipe.data, facts.by_label("train"), facts.by_label("eval")
-    sides = [
-        ("evaluation", held_out, "No score says how well it is found", data.max_eval_examples and "maxEvalExamples")
-    ]
-    if not facts.recipe.training.only_evaluates:
-        sides.insert(
-            0, ("training", train, "The model cannot learn it", data.max_train_examples and "maxTrainExamples")
-        )
+    data = facts.recipe.data
+    train_limit = data.max_train_examples and "maxTrainExamples"
+    eval_limit = data.max_eval_examples and "maxEvalExamples"
+    training = ("training", facts.by_label("train"), "The model cannot learn it", train_limit)
+    evaluation = ("evaluation", facts.by_label("eval"), "No score says how well it is found", eval_limit)
+    sides = [evaluation] if facts.recipe.training.only_evaluates else [training, evaluation]
     for purpose, counts, effect, limit in sides:
         if counts and (missing := [label.name for label in labels if not counts[label.key]]):
             advice = "Add examples of it" + f", or raise data.{limit}" * bool(limit)

@@ -230,8 +230,8 @@ class TextGeneration(GenerativeTask[Conversation]):
         for example, rows in zip(examples, predictions, strict=True):
             count, total = sum(row.count for row in rows), math.fsum(row.loss for row in rows)
             outcome = self.decode(example, rows) | {"label": self._reference(example)}
-            found.append(outcome | {"loss": total / count if count else None, "tokens": count})
-            found[-1]["right"] = sum(row.right for row in rows)
+            right = sum(row.right for row in rows)
+            found.append(outcome | {"loss": total / count if count else None, "tokens": count, "right": right})
         return found
 
     def metrics(self, outcomes: Sequence[JsonObject]) -> dict[str, float]:
