@@ -18,7 +18,7 @@ from finetune_trainer.data.fitness import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Row, to_device
 from finetune_trainer.tasks.labels import Classes, Label, classes_of
-from finetune_trainer.tasks.task import Encoded, Prediction, Task
+from finetune_trainer.tasks.task import Encoded, Prediction, Task, has_head
 from finetune_trainer.tasks.tokenising import CUT, tokenise
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,9 @@ class SequenceTask(Task[T, Prediction]):
     @staticmethod
     def output_names(config: PreTrainedConfig) -> list[str]:
         """Is empty unless the config is of a model with such a head."""
-        has_head = any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
-        return [str(name) for _, name in sorted((config.id2label or {}).items()) if has_head]
+        if not has_head(config, "ForSequenceClassification"):
+            return []
+        return [str(name) for _, name in sorted((config.id2label or {}).items())]
 
     @property
     def input_roles(self) -> tuple[str, ...]:

@@ -220,6 +220,11 @@ class WholeBatchTask(Task[T, Prediction]):
 AnyTask = Task[Any, Any]
 
 
+def has_head(config: PreTrainedConfig, *suffixes: str) -> bool:
+    """Whether one of the config's architectures ends in such a suffix, as `BertForQuestionAnswering` does."""
+    return any(name.endswith(suffixes) for name in config.architectures or [])
+
+
 def output_layer(model: PreTrainedModel) -> torch.nn.Linear:
     """The head's last layer, which has a row for each output. XLM-R lists its head before its encoder."""
     body = set() if model.base_model is model else set(model.base_model.modules())

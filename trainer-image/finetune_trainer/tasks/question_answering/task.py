@@ -29,7 +29,7 @@ from finetune_trainer.tasks.question_answering.spans import (
     encode_windows,
     squad_metrics,
 )
-from finetune_trainer.tasks.task import Encoded, Task
+from finetune_trainer.tasks.task import Encoded, Task, has_head
 from finetune_trainer.tasks.tokenising import fit_stride, stride_for
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ class QuestionAnswering(Task[Question, Span]):
     def from_config(
         cls, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, max_length: int, columns: Collection[str]
     ) -> Self | None:
-        if not any(name.endswith("ForQuestionAnswering") for name in config.architectures or []):
+        if not has_head(config, READER.head):
             return None
         return cls(tokenizer, max_length, fit_stride(None, max_length, tokenizer), may_abstain=False)
 

@@ -23,7 +23,7 @@ from finetune_trainer.storage.manifest import json_digest
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Row
 from finetune_trainer.tasks.generative import GenerativeTask, RowScore
-from finetune_trainer.tasks.task import Encoded
+from finetune_trainer.tasks.task import Encoded, has_head
 from finetune_trainer.tasks.text_generation import metrics
 from finetune_trainer.tasks.text_generation.examples import READER, Conversation, conversation_of, turns_in
 from finetune_trainer.tasks.text_generation.messages import ASSISTANT, SYSTEM, USER, tools_of
@@ -105,7 +105,7 @@ class TextGeneration(GenerativeTask[Conversation]):
     def from_config(
         cls, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, max_length: int, columns: Collection[str]
     ) -> Self | None:
-        if not any(name.endswith((READER.head, "LMHeadModel")) for name in config.architectures or []):
+        if not has_head(config, READER.head, "LMHeadModel"):
             return None
         is_chat, known = bool(tokenizer.chat_template), getattr(config, "eos_token_id", None)
         ends = [tokenizer.eos_token_id, *(known if isinstance(known, list) else [known])]

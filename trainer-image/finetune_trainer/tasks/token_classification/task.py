@@ -21,7 +21,7 @@ from finetune_trainer.data.reader import BadValue
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, Row, to_device
-from finetune_trainer.tasks.task import Encoded, Task
+from finetune_trainer.tasks.task import Encoded, Task, has_head
 from finetune_trainer.tasks.token_classification.examples import READER, TaggedText, checked_length, words_of
 from finetune_trainer.tasks.token_classification.fitness import tags_for
 from finetune_trainer.tasks.token_classification.tags import OUTSIDE, Entity, as_iob, entities_of
@@ -83,7 +83,7 @@ class TokenClassification(Task[TaggedText, Window]):
     def from_config(
         cls, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, max_length: int, columns: Collection[str]
     ) -> Self | None:
-        if not (tokenizer.is_fast and any(name.endswith(READER.head) for name in config.architectures or [])):
+        if not (tokenizer.is_fast and has_head(config, READER.head)):
             return None
         tags = [str(name) for _, name in sorted((config.id2label or {}).items())]
         return cls(tokenizer, max_length, tags, fit_stride(None, max_length, tokenizer), False)
