@@ -54,14 +54,14 @@ class _Journal(Record):
 
 def _sources(present: Collection[str], journal: _Journal | None) -> dict[str, str]:
     """For each file of the last complete upload, the object that has it."""
-    sources = {name: name for name in present if not _is_ours(name)}
+    sources = {name: name for name in present if not _is_internal(name)}
     if journal and journal.is_committed:
         sources |= {name: _STAGING + name for name in journal.replaced if _STAGING + name in present}
     left_out = set() if journal is None else set(journal.removed if journal.is_committed else journal.new)
     return {name: source for name, source in sources.items() if name not in left_out}
 
 
-def _is_ours(name: str) -> bool:
+def _is_internal(name: str) -> bool:
     ours = _STAGING, PROBE_PREFIX, LEASE_PREFIX, RECORD_FILE
     is_temporary = is_unfinished([name]) or f"/{PARTIAL_PREFIX}" in f"/{name}"
     return name.startswith(ours) or is_temporary or bool(LOG_FILE.fullmatch(name))
@@ -134,7 +134,9 @@ class BucketSync:
         removed = [name for name in self._synced if name not in files]
         # An old checkpoint's folder also holds what the other nodes have added.
         gone = {parent for parent in {PurePosixPath(n).parent for n in removed} if not (self._folder / parent).exists()}
-        removed += [n for n in present if PurePosixPath(n).parent in gone and n not in self._synced and not _is_ours(n)]
+        removed += [
+            n for n in present if PurePosixPath(n).parent in gone and n not in self._synced and not _is_internal(n)
+        ]
         return _Journal(
             new=[name for name in changed if name not in present],
             replaced=[name for name in changed if name in present],
@@ -175,7 +177,7 @@ class BucketSync:
             if not is_safe_path(name) or _NOT_UTF_8.search(name):  # no object can have that name
                 name = quote(name, errors="surrogateescape")
             try:
-                if path.is_file() and not _is_ours(name):
+                if path.is_file() and not _is_internal(name):
                     files[name], self._paths[name] = _stamp(path), path
             except FileNotFoundError:
                 continue

@@ -120,7 +120,9 @@ def _for_questions(survey: Survey, known: Mapping[str, str]) -> dict[str, str]:
     if "answers" not in columns and len(answers) == 1:
         columns["answers"] = answers[0]
     questions = [name for name in texts if name not in columns.values()]
-    asking = [name for name in questions if _share([str(text).rstrip()[-1:] in "?\uff1f\u061f" for text in free[name]])]
+    asking = [
+        name for name in questions if _mostly([str(text).rstrip()[-1:] in "?\uff1f\u061f" for text in free[name]])
+    ]
     if "question" not in columns and len(asking or questions) == 1:
         columns["question"] = (asking or questions)[0]
     return columns
@@ -129,10 +131,10 @@ def _for_questions(survey: Survey, known: Mapping[str, str]) -> dict[str, str]:
 def _are_answers(values: Sequence[Any], contexts: Sequence[Any]) -> bool:
     pairs = [(value, context) for value, context in zip(values[:1000], contexts, strict=False) if value]
     cells = [_as_cell(value) for value, _ in pairs]
-    if _share([bool(_ANSWER_CELL.match(cell)) for cell in cells]):
+    if _mostly([bool(_ANSWER_CELL.match(cell)) for cell in cells]):
         return True
     found = [str(value[0] if isinstance(value, list) else value) in str(context) for value, context in pairs]
-    return _share(found) and len(set(cells)) > len(cells) / 3
+    return _mostly(found) and len(set(cells)) > len(cells) / 3
 
 
 def _for_pairs(survey: Survey, columns: dict[str, str], file: str) -> RoleGuess:
@@ -156,7 +158,7 @@ def _for_pairs(survey: Survey, columns: dict[str, str], file: str) -> RoleGuess:
 def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: str, *, is_task_open: bool) -> RoleGuess:
     free = {name: values for name, values in survey.values.items() if name not in columns.values()}
     free = {name: values for name, values in free.items() if normalised(name) not in _LABEL_STUDIO_METADATA}
-    classes = {name: found for name in free if (found := _classes(free[name], is_whole=survey.is_whole))}
+    classes = {name: found for name in free if (found := _classes(free[name], is_complete=survey.is_complete))}
     texts = [name for name in free if is_prose(free[name])]
     # A label may have several words, and a file may have the same text again and again.
     texts = [name for name in texts if name not in classes] or ([] if "text" in columns else texts)
@@ -192,13 +194,13 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
     return RoleGuess(task, columns | {"label": choice[0]}, [name for name in labels if name != choice[0]])
 
 
-def _classes(values: Sequence[Any], *, is_whole: bool) -> set[str]:
+def _classes(values: Sequence[Any], *, is_complete: bool) -> set[str]:
     """Is empty unless nearly every row has one of a few short values."""
     if any(isinstance(value, list | dict | bytes) for value in values):
         return set()
     counts = Counter(key for key in map(label_key, values) if key)
     most = min(_MOST_CLASSES, len(values) / 2 if len(values) > _FEW_ROWS else len(values) - 1)
-    are_few = (2 if is_whole else 1) <= len(counts) <= most and counts.total() >= _MOST * len(values)
+    are_few = (2 if is_complete else 1) <= len(counts) <= most and counts.total() >= _MOST * len(values)
     are_short = all(len(key) <= _LONGEST_LABEL and not looks_like_score(key) for key in counts)
     return set(counts) if are_few and are_short else set()
 
@@ -211,11 +213,11 @@ def _numeric_columns(columns: Mapping[str, Sequence[Any]], texts: Sequence[str])
     return [
         name
         for name, values in columns.items()
-        if name not in texts and _share([bool(_NUMBER.fullmatch(str(value).strip())) for value in values[:1000]])
+        if name not in texts and _mostly([bool(_NUMBER.fullmatch(str(value).strip())) for value in values[:1000]])
     ]
 
 
-def _share(facts: Sequence[bool]) -> bool:
+def _mostly(facts: Sequence[bool]) -> bool:
     return bool(facts) and sum(facts) >= _MOST * len(facts)
 
 

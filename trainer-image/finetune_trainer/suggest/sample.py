@@ -62,7 +62,8 @@ class Survey:
     values: dict[str, list[Any]]
     """Of each column."""
     has_names: bool
-    is_whole: bool
+    is_complete: bool
+    """All rows of the data were read."""
 
 
 class _AllColumns(ColumnSpec):
@@ -109,14 +110,14 @@ def survey(start: Start, chosen: Choices, header: bool | None) -> Survey:
     columns = [replace(column, required=i < 2) for i, column in enumerate(usual)]
     wanted = _AllColumns.by_options(columns, chosen, header, start.encoding)
     for file in start.files:
-        rows, is_whole = _bounded(read_table(file, wanted).records, MAX_ROWS)
+        rows, is_complete = _bounded(read_table(file, wanted).records, MAX_ROWS)
         if rows:
             values = _by_column(rows)
             has_names = not start.is_delimited or header or list(values) != list(map(str, range(len(values))))
             if not has_names and header is None:  # or pandas has numbered them
                 has_names = next(read_table(file, replace(wanted, header=False)).records).fields != rows[0]
-            is_whole = is_whole and not start.is_cut and len(start.files) == 1
-            return Survey(values, has_names, is_whole)
+            is_complete = is_complete and not start.is_cut and len(start.files) == 1
+            return Survey(values, has_names, is_complete)
     raise InvalidInput(f"{start.name} has no rows.")
 
 

@@ -172,7 +172,9 @@ class _Layout:
 
         places = list(map(names.index, texts))
         is_spaced = separator == "\t" or (is_header and f"{separator} " in model.line)
-        self._texts = [i for i in places if not (is_spaced or is_habit([self._goes_on(row, i) for row in sample]))]
+        self._texts = [
+            i for i in places if not (is_spaced or is_habit([self._continues_in_next_cell(row, i) for row in sample]))
+        ]
         self._unnamed = [
             i
             for i in range(min(places, default=len(names)) + 1, len(names))
@@ -203,11 +205,13 @@ class _Layout:
         if len(cells) > self._needed:  # only then can a cell too many go unnoticed
             if spilled := next((cells[i] for i in self._unnamed if not is_blank(cells[i : i + 1])), None):
                 return f"{shown(spilled)!r} is in a column with no name"
-            if not is_blank(cells[self._needed :]) and (cut := [i for i in self._texts if self._goes_on(row, i)]):
+            if not is_blank(cells[self._needed :]) and (
+                cut := [i for i in self._texts if self._continues_in_next_cell(row, i)]
+            ):
                 return f"the text seems to go on in the next cell, {shown(cells[cut[0] + 1])!r}"
         return None
 
-    def _goes_on(self, row: Row, position: int) -> bool:
+    def _continues_in_next_cell(self, row: Row, position: int) -> bool:
         """A program puts no space after a separator, and a sentence does."""
         return position + 1 < len(row.cells) and (
             f"{row.cells[position]}{self._separator} {row.cells[position + 1]}" in row.line

@@ -37,7 +37,7 @@ def _read(path: Path, wanted: ColumnSpec) -> Iterator[Record]:
     try:
         value = _parse(first, path, number, is_row=is_row)
     except InvalidInput:
-        if _is_too_large(first) or _is_whole_value(first):
+        if _is_too_large(first) or _is_complete_value(first):
             raise
         yield from unnest.records(_parse(_joined(first, all_lines), path, number, is_row=False), "", 0)
         return
@@ -64,8 +64,8 @@ def _is_too_large(text: str) -> bool:
     )
 
 
-def _is_whole_value(line: str) -> bool:
-    """A row that is broken or cut short counts as whole, so that the error stays on its line."""
+def _is_complete_value(line: str) -> bool:
+    """A row that is broken or cut short counts as complete, so that the error stays on its line."""
     try:
         json.loads(line)
     except json.JSONDecodeError as error:

@@ -33,7 +33,7 @@ from finetune_trainer.tasks.text_generation.template import ChatTemplate, Messag
 _RAISE = "Raise training.maxLength, or shorten them."
 CUT = Truncation("of the rows are cut", "TextsCut", 0.05, _RAISE)
 NOTHING_LEFT = Truncation("of the rows have nothing left to train after the prompt", "TextsCut", 0.1, _RAISE, True)
-FORGED = Truncation(
+HAS_END_TOKEN = Truncation(
     "of the rows are left out for spelling the token that ends a turn",
     "RowsLeftOut",
     0.1,
@@ -190,7 +190,7 @@ class TextGeneration(GenerativeTask[Conversation]):
         if not self.is_chat:
             prompt, answer = self._plain(messages, tools, [USER, ASSISTANT])
             yield Turn(prompt, answer.removesuffix(self.tokenizer.eos_token) + self.tokenizer.eos_token)
-        elif not self._template.is_forged(messages):
+        elif not self._template.contains_end_token(messages):
             yield from self._template.turns(messages, tools)
 
     def encode(self, examples: Sequence[Conversation], first_index: int) -> Encoded:
@@ -208,7 +208,7 @@ class TextGeneration(GenerativeTask[Conversation]):
             rows += (own := self._builder.of_turns(index, turns))
             lost[CUT] += any(len(turn.tokens) > self.max_length for turn in turns)
             lost[TEXT_DROPPED] += any(turn.drops_text for turn in conversations[index])
-            lost[NOTHING_LEFT if turns else FORGED] += not own
+            lost[NOTHING_LEFT if turns else HAS_END_TOKEN] += not own
         return Encoded(rows, lost)
 
     def shown_row(self, row: Row) -> str:
@@ -219,7 +219,7 @@ class TextGeneration(GenerativeTask[Conversation]):
         if example.messages is None:
             return None
         messages, tools = self._parts(example)
-        if not self.is_chat or self._template.is_forged(messages):
+        if not self.is_chat or self._template.contains_end_token(messages):
             return str(messages[-1]["content"]).removesuffix(self.tokenizer.eos_token)
         answer = self._template.last_turn(messages, tools).answer
         ends: list[str] = self.tokenizer.convert_ids_to_tokens(list(self.end_tokens))  # type: ignore[assignment]

@@ -116,7 +116,7 @@ class ChatTemplate:
         if dropped := next((what for number, what in enumerate(parts, 1) if _MARK.format(number) not in text), None):
             raise BadValue(f"the chat template leaves out {dropped}. {_ADVICE}")
 
-    def is_forged(self, messages: Messages) -> bool:
+    def contains_end_token(self, messages: Messages) -> bool:
         """Whether a text spells the token that ends a turn, which the model could not tell from a real one."""
         end = self.end_token
         return any(end in (one["content"].removesuffix(end) if is_trained(one) else one["content"]) for one in messages)
