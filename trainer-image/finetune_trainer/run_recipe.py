@@ -14,7 +14,8 @@ from finetune_api.credentials import redacted_json
 from finetune_api.names import ADAPTER_FOLDER, MODEL_FOLDER
 from finetune_api.recipe import Precision, Recipe
 from finetune_api.status import JobWarning, Progress, Result
-from finetune_trainer.checkpoints.manager import CheckpointManager, differences, fingerprint_of
+from finetune_trainer.checkpoints.fingerprint import differences, fingerprint_of
+from finetune_trainer.checkpoints.manager import CheckpointManager
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.columns import shown
 from finetune_trainer.data.fitness import warning
