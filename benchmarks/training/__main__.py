@@ -16,7 +16,7 @@ from benchmarks.training import chat, collation, gpu, report
 from benchmarks.training.runs import Job, Run, limit_of, run
 from benchmarks.training.workloads import GROUPED_BATCHES, QUALITY_CHECKS, WORKLOADS, Example, Workload, write_examples
 from finetune_trainer.launcher.launchers import cpu_limit, threads_per_process, usable_cores
-from finetune_trainer.training.train_step import choose_precision, native_precisions
+from finetune_trainer.training.precision import choose_precision, native_precisions
 
 Key = TypeVar("Key")
 PARTS = ("speed", "collation", "limit", "scaling", "sharding", "quality")

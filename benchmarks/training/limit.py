@@ -26,8 +26,9 @@ from finetune_trainer.runtime.distributed import World
 from finetune_trainer.storage.cache import Cache
 from finetune_trainer.storage.hub import Downloads
 from finetune_trainer.training import preparation
+from finetune_trainer.training.precision import DTYPES
 from finetune_trainer.training.sampler import BatchSampler
-from finetune_trainer.training.train_step import DTYPES, TrainStep
+from finetune_trainer.training.train_step import TrainStep
 
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 # By a word in the name of the operator, or of one that called it.

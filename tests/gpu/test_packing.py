@@ -18,7 +18,7 @@ from equivalence import (
 )
 from finetune_trainer.models.packing.model import PackedModel, maybe_pack
 from finetune_trainer.models.packing.padded import PaddedModel
-from finetune_trainer.training.train_step import DTYPES
+from finetune_trainer.training.precision import DTYPES
 
 
 @pytest.mark.parametrize(("family", "head"), CASES)

@@ -51,9 +51,9 @@ from finetune_trainer.training.evaluation import Scores
 from finetune_trainer.training.inference import Inference
 from finetune_trainer.training.inputs import load_for, memory_plan, with_inputs
 from finetune_trainer.training.origin import Origin
+from finetune_trainer.training.precision import DTYPES
 from finetune_trainer.training.preparation import PreparedData
 from finetune_trainer.training.sampler import BatchSampler
-from finetune_trainer.training.train_step import DTYPES
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

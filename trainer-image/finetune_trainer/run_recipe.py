@@ -56,9 +56,10 @@ from finetune_trainer.training.kept_data import KeptData
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.origin import Origin
+from finetune_trainer.training.precision import DTYPES, agree_on_precision
 from finetune_trainer.training.preparation import PreparedData
 from finetune_trainer.training.sampler import BatchSampler
-from finetune_trainer.training.train_step import DTYPES, TrainStep, about_batch_size, agree_on_precision
+from finetune_trainer.training.train_step import TrainStep, about_batch_size
 from finetune_trainer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,10 @@
 """One optimizer step with DDP or FSDP2, gradient accumulation and mixed precision."""
 
 import contextlib
-import logging
 import math
 import sys
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,12 +26,10 @@ from finetune_trainer.tasks.task import AnyTask, WholeBatchTask
 from finetune_trainer.training.grad_cache import cached_losses
 from finetune_trainer.training.micro_batches import MicroBatcher
 from finetune_trainer.training.optimizer import learning_rate
+from finetune_trainer.training.precision import DTYPES
 from finetune_trainer.training.sampler import BatchSampler, partition_by_tokens
 from finetune_trainer.training.trained_state import TrainedState
 
-log = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LEAST_SCALE = 2**-10
 _BUSY_ROWS, _BUSY_TOKENS = 16, 4096
 _FP16_ADVICE = "The model may overflow in fp16: set training.precision to bf16 or fp32, or lower training.learningRate."
@@ -227,24 +224,3 @@ def about_batch_size(batch_size: int, mean_tokens: float, world: World) -> JobWa
     wanted = world.size * min(2 * _BUSY_ROWS, math.ceil(_BUSY_TOKENS / mean_tokens))
     message = f"Each of the {world.size} GPUs gets only {rows:.3g} rows in a step, so fewer would be about as fast."
     return warning("SmallBatch", f"{message} Use fewer, or raise training.globalBatchSize to about {wanted}.")
-
-
-def agree_on_precision(wanted: Precision, world: World) -> Precision:
-    """Nodes can differ, and their gradients must be scaled alike."""
-    return choose_precision(wanted, set.intersection(*world.gather(native_precisions(world.device))))
-
-
-def choose_precision(wanted: Precision, native: Collection[Precision]) -> Precision:
-    if wanted == "auto":
-        return "bf16" if "bf16" in native else "fp16" if "fp16" in native else "fp32"
-    if wanted not in native:
-        log.warning("This hardware has no native %s, so it will be slower than fp32", wanted)
-    return wanted
-
-
-def native_precisions(device: torch.device) -> set[Precision]:
-    if device.type == "cuda":
-        generation, _ = torch.cuda.get_device_capability(device)
-        return {"fp32", "fp16", "bf16"} if generation >= 8 else {"fp32", "fp16"} if generation == 7 else {"fp32"}
-    able = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-    return {"fp32", "bf16"} if able.get("avx512_bf16") or able.get("amx_bf16") else {"fp32"}
