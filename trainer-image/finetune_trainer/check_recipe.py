@@ -24,7 +24,7 @@ from finetune_trainer.checkpoints.manager import seconds_between_saves
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.arrow_dataset import Indices
 from finetune_trainer.export.checks import check_before_training
-from finetune_trainer.export.model import write_export, write_weights
+from finetune_trainer.export.model import send_shards, write_export
 from finetune_trainer.export.output import RunOutput, refuse_own_model
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.export.report import FinishedRun
@@ -312,17 +312,16 @@ class _Trial:
             draft, scratch = Path(self.request.folder, "draft"), Path(self.request.folder, "scratch")
             for folder in (draft, scratch):
                 folder.mkdir()
-            expected = write_weights((draft, scratch), inference, sample, recipe, trainer.world)
             job, history = {"name": self.config.writer.job}, trainer.history
             made_by = provenance_of(job, recipe, sample.summary, Origin(), self.weights_digest)
             baseline = sample.task.baseline(sample.eval_examples) if scores else None
             steps = trainer.sampler.steps_per_epoch
             run = FinishedRun(recipe, sample, steps, history, history.step, scores, baseline, [], made_by)
-            write_export(draft, inference, expected, run)
+            write_export(draft, scratch, inference, run, trainer.world)
             for name in files_in(draft):  # as for the run's record
                 file_digest(draft / name)
-        elif trainer.evaluator.placed.plan.is_sharded:
-            write_weights(None, inference, sample, recipe, trainer.world)
+        else:
+            send_shards(inference, sample, recipe, trainer.world)
         return time.monotonic() - began
 
 

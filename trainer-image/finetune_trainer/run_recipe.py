@@ -27,8 +27,8 @@ from finetune_trainer.export.model import (
     REPORT,
     REPORT_PAGE,
     SCORED,
+    send_shards,
     write_export,
-    write_weights,
 )
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.export.provenance import provenance_of
@@ -213,7 +213,6 @@ def _run(
             if scored:
                 with (draft / SCORED).open("w", encoding="utf-8") as file:
                     file.writelines(scored)
-            expected = write_weights((draft, scratch), inference, data, recipe, world)
             job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
             made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
             run = FinishedRun(
@@ -227,11 +226,11 @@ def _run(
                 warnings,
                 made_by,
             )
-            write_export(draft, inference, expected, run)
+            write_export(draft, scratch, inference, run, world)
     else:
         collections.deque(scored or (), maxlen=0)
-        if folder and plan.is_sharded:
-            write_weights(None, inference, data, recipe, world)
+        if folder:
+            send_shards(inference, data, recipe, world)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
 

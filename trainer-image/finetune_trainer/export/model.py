@@ -30,10 +30,23 @@ CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", HISTORY_FIL
 REPORT, REPORT_PAGE, SCORED = "report.json", "report.html", "scored.jsonl"
 
 
-def write_weights(
+def write_export(draft: Path, scratch: Path, trained: Inference, run: FinishedRun, world: World) -> None:
+    """Runs on rank 0. If the model is sharded, the other ranks must call `send_shards` meanwhile."""
+    expected = _write_weights((draft, scratch), trained, run.data, run.recipe, world)
+    _check_and_describe(draft, trained, expected, run)
+    _write_reports(draft, run)
+
+
+def send_shards(trained: Inference, data: PreparedData, recipe: Recipe, world: World) -> None:
+    """The other ranks' part of `write_export`: they join its collectives, and write nothing."""
+    if trained.placed.plan.is_sharded:
+        _write_weights(None, trained, data, recipe, world)
+
+
+def _write_weights(
     folders: tuple[Path, Path] | None, trained: Inference, data: PreparedData, recipe: Recipe, world: World
 ) -> Expected:
-    """Rank 0 gives the draft and a scratch folder. If the model is sharded, the other ranks must call this too."""
+    """Only rank 0 has the folders: the draft and a scratch folder."""
     expected = finish_training(trained, data)
     if recipe.lora:
         save_adapter(trained.placed, trained.task, world, folders and folders[0] / ADAPTER_FOLDER)
@@ -42,8 +55,8 @@ def write_weights(
     return expected
 
 
-def write_export(draft: Path, trained: Inference, expected: Expected, run: FinishedRun) -> None:
-    """Checks the weights that `write_weights` has written, and adds all else."""
+def _check_and_describe(draft: Path, trained: Inference, expected: Expected, run: FinishedRun) -> None:
+    """Checks the weights that were written, and adds the tokenizer, the card and the settings to each folder."""
     recipe, task, placed = run.recipe, trained.task.as_exported(), trained.placed
     if recipe.export.merge:
         _save_tokenizer(folder := draft / MODEL_FOLDER, task)
@@ -59,6 +72,9 @@ def write_export(draft: Path, trained: Inference, expected: Expected, run: Finis
         check_adapter(folder, placed, task, expected)
         card = model_card(run, adapter_of=placed.base.name)
         _describe(folder, task, run, card, {HEAD_CONFIG: head, "quantization": recipe.quantization})
+
+
+def _write_reports(draft: Path, run: FinishedRun) -> None:
     if run.scores:
         _write_lines(draft / PREDICTIONS, _predictions(run.data.eval_examples.values("id"), run.scores.outcomes))
     if run.history.step:
