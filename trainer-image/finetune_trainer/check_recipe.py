@@ -48,7 +48,6 @@ from finetune_trainer.storage import open_storage
 from finetune_trainer.storage.manifest import file_digest, files_in
 from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.training.evaluation import Scores
-from finetune_trainer.training.inference import Inference
 from finetune_trainer.training.inputs import load_for, memory_plan, with_inputs
 from finetune_trainer.training.origin import Origin
 from finetune_trainer.training.precision import DTYPES
@@ -307,7 +306,7 @@ class _Trial:
 
     def _time_export(self, sample: PreparedData, scores: Scores | None) -> float:
         trainer, recipe, began = self.trainer, self.config.recipe, time.monotonic()
-        inference = Inference(sample.task, trainer.evaluator.placed, trainer.evaluator.batcher)
+        inference = trainer.inference()
         if trainer.world.is_rank_zero:
             draft, scratch = Path(self.request.folder, "draft"), Path(self.request.folder, "scratch")
             for folder in (draft, scratch):

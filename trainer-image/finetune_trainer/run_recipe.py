@@ -164,9 +164,7 @@ def _run(
     plan = memory_plan(recipe, data, loaded.model, hardware)
     check_before_training(recipe, loaded.model)
     warn = functools.partial(_warn, channel=channel if world.is_rank_zero else None)
-    counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
-    if (positive := data.task.positive_label) is not None and len(data.eval_rows):
-        counts = counts.replace(positive_label=shown(positive))
+    counts = _example_counts(data)
 
     fingerprint: JsonObject = {}
     output = stored = None
@@ -191,11 +189,7 @@ def _run(
     trainer.resume()
     channel.send(HandlesStop())
     step, scores = trainer.train()
-    if (best := trainer.history.best_step(settings.best_metric)) not in (None, step):
-        message = (
-            f"Step {best} scored better, but its checkpoint is gone or damaged, so this is the model of step {step}."
-        )
-        warnings = warn([warning("BestModelLost", f"{message} Train again in another output.")], warnings)
+    warnings = warn(list(_about_best_step(trainer.history.best_step(settings.best_metric), step)), warnings)
     baseline = data.task.baseline(data.eval_examples) if scores and world.is_rank_zero else None
     if scores and baseline:
         warnings = warn(list(_about_scores(data, baseline, trainer.history, scores.metrics)), warnings)
@@ -206,33 +200,42 @@ def _run(
         step=step,
         train_seconds=round(trainer.history.train_seconds, 2),
     )
-    inference = Inference(data.task, trainer.evaluator.placed, trainer.evaluator.batcher)
-    scored = scored_lines(inference, data, world, lambda: channel.has(StopRequested)) if recipe.data.predict else None
     if output:
-        with output.publishing(result, warnings) as (draft, scratch):
-            if scored:
-                with (draft / SCORED).open("w", encoding="utf-8") as file:
-                    file.writelines(scored)
-            job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
-            made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
-            run = FinishedRun(
-                recipe,
-                data,
-                trainer.sampler.steps_per_epoch,
-                trainer.history,
-                step,
-                scores,
-                baseline,
-                warnings,
-                made_by,
-            )
-            write_export(draft, scratch, inference, run, world)
-    else:
-        collections.deque(scored or (), maxlen=0)
-        if folder:
-            send_shards(inference, data, recipe, world)
+        job = {"name": config.writer.job, "run": config.run, "runId": config.run_id} | config.provenance
+        made_by = provenance_of(job, recipe, data.summary, origin, fingerprint["model"])
+        steps_per_epoch = trainer.sampler.steps_per_epoch
+        run = FinishedRun(recipe, data, steps_per_epoch, trainer.history, step, scores, baseline, warnings, made_by)
+        _export(trainer, run, result, output)
+    elif folder:
+        _join_export(trainer, recipe)
     if world.is_rank_zero:
         channel.send(RunResult(result=result))
+
+
+def _export(trainer: Trainer, run: FinishedRun, result: Result, output: RunOutput) -> None:
+    """Runs on rank 0. It scores `data.predict` first, since the export changes the model."""
+    inference = trainer.inference()
+    with output.publishing(result, run.warnings) as (draft, scratch):
+        if run.recipe.data.predict:
+            with (draft / SCORED).open("w", encoding="utf-8") as file:
+                file.writelines(scored_lines(inference, run.data, trainer.world, trainer.wants_stop))
+        write_export(draft, scratch, inference, run, trainer.world)
+
+
+def _join_export(trainer: Trainer, recipe: Recipe) -> None:
+    """The other ranks' part of `_export`."""
+    inference, data = trainer.inference(), trainer.evaluator.data
+    if recipe.data.predict:
+        collections.deque(scored_lines(inference, data, trainer.world, trainer.wants_stop), maxlen=0)
+    send_shards(inference, data, recipe, trainer.world)
+
+
+def _example_counts(data: PreparedData) -> Result:
+    """The part of the result that is known before training."""
+    counts = Result(train_examples=data.summary.train_examples, eval_examples=len(data.eval_examples))
+    if (positive := data.task.positive_label) is not None and len(data.eval_rows):
+        return counts.replace(positive_label=shown(positive))
+    return counts
 
 
 def agree_on_hardware(recipe: Recipe, world: World) -> tuple[Precision, Hardware]:
@@ -287,6 +290,15 @@ def build_trainer(
     if config.micro_batch_limit and plan.is_sharded:  # whose evaluation cannot shrink its own
         evaluator.batcher.lower_limit(config.micro_batch_limit)
     return Trainer(train_step, evaluator, checkpoints, metrics, sampler, settings, world, channel), warnings
+
+
+def _about_best_step(best: int | None, exported: int) -> Iterator[JobWarning]:
+    if best not in (None, exported):
+        yield warning(
+            "BestModelLost",
+            f"Step {best} scored better, but its checkpoint is gone or damaged, "
+            f"so this is the model of step {exported}. Train again in another output.",
+        )
 
 
 def _about_scores(

@@ -14,6 +14,7 @@ from finetune_trainer.tasks.analysis import sampled
 from finetune_trainer.tasks.generative import GenerativeTask
 from finetune_trainer.training.evaluation import Evaluator, Scores
 from finetune_trainer.training.history import BaseScores, History
+from finetune_trainer.training.inference import Inference
 from finetune_trainer.training.metrics_logger import MetricsLogger
 from finetune_trainer.training.sampler import BatchSampler
 from finetune_trainer.training.train_step import TrainStep
@@ -62,12 +63,16 @@ class Trainer:
         self.metrics.finish()
         return chosen
 
+    def inference(self) -> Inference:
+        """With the weights as they are now, in the micro-batches of evaluation."""
+        return Inference(self.evaluator.data.task, self.evaluator.placed, self.evaluator.batcher)
+
     def _evaluate_base(self) -> None:
         """A language model can do its task before training, so the report says how much that has gained."""
         is_wanted = isinstance(self.evaluator.data.task, GenerativeTask) and self.evaluator.has_rows
         if is_wanted and self.history.step == 0 < self.sampler.total_steps:
             log.info("Scoring the base model first")
-            scores = self.evaluator.evaluate(self._wants_stop)
+            scores = self.evaluator.evaluate(self.wants_stop)
             answers = [scores.outcomes[index]["prediction"] for index in sampled(len(scores.outcomes))]
             self.history.base = BaseScores(metrics=scores.metrics, answers=answers)
 
@@ -95,7 +100,7 @@ class Trainer:
     def _step(self) -> None:
         started = time.monotonic()
         step = self.train_step.run(
-            self.history.step, wants_stop=self._wants_stop(), wants_save=self.checkpoints.is_time_to_save
+            self.history.step, wants_stop=self.wants_stop(), wants_save=self.checkpoints.is_time_to_save
         )
         seconds = time.monotonic() - started
         self.history.add_step(step.loss, step.learning_rate, seconds, self.sampler.total_steps)
@@ -110,7 +115,7 @@ class Trainer:
     def _evaluate(self) -> Scores | None:
         if not self.evaluator.has_rows or self.history.is_evaluated:
             return None
-        scores = self.evaluator.evaluate(self._wants_stop)
+        scores = self.evaluator.evaluate(self.wants_stop)
         self.history.add_evaluation(scores.metrics)
         self.metrics.log_evaluation(self.history.step, scores.metrics)
         if self.history.best_step(self.settings.best_metric) == self.history.step:
@@ -129,7 +134,7 @@ class Trainer:
             log.info("The model of step %d has the best %s", step, self.settings.best_metric)
         scores = last_scores
         if self.evaluator.has_rows and (step != self.history.step or not last_scores):
-            scores = self.evaluator.evaluate(self._wants_stop)
+            scores = self.evaluator.evaluate(self.wants_stop)
         if step:  # a checkpoint of release 0.3.0 has only the mean loss of its first steps
             self.evaluator.check_for_divergence(self.history.first_loss or self.history.losses[0].loss, scores)
         return step, scores
@@ -144,5 +149,5 @@ class Trainer:
         self._save()
         self.world.barrier()
 
-    def _wants_stop(self) -> bool:
+    def wants_stop(self) -> bool:
         return self.channel.has(StopRequested)
