@@ -24,7 +24,7 @@ from finetune_trainer.checkpoints.manager import seconds_between_saves
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.arrow_dataset import Indices
 from finetune_trainer.export.checks import check_before_training
-from finetune_trainer.export.model import send_shards, write_export
+from finetune_trainer.export.model import exported_names, send_shards, write_export
 from finetune_trainer.export.output import RunOutput, refuse_own_model
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.export.report import FinishedRun
@@ -35,7 +35,6 @@ from finetune_trainer.run_recipe import (
     RunConfig,
     agree_on_hardware,
     build_trainer,
-    exported_names,
     origin_of,
     record_of,
     run_fingerprint,

@@ -20,16 +20,7 @@ from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.columns import shown
 from finetune_trainer.data.fitness import warning
 from finetune_trainer.export.checks import check_before_training
-from finetune_trainer.export.model import (
-    HISTORY,
-    PLOT,
-    PREDICTIONS,
-    REPORT,
-    REPORT_PAGE,
-    SCORED,
-    send_shards,
-    write_export,
-)
+from finetune_trainer.export.model import SCORED, exported_names, send_shards, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed
 from finetune_trainer.export.provenance import provenance_of
 from finetune_trainer.export.report import FinishedRun
@@ -97,10 +88,13 @@ def run_recipe(config: RunConfig, world: World, channel: WorkerChannel) -> None:
     with restoring_umask():
         if folder and world.is_rank_zero:
             with _locked(folder, config, channel) as (fenced, kept):
-                if not world.broadcast_object(lambda: _report_own_result(config, fenced, kept, channel)):
+                is_finished = world.broadcast_object(lambda: _report_own_result(config, fenced, kept, channel))
+                if not is_finished:
                     _run(config, fenced, kept, world, channel)
-        elif not (folder and world.broadcast_object(lambda: False)):
-            _run(config, folder, None, world, channel)
+        else:
+            is_finished = bool(folder) and world.broadcast_object(lambda: False)  # receives rank 0's answer
+            if not is_finished:
+                _run(config, folder, None, world, channel)
     world.barrier()
 
 
@@ -242,12 +236,6 @@ def agree_on_hardware(recipe: Recipe, world: World) -> tuple[Precision, Hardware
     precision = agree_on_precision(recipe.training.precision, world)
     memory = min(world.gather(device_memory(world.device)))
     return precision, Hardware(world.device.type, memory, world.size, DTYPES[precision])
-
-
-def exported_names(recipe: Recipe, data: PreparedData) -> list[str]:
-    """What the run will write beside `model/`."""
-    names = [PREDICTIONS] * bool(len(data.eval_rows)) + [HISTORY, PLOT] * (not recipe.training.only_evaluates)
-    return [*names, REPORT, REPORT_PAGE, *[SCORED] * bool(recipe.data.predict), *[ADAPTER_FOLDER] * bool(recipe.lora)]
 
 
 def build_trainer(

@@ -30,6 +30,21 @@ CARD, PREDICTIONS, HISTORY, PLOT = "README.md", "predictions.jsonl", HISTORY_FIL
 REPORT, REPORT_PAGE, SCORED = "report.json", "report.html", "scored.jsonl"
 
 
+def exported_names(recipe: Recipe, data: PreparedData) -> list[str]:
+    """What the run will write beside `model/`."""
+    is_trained = not recipe.training.only_evaluates
+    is_written = {
+        PREDICTIONS: len(data.eval_rows) > 0,
+        HISTORY: is_trained,
+        PLOT: is_trained,
+        REPORT: True,
+        REPORT_PAGE: True,
+        SCORED: bool(recipe.data.predict),
+        ADAPTER_FOLDER: bool(recipe.lora),
+    }
+    return [name for name in is_written if is_written[name]]
+
+
 def write_export(draft: Path, scratch: Path, trained: Inference, run: FinishedRun, world: World) -> None:
     """Runs on rank 0. If the model is sharded, the other ranks must call `send_shards` meanwhile."""
     expected = _write_weights((draft, scratch), trained, run.data, run.recipe, world)
