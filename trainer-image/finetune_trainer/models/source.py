@@ -235,10 +235,24 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
         raise InvalidInput(f"The {SETTINGS_FILE} of {own.name} cannot be read: it is not an object.")
     if head := export.get(HEAD_CONFIG):
         config = type(config).from_dict(config.to_dict() | head)
+    tokenizer = _adjusted_tokenizer(tokenizer, location, own, config, may_restore_case=not (legacy or export))
+    return ModelSource(location, config, tokenizer, export)
+
+
+def _adjusted_tokenizer(
+    tokenizer: PreTrainedTokenizerBase,
+    location: ModelLocation,
+    own: ModelLocation,
+    config: PreTrainedConfig,
+    *,
+    may_restore_case: bool,
+) -> PreTrainedTokenizerBase:
+    """Checks it against the model, and sets its case, prefix space, chat template and padding. `own` has its files."""
+    name = location.name
     # Without its files, transformers builds a tokenizer to which every word is unknown.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise InvalidInput(f"The model {name} has no tokenizer files, such as tokenizer.json or vocab.txt.")
-    if getattr(tokenizer, "do_lower_case", False) and not (legacy or export) and _is_cased(tokenizer.get_vocab()):
+    if getattr(tokenizer, "do_lower_case", False) and may_restore_case and _is_cased(tokenizer.get_vocab()):
         # A head that somebody trained on lowercased text needs such text, however poorly the vocabulary fits it.
         has_head = any(re.search("For.*(Classification|Answering)", kind) for kind in config.architectures or [])
         if not (has_head and "do_lower_case" in own.fetch(get_tokenizer_config)):
@@ -257,7 +271,7 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
         raise InvalidInput(
             f"The model {name} has {len(tokenizer)} tokens in its tokenizer, but {embeddings} embeddings."
         )
-    return ModelSource(location, config, tokenizer, export)
+    return tokenizer
 
 
 def _is_byte_level(tokenizer: PreTrainedTokenizerBase) -> bool:
