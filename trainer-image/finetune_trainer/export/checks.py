@@ -181,7 +181,7 @@ def write_onnx(folder: Path, task: AnyTask, examples: Sequence[Any], options: di
     """From the saved model. It is traced on one batch, and checked on others with more rows and tokens, and fewer."""
     import onnxruntime
 
-    probes = [task.example_from(dict.fromkeys(task.input_roles, " ".join(["the a"] * count))) for count in (1, 3)]
+    probes = [task.probe_example(repeats) for repeats in (1, 3)]
     rows, path = task.encode([*probes, *examples], 0).rows, folder / ONNX_FILE
     traced = Batch.of([rows[0], next(row for row in rows if row.example == 1)], task.target_type, _CPU)
     with _explained("The model cannot be written as ONNX, so leave out export.onnx"), torch.no_grad():

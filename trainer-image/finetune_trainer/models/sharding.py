@@ -32,6 +32,10 @@ def unsharded_class(model: PreTrainedModel) -> type[PreTrainedModel]:
     return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
+def is_fsdp_model(model: PreTrainedModel) -> bool:
+    return unsharded_class(model) is not type(model)
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 

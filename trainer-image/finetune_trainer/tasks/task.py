@@ -123,6 +123,10 @@ class Task(ABC, Generic[T, Prediction]):
     def example_from(self, inputs: JsonObject) -> T:
         """Makes an example with no label, for inference."""
 
+    def probe_example(self, repeats: int) -> T:
+        """A dummy input, to try a model on. Its length grows with `repeats`."""
+        return self.example_from(dict.fromkeys(self.input_roles, " ".join(["the a"] * repeats)))
+
     @abstractmethod
     def encode(self, examples: Sequence[T], first_index: int) -> Encoded: ...
 

@@ -81,6 +81,10 @@ class Summary(Record):
     key: JsonObject = Field(default_factory=dict)
     """All that the rows were made from."""
 
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return cls.model_validate_json((folder / SUMMARY).read_bytes())
+
 
 @dataclass(frozen=True)
 class PreparedData:
@@ -95,7 +99,7 @@ class PreparedData:
 
     @classmethod
     def open(cls, folder: Path, task_name: str, tokenizer: PreTrainedTokenizerBase) -> Self:
-        summary = Summary.model_validate_json((folder / SUMMARY).read_bytes())
+        summary = Summary.read(folder)
         task = task_type(task_name).from_settings(summary.task_settings, tokenizer)
         rows = (ArrowDataset.open(Row, folder / name) for name in (_TRAIN_ROWS, _EVAL_ROWS))
         examples = ArrowDataset.open(task.reader.example, folder / _EVAL_EXAMPLES)
@@ -208,12 +212,12 @@ def reuse(recipe: Recipe, source: ModelSource, folder: Path, *, legacy: bool) ->
 
 
 def _key_in(folder: Path) -> JsonObject:
-    return Summary.model_validate_json((folder / SUMMARY).read_bytes()).key if (folder / SUMMARY).exists() else {}
+    return Summary.read(folder).key if (folder / SUMMARY).exists() else {}
 
 
 def _repeat_report(folder: Path, first_line: str) -> None:
     log.info(first_line)
-    for level, line in Summary.model_validate_json((folder / SUMMARY).read_bytes()).report:
+    for level, line in Summary.read(folder).report:
         log.log(level, "%s", line)
 
 

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from finetune_trainer.models.packing.causal_attention import CausalLayout, causal_attention, rows_of, shared_length
 from finetune_trainer.models.packing.padded import HALF_TOLERANCE, BatchModel, cannot_run, narrowest_dtype
 from finetune_trainer.models.packing.token_loss import chunked_losses, token_losses
-from finetune_trainer.models.sharding import blocks_of, unsharded_class
+from finetune_trainer.models.sharding import blocks_of, is_fsdp_model
 from finetune_trainer.runtime.devices import autocast
 from finetune_trainer.runtime.errors import InvalidInput, is_lost_peer, is_out_of_memory
 from finetune_trainer.tasks.batch import Batch, Row, to_device
@@ -71,7 +71,7 @@ class PackedDecoder(PaddedDecoder):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__(model)
         model.packed_forward = self._losses  # type: ignore[assignment]
-        if unsharded_class(model) is not type(model):
+        if is_fsdp_model(model):
             from torch.distributed.fsdp import register_fsdp_forward_method
 
             register_fsdp_forward_method(model, "packed_forward")

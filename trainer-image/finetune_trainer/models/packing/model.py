@@ -27,7 +27,7 @@ from finetune_trainer.models.packing.padded import (
     narrowest_dtype,
     results_of,
 )
-from finetune_trainer.models.sharding import unsharded_class
+from finetune_trainer.models.sharding import is_fsdp_model, unsharded_class
 from finetune_trainer.runtime.devices import autocast
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.generative import GenerativeTask
@@ -162,7 +162,7 @@ def _obstacle(model: PreTrainedModel, families: Collection[str]) -> str | None:
 
 
 def _obstacle_for_encoder(model: PreTrainedModel) -> str | None:
-    if unsharded_class(model) is not type(model):
+    if is_fsdp_model(model):
         return "a sharded encoder cannot be packed"
     settings = (name for name in ("is_decoder", "chunk_size_feed_forward") if getattr(model.config, name, 0))
     return next((f"the model's config sets {name}" for name in settings), None)

@@ -94,7 +94,7 @@ class PaddedModel(BatchModel):
 @torch.no_grad()
 def harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
     """XLNet's head reads the last position, and FNet has no mask. This also shows that the model runs at all."""
-    examples = [task.example_from(dict.fromkeys(task.input_roles, " ".join(["the a"] * count))) for count in (1, 8)]
+    examples = [task.probe_example(repeats) for repeats in (1, 8)]
     rows = task.encode(examples, 0).rows
     batch = Batch.of([rows[0], rows[-1]], task.target_type, model.device)
     dtype = narrowest_dtype(model)
