@@ -374,6 +374,5 @@ def _score_export(folder: Path, recipe: Recipe, data: PreparedData, world: World
     data = replace(data, task=data.task.as_exported())
     loaded = load_model(source, data.task)
     inference = Inference.of(loaded, data.task, world.device, recipe.training.micro_batch_size)
-    return (
-        Evaluator(inference.placed, inference.batcher, data, World(0, 1, world.device)).evaluate(lambda: False).metrics
-    )
+    evaluator = Evaluator(inference.placed, inference.batcher, data, World(0, 1, world.device))
+    return evaluator.evaluate(lambda: False).metrics

@@ -208,9 +208,7 @@ def write_onnx(folder: Path, task: AnyTask, examples: Sequence[Any], options: di
             inputs = batch.padded_inputs(pad_id)
             found = session.run(None, {name: values.numpy() for name, values in inputs.items()})
             for (name, ours), theirs in zip(plain(list(inputs.values())).items(), found, strict=True):
-                places, size = (
-                    batch.is_token.numpy() if is_per_token(name, ours) else ...,
-                    max(1, float(ours.abs().max())),
-                )
+                places = batch.is_token.numpy() if is_per_token(name, ours) else ...
+                size = max(1, float(ours.abs().max()))
                 _compare([(ours.numpy()[places] / size, theirs[places] / size)], "The ONNX model")
     log.info("In onnxruntime, %s gives the same answers", ONNX_FILE)

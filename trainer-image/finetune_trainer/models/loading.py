@@ -129,9 +129,8 @@ def _with_head(
     location: ModelLocation, adapter: StoredAdapter | None, task: AnyTask, config: PreTrainedConfig
 ) -> tuple[PreTrainedModel, set[str], set[str]]:
     """Also returns the weights that the files lack, and those that they have in another shape."""
-    if type(config) not in task.auto_model._model_mapping and task.auto_model.__name__ not in getattr(
-        config, "auto_map", {}
-    ):
+    has_own_code = task.auto_model.__name__ in (getattr(config, "auto_map", None) or {})
+    if type(config) not in task.auto_model._model_mapping and not has_own_code:
         raise InvalidInput(
             f"transformers has no {task.auto_model.__name__} for {location.name}, whose architecture is "
             f"{config.model_type}. Choose another model."

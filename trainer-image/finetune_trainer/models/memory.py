@@ -65,11 +65,8 @@ class ModelSize:
         def count(module: torch.nn.Module) -> int:
             return sum(parameter.numel() for parameter in module.parameters())
 
-        layers, blocks, config = (
-            linear_layers(model),
-            list(map(count, blocks_of(model))),
-            model.config.get_text_config(),
-        )
+        layers, config = linear_layers(model), model.config.get_text_config()
+        blocks = list(map(count, blocks_of(model)))
         sides = {name: sum(layer.weight.shape) for name, layer in layers.items()}
         targets = target_layers(layers, lora.target_modules if lora else None)
         adapted = (lora or Lora()).rank * sum(sides[name] for name in targets)

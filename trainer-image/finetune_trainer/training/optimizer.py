@@ -117,9 +117,9 @@ def build_optimizer(
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return (
-        BlockwiseAdamW(groups) if device.type == "cpu" else (PlainAdamW if device.type == "mps" else FusedAdamW)(groups)
-    )
+    if device.type == "cpu":
+        return BlockwiseAdamW(groups)
+    return PlainAdamW(groups) if device.type == "mps" else FusedAdamW(groups)
 
 
 def learning_rate(step: int, total_steps: int, settings: Training) -> float:

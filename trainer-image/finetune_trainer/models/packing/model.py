@@ -234,9 +234,8 @@ def _attention(
         return attend_from_first(query, scaling, dropout), None
     vectors = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     window_size = sliding_window and sliding_window - 1
-    return attend(options["layout"], *vectors, scale=scaling, dropout_rate=dropout, window_size=window_size).unsqueeze(
-        0
-    ), None
+    attended = attend(options["layout"], *vectors, scale=scaling, dropout_rate=dropout, window_size=window_size)
+    return attended.unsqueeze(0), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)

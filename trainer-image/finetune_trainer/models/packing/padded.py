@@ -79,9 +79,8 @@ class PaddedModel(BatchModel):
 
     def pass_keys(self, batch: Batch) -> list[object]:
         keys: list[object] = list(batch.lengths) if self._padding == "none" else [None] * len(batch)
-        if (
-            self.model.config.is_encoder_decoder
-        ):  # their heads want as many end tokens in each row, and a text can spell one
+        if self.model.config.is_encoder_decoder:
+            # Their heads want as many end tokens in each row, and a text can spell one.
             ends = [ids.count(self.model.config.eos_token_id) for ids in batch.rows["input_ids"].to_pylist()]
             keys = list(zip(keys, ends, strict=True))
         return keys
