@@ -68,7 +68,7 @@ def test_every_task_is_tried_and_a_row_is_shown(tmp_path, model_for, task):
 
 def test_the_time_is_the_sum_of_what_a_run_repeats(tmp_path, small, monkeypatch):
     timings = check_recipe.Timings(7, 0.01, evaluation=3, per_example=0.5, overlapped_save=2, last_save=1, export=4)
-    monkeypatch.setattr(check_recipe._Trial, "run", lambda _: timings)
+    monkeypatch.setattr(check_recipe._DryRun, "run", lambda _: timings)
     rows = [{"text": "the film was great", "label": 0}, {"text": "the plot was dull", "label": 1}]
     files = {"eval": recipe_for(tmp_path / "eval", "", distinct_reviews(4))["data"]["train"]}
     recipe = recipe_for(tmp_path, small, rows, data=files | {"predict": files["eval"]}, epochs=100, evalEverySteps=30)

@@ -120,9 +120,9 @@ def check_recipe(config: RunConfig, request: CheckRequest, world: World, channel
         if world.is_rank_zero:
             record.write(store.output)
         world.barrier()
-        trial = replace(config, recipe=recipe)
-        trainer, found = build_trainer(trial, data, loaded, plan, precision, store, fingerprint, world, channel)
-        timings = _Trial(trial, request, trainer, fingerprint.get("model", "")).run()
+        dry_run = replace(config, recipe=recipe)
+        trainer, found = build_trainer(dry_run, data, loaded, plan, precision, store, fingerprint, world, channel)
+        timings = _DryRun(dry_run, request, trainer, fingerprint.get("model", "")).run()
         report = report.replace(steps_taken=trainer.history.step, warnings=[*report.warnings, *found])
         if request.is_for_this_machine:
             seconds = _expected_seconds(timings, recipe, data, report.total_tokens or 0)
@@ -213,7 +213,7 @@ def _heaviest_step(sampler: BatchSampler, lengths: Indices) -> int:
 
 
 @dataclass
-class _Trial:
+class _DryRun:
     """Every rank runs this, and rank 0's clock decides when a part has been timed for long enough."""
 
     config: RunConfig

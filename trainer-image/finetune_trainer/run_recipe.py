@@ -330,7 +330,7 @@ def run_fingerprint(recipe: Recipe, data: PreparedData, loaded: LoadedModel) -> 
 
 
 def origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world: World, scratch: Path) -> Origin:
-    """That of the checkpoints, if this job is to go on with them. Runs on rank 0 alone."""
+    """That of the checkpoints, if this job is to resume from them. Runs on rank 0 alone."""
     if not store.fingerprints:
         return Origin()
     stored, record = store.fingerprints[max(store.fingerprints)], run_record.read_record(folder)
@@ -340,8 +340,8 @@ def origin_of(config: RunConfig, folder: Storage, store: CheckpointStore, world:
     if not config.overwrite or origin == Origin():
         return origin
     # Checkpoints of other settings are about to be removed, and the new run must inherit nothing from them.
-    with tempfile.TemporaryDirectory(dir=scratch) as trial, contextlib.suppress(InvalidInput):
-        data, loaded = load_inputs(config.recipe, origin, folder, World(0, 1, world.device), Path(trial, "prepared"))
+    with tempfile.TemporaryDirectory(dir=scratch) as dry_run, contextlib.suppress(InvalidInput):
+        data, loaded = load_inputs(config.recipe, origin, folder, World(0, 1, world.device), Path(dry_run, "prepared"))
         if not differences(stored, run_fingerprint(config.recipe, data, loaded)):
             return origin
     return Origin()

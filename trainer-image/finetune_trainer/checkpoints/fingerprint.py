@@ -57,7 +57,7 @@ def differences(stored: JsonObject, wanted: JsonObject) -> list[str]:
         and stored[key] != value
         and not (key == "evalData" and None in (stored[key], value))
     ]
-    # Other examples have other tokens too, which is then no news.
+    # Other examples have other tokens too, so that difference is not listed as well.
     is_implied = any(key in stored and stored[key] != wanted.get(key) for key in _SHAPING_TOKENS)
     return [text for text in dict.fromkeys(found) if not (is_implied and text == _DIGESTS["tokens"])]
 

@@ -73,7 +73,7 @@ class RunOutput:
         """Set by `begin`, with a result that the run record holds."""
 
     def own_result(self) -> Result | None:
-        """The result of `run` itself, if its export is whole. It is told without the data, which may have changed."""
+        """The result of `run` itself, if its export is complete. It needs no data, which may have changed."""
         present = self._list()
         if self._record == self._run and self._has_export(present) and not self._obstacle_to_reuse(present):
             return self._recorded_result(present, self._own_files(present))

@@ -61,10 +61,14 @@ class Generator:
     def _shared_length(self, prompts: Sequence[Tokens]) -> int:
         """The padding goes after the shared start, where a sliding window would count it."""
         model = self.placed.model
-        reach = min(
+        window_size = min(
             getattr(model.config, "sliding_window", None) or self.positions, rope_switch(model) or self.positions
         )
-        if not prompts or model.config.model_type not in FAMILIES or len(prompts[0]) + self.max_new_tokens > reach:
+        if (
+            not prompts
+            or model.config.model_type not in FAMILIES
+            or len(prompts[0]) + self.max_new_tokens > window_size
+        ):
             return 0
         return shared_length(list(map(np.array, prompts)))
 

@@ -1,1 +1,1 @@
-"""The loop, and what it stands on. It knows nothing of any one task."""
+"""The training loop, with its data preparation, optimizer and evaluation. It knows nothing of any one task."""

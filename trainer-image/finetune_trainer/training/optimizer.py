@@ -28,7 +28,7 @@ class BlockwiseAdamW(torch.optim.Optimizer):
             parameter.data = parameter.data.contiguous()
         self._block = torch.empty(max(_BLOCK, *(parameter.shape[1:].numel() for parameter in parameters)))
 
-    def clip(self, most: float, total: Total | None = None) -> torch.Tensor:
+    def clip(self, max_norm: float, total: Total | None = None) -> torch.Tensor:
         """Returns the norm of the gradients. The next step scales them down, or is skipped if it is not finite."""
         squares = []
         for parameter in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
@@ -38,7 +38,7 @@ class BlockwiseAdamW(torch.optim.Optimizer):
             squares.append(values.dot(values))  # on all cores, where `norm` takes one
         own = torch.stack(squares).sum()
         norm = (total(own) if total else own).sqrt()
-        self._factor, self._is_finite = min(1.0, most / (float(norm) + 1e-6)), math.isfinite(norm)
+        self._factor, self._is_finite = min(1.0, max_norm / (float(norm) + 1e-6)), math.isfinite(norm)
         return norm
 
     def step(self, closure: Any = None) -> Any:
@@ -90,20 +90,20 @@ class FusedAdamW(torch.optim.AdamW):
             self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             self.state[parameter]["step"] = parameter.new_zeros(())
 
-    def clip(self, most: float, total: Total | None = None) -> torch.Tensor:
+    def clip(self, max_norm: float, total: Total | None = None) -> torch.Tensor:
         """As in `BlockwiseAdamW`. torch's AdamW reads these two attributes, which it has for a loss scaler."""
         norms = torch._foreach_norm([parameter.grad for parameter in self._parameters if parameter.grad is not None])
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
         norm = total(norm.square()).sqrt() if total else norm
-        self.grad_scale, self.found_inf = ((norm + 1e-6) / most).clamp(min=1), (~norm.isfinite()).float()
+        self.grad_scale, self.found_inf = ((norm + 1e-6) / max_norm).clamp(min=1), (~norm.isfinite()).float()
         return norm
 
 
 class PlainAdamW(FusedAdamW):
     """For Apple's GPUs, where the fused kernel is not known to scale a gradient or to skip a step."""
 
-    def clip(self, most: float, total: Total | None = None) -> torch.Tensor:
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, most)
+    def clip(self, max_norm: float, total: Total | None = None) -> torch.Tensor:
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters, max_norm)
         if not norm.isfinite():
             self.zero_grad()  # a parameter with no gradient is skipped
         return norm

@@ -47,7 +47,7 @@ class StepResult:
 
 
 @dataclass(frozen=True)
-class _Share:
+class _LocalBatch:
     """This rank's part of a step."""
 
     step: int
@@ -78,7 +78,7 @@ class TrainStep:
         self.precision, self._is_sharded = precision, placed.plan.is_sharded
         self._forward: torch.nn.Module = batch_model.train()
         self.batcher = MicroBatcher(batch_model, world.device, settings.micro_batch_size, placed.plan)
-        self._prefetched: _Share | None = None
+        self._prefetched: _LocalBatch | None = None
         self._is_reducing = False
         self._task, self._rows, self._sampler, self._settings, self._world = task, rows, sampler, settings, world
         self._lengths = rows.numbers("length")
@@ -107,15 +107,15 @@ class TrainStep:
         """Steps count from 0. On a GPU the host queues all of a step before it waits, once, for the loss."""
         sys.audit("finetune_trainer.step", step)  # where tests inject faults
         world, settings, scaler = self._world, self._settings, self.state.scaler
-        share = self._prefetched if self._prefetched and self._prefetched.step == step else self._share_of(step)
-        sys.audit("finetune_trainer.rows", step, share.row_numbers)  # where tests count the examples
-        own_loss = self._backward_within_memory(share)
+        local = self._prefetched if self._prefetched and self._prefetched.step == step else self._local_batch(step)
+        sys.audit("finetune_trainer.rows", step, local.row_numbers)  # where tests count the examples
+        own_loss = self._backward_within_memory(local)
         wishes = (torch.full_like(own_loss, wish) for wish in (wants_stop, wants_save))
         sums = world.all_reduce(torch.stack([own_loss / world.size, *wishes]))
         norm = self.state.clip(settings.max_grad_norm or math.inf)
         read = _read_later(torch.stack([*sums, norm, scaler.scale(torch.ones_like(norm))]))
         self.state.step(rate := learning_rate(step, self._sampler.total_steps, settings))
-        self._prefetched = self._share_of(step + 1)
+        self._prefetched = self._local_batch(step + 1)
 
         with world.waiting():  # a GPU's collectives block only where a value is read
             loss, stops, saves, gradient_norm, scale = read()
@@ -124,60 +124,60 @@ class TrainStep:
         if not (math.isfinite(loss) and (may_overflow or math.isfinite(gradient_norm))):
             advice = _FP16_ADVICE if self.precision == "fp16" else "Lower training.learningRate."
             raise Diverged(f"The loss or its gradient is not finite at step {step + 1}. {advice}")
-        rows, tokens = len(self._sampler.draw(step)), sum(share.global_batch.lengths)
+        rows, tokens = len(self._sampler.draw(step)), sum(local.global_batch.lengths)
         return StepResult(rows, tokens, loss, rate, stops > 0, saves > 0)
 
-    def _share_of(self, step: int) -> _Share:
+    def _local_batch(self, step: int) -> _LocalBatch:
         world, chosen = self._world, self._sampler.rows_of(step)
         batch = Batch(self._rows.take(chosen.tolist()), world.device)
-        shares = partition_by_tokens(np.arange(len(chosen)), self._lengths[chosen], world.size)
+        by_rank = partition_by_tokens(np.arange(len(chosen)), self._lengths[chosen], world.size)
 
         def split(rows: list[int]) -> list[Batch]:
             return list(self.batcher.split(batch[rows])) if rows else []
 
         # A rank with no rows must still join the all-reduce, and a sharded one every pass of every other rank.
-        parts, least = split(shares[world.rank]), max(map(len, map(split, shares))) if self._is_sharded else 1
+        parts, least = split(by_rank[world.rank]), max(map(len, map(split, by_rank))) if self._is_sharded else 1
         # Gradients are averaged over the ranks, so the weight undoes that.
         weights = [world.size / (self._task.loss_count(batch) or 1)] * len(parts) + [0.0] * (least - len(parts))
         parts += [batch[[int(self._lengths[chosen].argmin())]]] * (least - len(parts))
         parts[0].inputs()  # starts their copy to the device
-        return _Share(step, batch, shares[world.rank], parts, weights, chosen[shares[world.rank]])
+        return _LocalBatch(step, batch, by_rank[world.rank], parts, weights, chosen[by_rank[world.rank]])
 
-    def _backward_within_memory(self, share: _Share) -> torch.Tensor:
+    def _backward_within_memory(self, local: _LocalBatch) -> torch.Tensor:
         """Starts again with smaller micro-batches, unless this step may have begun a collective."""
         while True:
             try:
                 with _tf32(self._world.device):
-                    return self._backward(share)
+                    return self._backward(local)
             except RuntimeError as error:
-                if not (self.batcher.is_out_of_gpu_memory(error) and self.batcher.shrink(share.micro_batches)):
+                if not (self.batcher.is_out_of_gpu_memory(error) and self.batcher.shrink(local.micro_batches)):
                     raise
                 is_whole = isinstance(self._task, WholeBatchTask) and self._world.size > 1
                 if self._is_reducing or self._is_sharded or is_whole:
                     raise NeedsSmallerMicroBatches(self.batcher.limit) from None
-            self.state.forget_gradients()
-            share = self._share_of(share.step)
+            self.state.zero_grad()
+            local = self._local_batch(local.step)
 
-    def _backward(self, share: _Share) -> torch.Tensor:
+    def _backward(self, local: _LocalBatch) -> torch.Tensor:
         """Accumulates the gradient of this rank's weighted loss over its micro-batches, and returns that loss."""
-        device, parts = self._world.device, share.micro_batches
+        device, parts = self._world.device, local.micro_batches
 
         def forward(batch: Batch) -> object:
             gathering = self._world.waiting() if self._is_sharded else contextlib.nullcontext()
             with gathering, autocast(device, DTYPES[self.precision]):
                 return self._forward(batch)
 
-        seed = int(np.random.SeedSequence([self._settings.seed, share.step, self._world.rank]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self._settings.seed, local.step, self._world.rank]).generate_state(1)[0])
         seed_generators(seed, device)
         if not (self.batcher.model.training and self.state.model.training):
             self._forward.train()
             self.state.model.train()
         total = torch.zeros((), device=device)
         if isinstance(task := self._task, WholeBatchTask):
-            losses = cached_losses(task, forward, parts, share.own_rows, share.global_batch, self._world)
+            losses = cached_losses(task, forward, parts, local.own_rows, local.global_batch, self._world)
         else:
             losses = (task.loss_sum(forward(part), part) for part in parts)
-        for number, weight in enumerate(share.weights, 1):
+        for number, weight in enumerate(local.weights, 1):
             with contextlib.ExitStack() as stack:
                 if isinstance(self._forward, DistributedDataParallel) and number < len(parts):
                     stack.enter_context(self._forward.no_sync())

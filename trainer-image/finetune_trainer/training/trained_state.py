@@ -44,21 +44,21 @@ class TrainedState:
     def _optimizer(self) -> BlockwiseAdamW | FusedAdamW:
         return build_optimizer(list(self._stepped.values()), self._settings, self._world.device)
 
-    def clip(self, most: float) -> torch.Tensor:
+    def clip(self, max_norm: float) -> torch.Tensor:
         """Returns the norm of the whole gradient."""
         for name, part in self._stepped.items() if self.shapes else ():
             part.grad = None if (gradient := self._trained[name].grad) is None else local_part(gradient)
         self.scaler.unscale_(self._optimizer)
-        return self._optimizer.clip(most, self._world.all_reduce if self.shapes else None)
+        return self._optimizer.clip(max_norm, self._world.all_reduce if self.shapes else None)
 
     def step(self, learning_rate: float) -> None:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._optimizer.step()
         self.scaler.update()
-        self.forget_gradients()
+        self.zero_grad()
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         self._optimizer.zero_grad()
         for weight in self._trained.values() if self.shapes else ():
             weight.grad = None

@@ -22,10 +22,10 @@ from finetune_trainer.models.packing.padded import (
     BatchModel,
     PaddedModel,
     Padding,
-    harmless_padding,
     is_per_token,
     narrowest_dtype,
     results_of,
+    safe_padding_side,
 )
 from finetune_trainer.models.sharding import is_fsdp_model, unsharded_class
 from finetune_trainer.runtime.devices import autocast
@@ -76,7 +76,7 @@ class PackedModel(BatchModel):
         family, width = FAMILIES[model.config.model_type], model.config.hidden_size
         encoder: Any = self.model.base_model.get_submodule(family.encoder)
         first_tokens = self._graphed = None
-        # Both read the layers' weights themselves, and so would pass over an adapter.
+        # Both read the layers' weights themselves, and so would skip an adapter.
         is_plain = not any(hasattr(module, "lora_A") for module in model.modules())
         if is_plain and family.key_and_value and type(model).__name__.endswith("ForSequenceClassification"):
             first_tokens = FirstTokens(encoder.layer.pop(-1), *family.key_and_value)
@@ -117,7 +117,7 @@ class PackedModel(BatchModel):
 def batch_model(model: PreTrainedModel, task: AnyTask, dtype: torch.dtype = torch.float32) -> BatchModel:
     if isinstance(task, GenerativeTask):
         return _decoder(model, task, dtype)
-    return maybe_pack(model, harmless_padding(model, task), dtype)
+    return maybe_pack(model, safe_padding_side(model, task), dtype)
 
 
 def _decoder(model: PreTrainedModel, task: AnyTask, dtype: torch.dtype) -> BatchModel:

@@ -91,7 +91,7 @@ class PaddedModel(BatchModel):
 
 
 @torch.no_grad()
-def harmless_padding(model: PreTrainedModel, task: AnyTask) -> Padding:
+def safe_padding_side(model: PreTrainedModel, task: AnyTask) -> Padding:
     """XLNet's head reads the last position, and FNet has no mask. This also shows that the model runs at all."""
     examples = [task.probe_example(repeats) for repeats in (1, 8)]
     rows = task.encode(examples, 0).rows
