@@ -203,7 +203,7 @@ class Client:
 
         began, known = time.time(), job_input.checked_folders(self._volumes or {}, "A Client's volumes")
         with prepared(job, {}, {"overrides": overrides}, known) as ((valid,), inputs):
-            folders = {volume.name: known[volume.name] for volume in valid.spec.volumes or [] if volume.name in known}
+            folders = job_input.folders_used_by(valid.spec, known)
             file = job_input.JobFile(valid.metadata.name, valid, job_input.with_bundled(self._runtimes))
             return check(file, dataclasses.replace(inputs, folders=folders), began, uses_gpus=device == "auto")
 

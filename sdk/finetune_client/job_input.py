@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from finetune_api import FineTuneJob, FineTuneRuntime, names
 from finetune_api.base import JsonObject, Model
+from finetune_api.job import JobSpec
 from finetune_api.kubectl_yaml import MAX_BYTES, InvalidYaml, parse_documents
 from finetune_api.messages import one_line
 from finetune_api.runs import UNKNOWN_VARIABLE, has_unknown_variable, slug
@@ -161,6 +162,11 @@ def checked_folders(folders: object, argument: str) -> dict[str, Path]:
         if not folder.is_dir():
             raise Unusable(f"{argument} gives {folder} for {name}, which is not a folder.")
     return resolved
+
+
+def folders_used_by(spec: JobSpec, folders: Mapping[str, Path]) -> dict[str, Path]:
+    """Of the folders that stand for volumes, those of the volumes that this job mounts."""
+    return {volume.name: folders[volume.name] for volume in spec.volumes or [] if volume.name in folders}
 
 
 def _named(document: Any) -> Any:

@@ -21,6 +21,7 @@ from finetune_api.names import RECORD_FILE
 from finetune_api.runs import common_folder
 from finetune_client.display import Display, listed
 from finetune_client.errors import Unusable
+from finetune_client.job_input import folders_used_by
 
 MAX_FILES, MAX_DEPTH = 20_000, 64
 IGNORE_FILE = ".finetuneignore"
@@ -72,7 +73,7 @@ def select(root: Path, specs: Sequence[JobSpec], folders: Mapping[str, Path], *,
     named = _local_paths({path for one in specs for path in one.named_paths}, spec, folders)
     globs = (glob.iglob(str(path), recursive=True) for path in named if spec.recipe and not os.path.lexists(path))  # noqa: PTH207
     named += [Path(os.path.realpath(match)) for matches in globs for match in itertools.islice(matches, MAX_FILES)]
-    used = [folders[volume.name] for volume in spec.volumes or [] if volume.name in folders]
+    used = list(folders_used_by(spec, folders).values())
     if is_project and root in used:
         raise Unusable(
             f"{root} is both the project and a volume, so the data would be part of the code. Use two folders."

@@ -15,7 +15,7 @@ from finetune_client.backends.local.placement import LocalJob, adapt, on_this_ma
 from finetune_client.backends.local.runner import require_launcher
 from finetune_client.display import Display
 from finetune_client.errors import JobNotFound, Unusable
-from finetune_client.job_input import JobFile, checked_folders, with_bundled
+from finetune_client.job_input import JobFile, checked_folders, folders_used_by, with_bundled
 from finetune_client.transfer.folders import Folder, LocalFolder
 from finetune_client.types import Job, LogLine, Runtime
 
@@ -71,15 +71,10 @@ class LocalBackend:
             raise _exists(job)
         job = job.model_copy(update={"spec": job.spec.model_copy(update={"suspend": None}), "status": None})
         advice = "volumes={{{!r}: FOLDER}} to the Client", "it to the Client's runtimes"
-        local = adapt(
-            JobFile(job.metadata.name, job, self._runtimes), self._folders_of(job) | {**inputs.folders}, *advice
-        )
+        folders = folders_used_by(job.spec, self.folders) | {**inputs.folders}
+        local = adapt(JobFile(job.metadata.name, job, self._runtimes), folders, *advice)
         require_launcher(local, "A local job with torchrun")
         return local
-
-    def _folders_of(self, job: FineTuneJob) -> dict[str, Path]:
-        used = {volume.name for volume in job.spec.volumes or []}
-        return {volume: folder for volume, folder in self.folders.items() if volume in used}
 
     def jobs(self, *, all_namespaces: bool = False, selector: str = "") -> list[Job]:
         namespaces = list(_NAMESPACES.values()) if all_namespaces else [self._jobs]
