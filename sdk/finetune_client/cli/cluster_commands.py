@@ -1,7 +1,6 @@
 """The commands for a cluster. Each is a call or two of the Client."""
 
 import json
-import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -12,6 +11,7 @@ import click
 
 from finetune_client.cli.job_options import GivenJob, job_command
 from finetune_client.cli.options import cluster_options, connected, job_names, print_json, with_client
+from finetune_client.cli.result_commands import exit_with_ranking
 from finetune_client.errors import JobFailed
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def submit(
 
 def _after_grid(client: "Client", first: "FineTuneJob", names: list[str], waits: bool, as_json: bool) -> None:
     from finetune_api.names import GRID_LABEL
-    from finetune_client.comparison.ranking import ComparedRun, rank
+    from finetune_client.comparison.ranking import ComparedRun
 
     selector = f"{GRID_LABEL}={first.metadata.labels[GRID_LABEL]}"
     if not waits:
@@ -89,9 +89,7 @@ def _after_grid(client: "Client", first: "FineTuneJob", names: list[str], waits:
         click.echo(f"To see which is best: finetune compare -l {selector} -n {client.namespace}", err=True)
         return
     jobs = [client.wait_for_job_status(name, ("Complete", "Failed")) for name in names]
-    comparison = rank([ComparedRun.of_job(job.name, job.resource["spec"], job.stored_status) for job in jobs], None)
-    _print(as_json, comparison.to_json, str(comparison))
-    sys.exit(0 if all(job.status == "Complete" for job in jobs) else 1)
+    exit_with_ranking([ComparedRun.of_job(job.name, job.resource["spec"], job.stored_status) for job in jobs], as_json)
 
 
 @click.command("list")

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import errno
-import json
 import os
 import shlex
 import signal
@@ -16,6 +15,7 @@ import click
 
 from finetune_client.cli.job_options import GivenJob, job_command
 from finetune_client.cli.options import data_options, interruptible, print_json, runtime_option
+from finetune_client.cli.result_commands import exit_with_ranking
 from finetune_client.errors import INTERRUPTED, Unusable, require_trainer
 
 if TYPE_CHECKING:
@@ -175,7 +175,7 @@ def _run_one(local: "LocalJob", snapshot: "Snapshot | None") -> "JobStatus":
 
 def _run_grid(files: list["JobFile"], placed: list["LocalJob"], snapshot: "Snapshot | None", as_json: bool) -> NoReturn:
     from finetune_client.backends.local.runner import stored_status
-    from finetune_client.comparison.ranking import ComparedRun, rank
+    from finetune_client.comparison.ranking import ComparedRun
     from finetune_client.display import summary
 
     runs = []
@@ -185,9 +185,7 @@ def _run_grid(files: list["JobFile"], placed: list["LocalJob"], snapshot: "Snaps
         status = stored or _run_one(local, snapshot)
         click.echo(f"{summary(name, status, spec)}\n", err=True)
         runs.append(ComparedRun.of_job(name, spec, status))
-    comparison = rank(runs, None)
-    click.echo(json.dumps(comparison.to_json(), indent=2) if as_json else comparison)
-    sys.exit(0 if all(one.status == "Complete" for one in runs) else 1)
+    exit_with_ranking(runs, as_json)
 
 
 def _about_resuming(spec: "JobSpec") -> str:

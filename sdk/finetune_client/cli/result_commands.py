@@ -1,8 +1,10 @@
 """The commands for what jobs have made: `predict` and `compare`."""
 
 import json
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
@@ -11,6 +13,7 @@ from finetune_client.errors import Unusable
 
 if TYPE_CHECKING:
     from finetune_api.base import JsonObject
+    from finetune_client.comparison.ranking import ComparedRun, Comparison
 
 
 @click.command()
@@ -135,6 +138,18 @@ def compare(
 
     with interruptible():
         comparison = sources.compare(places, selector, metric, plot, connect)
+    _print_comparison(comparison, as_json)
+
+
+def exit_with_ranking(runs: Sequence["ComparedRun"], as_json: bool) -> NoReturn:
+    """Ends a grid's `run` or `submit --wait`, with the exit code 1 unless all of its jobs are complete."""
+    from finetune_client.comparison.ranking import rank
+
+    _print_comparison(rank(runs, None), as_json)
+    sys.exit(0 if all(run.status == "Complete" for run in runs) else 1)
+
+
+def _print_comparison(comparison: "Comparison", as_json: bool) -> None:
     if as_json:
         print_json(comparison.to_json())
     else:
