@@ -52,7 +52,7 @@ def refusal_of(file: JobFile) -> str | None:
 
 
 def check(file: JobFile, inputs: Inputs, start_time: float, *, uses_gpus: bool) -> CheckReport:
-    if file.job.spec.runtime and not any(one.metadata.name == file.job.spec.runtime for one in file.runtimes):
+    if file.job.spec.runtime and not file.named_runtime:
         note = f"the runtime {file.job.spec.runtime} is not known here. To use it, add --runtime FILE."
         report = check(_changed(file, {"runtime": None}), inputs, start_time, uses_gpus=uses_gpus)
         return report.replace(notes=[note, *report.notes])

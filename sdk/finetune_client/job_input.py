@@ -35,6 +35,11 @@ class JobFile:
     other_kinds: tuple[str, ...] = ()
     """Of the file's objects beside the job."""
 
+    @property
+    def named_runtime(self) -> FineTuneRuntime | None:
+        """The one in `spec.runtime`, if that is set and known here."""
+        return next((runtime for runtime in self.runtimes if runtime.metadata.name == self.job.spec.runtime), None)
+
 
 def read_job_file(
     file: BinaryIO, runtime_files: Sequence[BinaryIO] = (), edit: Callable[[JsonObject], JsonObject] | None = None

@@ -53,7 +53,7 @@ def with_gpus(file: JobFile, accelerator: str, count: int) -> JobFile:
     if "minNodes" in spec:
         spec["minNodes"] = min(spec["minNodes"], nodes)
     spec.setdefault("resources", {}).setdefault("limits", {})[accelerator] = count // nodes
-    named = next((runtime for runtime in file.runtimes if runtime.metadata.name == spec.get("runtime")), None)
+    named = file.named_runtime
     own = (named.spec.as_written() if named else {"image": "local"}) | {"accelerator": accelerator, "default": False}
     spec["runtime"] = "this-machine"
     header = {"apiVersion": names.API_VERSION, "kind": "FineTuneRuntime", "metadata": {"name": spec["runtime"]}}

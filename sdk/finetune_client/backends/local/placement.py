@@ -88,8 +88,7 @@ def adapt(
     for field in ("command", "args"):
         if field in script:
             script[field] = [_word_mapped(word, mounts) for word in script[field]]
-    has_runtime = any(runtime.metadata.name == spec.runtime for runtime in file.runtimes)
-    if not has_runtime:
+    if not file.named_runtime:
         written.pop("runtime", None)
     written.pop("suspend", None)  # nothing could ever resume it
     try:
@@ -110,7 +109,7 @@ def adapt(
     ]
     if spec.lacks_output:
         notes.append(f"spec.output is not set, so the model and checkpoints go to {job.spec.output}.")
-    if spec.runtime and not has_runtime:
+    if spec.runtime and not file.named_runtime:
         stand_in = f"{pod_spec.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
         notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
     if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
