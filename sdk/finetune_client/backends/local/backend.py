@@ -5,13 +5,13 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Self
 
 from finetune_api import FineTuneJob, FineTuneRuntime
 from finetune_client.backends.base import Inputs, LogFeed
 from finetune_client.backends.local.background_job import BackgroundJob, LogReader
-from finetune_client.backends.local.placement import LocalJob, adapt, on_this_machine
+from finetune_client.backends.local.placement import LocalJob, adapt, mounts_of, on_this_machine
 from finetune_client.backends.local.runner import require_launcher
 from finetune_client.display import Display
 from finetune_client.errors import JobNotFound, Unusable
@@ -48,8 +48,7 @@ class LocalBackend:
         return [Runtime.of(runtime.as_written()) for runtime in self._runtimes]
 
     def node_path(self, job: FineTuneJob, text: str, folders: Mapping[str, Path]) -> str:
-        known = self.folders | {**folders}
-        return on_this_machine(text, {PurePosixPath(v.mount_path): known.get(v.name) for v in job.spec.volumes or []})
+        return on_this_machine(text, mounts_of(job.spec, self.folders | {**folders}))
 
     def create(self, jobs: Sequence[FineTuneJob], inputs: Inputs) -> None:
         """Several take turns, since they would share the machine."""

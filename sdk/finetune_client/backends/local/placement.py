@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from finetune_api import FineTuneJob, FineTuneRuntime
-from finetune_api.base import is_bucket_url
+from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.job import JobSpec
 from finetune_api.runs import expand_output
 from finetune_api.validation import InvalidResource, parse
@@ -17,6 +17,8 @@ from finetune_client.errors import Unusable
 from finetune_client.job_input import JobFile
 from finetune_operator.planning import Blocked, resolve_pod_spec
 
+# By each mountPath, the folder that stands for its volume, if there is one.
+Mounts = Mapping[PurePosixPath, Path | None]
 MAX_PROCESSES = 64
 _ONLY_FOR_A_CLUSTER = (
     *("image", "serviceAccountName", "secrets", "queue", "suspend"),
@@ -54,9 +56,7 @@ def adapt(
     how_to_add_runtime: str = "--runtime FILE",
 ) -> LocalJob:
     spec = file.job.spec
-    volumes = {volume.name: volume for volume in spec.volumes or []}
     Inputs(folders).check_volumes(spec)
-    mounts = {PurePosixPath(volume.mount_path): folders.get(name) for name, volume in volumes.items()}
 
     document = file.job.as_written()
     # Each run is a job of its own, so that two runs of one file cannot share an output.
@@ -67,6 +67,44 @@ def adapt(
         written["output"] = expand_output(spec.output, file.job.metadata.name, run)
     if spec.lacks_output:
         written["output"] = f"runs/{file.job.metadata.name}"
+    _map_paths(written, mounts_of(spec, folders))
+    if not file.named_runtime:
+        written.pop("runtime", None)
+    written.pop("suspend", None)  # nothing could ever resume it
+    try:
+        job = parse(FineTuneJob, document)
+        pod_spec = resolve_pod_spec(job.spec, file.runtimes, None, None)
+    except (InvalidResource, Blocked) as error:
+        raise Unusable(f"{file.name}: {error}") from None
+    if (count := spec.nodes * pod_spec.processes) > MAX_PROCESSES:
+        raise Unusable(f"{file.name}: spec.nodes makes {count} processes, and one machine runs {MAX_PROCESSES} at most")
+
+    script = written.get("script", {})
+    if pod_spec.launcher == "none" and not Path(script.get("workingDir", ".")).is_dir():
+        raise Unusable(f"{file.name}: spec.script.workingDir {script['workingDir']} is not a folder")
+
+    notes = [
+        f"paths under {volume.mount_path} are used as they are. To map them, add {how_to_map.format(volume.name)}."
+        for volume in spec.volumes or []
+        if volume.name not in folders
+        and not Path(volume.mount_path).is_relative_to(Path.cwd())  # as `init` mounts them
+    ]
+    if spec.lacks_output:
+        notes.append(f"spec.output is not set, so the model and checkpoints go to {job.spec.output}.")
+    if spec.runtime and not file.named_runtime:
+        stand_in = f"{pod_spec.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
+        notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
+    if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
+        notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
+    return LocalJob(job, run, pod_spec.accelerator, notes, file.runtimes)
+
+
+def mounts_of(spec: JobSpec, folders: Mapping[str, Path]) -> Mounts:
+    return {PurePosixPath(volume.mount_path): folders.get(volume.name) for volume in spec.volumes or []}
+
+
+def _map_paths(written: JsonObject, mounts: Mounts) -> None:
+    """Rewrites in place each field of a spec that may hold a path under a volume."""
     recipe, script = written.get("recipe", {}), written.get("script", {})
     places = [(written, "output"), (recipe, "model"), (script, "workingDir")]
     places += [
@@ -88,49 +126,22 @@ def adapt(
     for field in ("command", "args"):
         if field in script:
             script[field] = [_word_mapped(word, mounts) for word in script[field]]
-    if not file.named_runtime:
-        written.pop("runtime", None)
-    written.pop("suspend", None)  # nothing could ever resume it
-    try:
-        job = parse(FineTuneJob, document)
-        pod_spec = resolve_pod_spec(job.spec, file.runtimes, None, None)
-    except (InvalidResource, Blocked) as error:
-        raise Unusable(f"{file.name}: {error}") from None
-    if (count := spec.nodes * pod_spec.processes) > MAX_PROCESSES:
-        raise Unusable(f"{file.name}: spec.nodes makes {count} processes, and one machine runs {MAX_PROCESSES} at most")
-
-    if pod_spec.launcher == "none" and not Path(script.get("workingDir", ".")).is_dir():
-        raise Unusable(f"{file.name}: spec.script.workingDir {script['workingDir']} is not a folder")
-
-    notes = [
-        f"paths under {volume.mount_path} are used as they are. To map them, add {how_to_map.format(name)}."
-        for name, volume in volumes.items()
-        if name not in folders and not Path(volume.mount_path).is_relative_to(Path.cwd())  # as `init` mounts them
-    ]
-    if spec.lacks_output:
-        notes.append(f"spec.output is not set, so the model and checkpoints go to {job.spec.output}.")
-    if spec.runtime and not file.named_runtime:
-        stand_in = f"{pod_spec.runtime.name} stands in for the runtime {spec.runtime}, which is not known here"
-        notes.append(f"{stand_in}. To use it, add {how_to_add_runtime}.")
-    if ignored := list(_ignored_fields(spec, pod_spec.accelerator)):
-        notes.append(f"these fields mean nothing on this machine: {', '.join(ignored)}.")
-    return LocalJob(job, run, pod_spec.accelerator, notes, file.runtimes)
 
 
-def on_this_machine(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+def on_this_machine(text: str, mounts: Mounts) -> str:
     """Keeps a slash at the end, since the user's code may append a file's name to it."""
     mapped = _path_mapped(text, mounts)
     return f"{mapped}/" if text.endswith("/") and not mapped.endswith("/") else mapped
 
 
-def _path_mapped(text: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+def _path_mapped(text: str, mounts: Mounts) -> str:
     path = PurePosixPath(posixpath.normpath(text))
     innermost = max(filter(path.is_relative_to, mounts), key=lambda mount: len(mount.parts), default=None)
     folder = mounts[innermost] if innermost else None
     return str(folder / path.relative_to(innermost)) if innermost and folder else text
 
 
-def _word_mapped(word: str, mounts: Mapping[PurePosixPath, Path | None]) -> str:
+def _word_mapped(word: str, mounts: Mounts) -> str:
     flag, equals, value = word.partition("=")
     return (
         f"{flag}={on_this_machine(value, mounts)}" if equals and flag.startswith("-") else on_this_machine(word, mounts)
