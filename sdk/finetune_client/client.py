@@ -191,7 +191,12 @@ class Client:
             advice = " To try it again, delete it or use `finetune rerun`." * (job.status == "Failed")
             Display().line(f"{job.name} exists already, and is {job.status}.{advice}")
         if new := [job for job in jobs if job.metadata.name not in existing]:
-            on_volumes = {at: file for at, file in inputs.tables.items() if not tables.put_in_bucket(file, at)}
+            on_volumes = {}
+            for location, file in inputs.tables.items():
+                if is_bucket_url(location):
+                    tables.put_in_bucket(file, location)
+                else:
+                    on_volumes[location] = file
             self._backend.create(new, dataclasses.replace(inputs, tables=on_volumes))
         return [job.metadata.name for job in jobs]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from finetune_api.base import JsonObject, is_bucket_url
+from finetune_api.base import JsonObject
 from finetune_api.job import JobSpec
 from finetune_api.runs import common_folder
 from finetune_client.display import TransferBar
@@ -50,14 +50,12 @@ def folder_for(spec: JobSpec) -> str:
     return f"{(common_folder(spec.output) if spec.output else next(iter(volumes), 'runs')).rstrip('/')}/{FOLDER}"
 
 
-def put_in_bucket(file: Path, location: str) -> bool:
-    """With this process's credentials. Returns False for a location that is on a volume."""
-    if is_bucket_url(location):
-        url, _, name = location.rpartition("/")
-        with explained(), TransferBar(f"Uploading to {url}", file.stat().st_size):
-            if not (bucket := Bucket.at(url)).has(name):
-                bucket.upload(file, name)
-    return is_bucket_url(location)
+def put_in_bucket(file: Path, location: str) -> None:
+    """With this process's credentials."""
+    url, _, name = location.rpartition("/")
+    with explained(), TransferBar(f"Uploading to {url}", file.stat().st_size):
+        if not (bucket := Bucket.at(url)).has(name):
+            bucket.upload(file, name)
 
 
 def write(field: str, table: Any, path: Path) -> str:
