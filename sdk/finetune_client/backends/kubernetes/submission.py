@@ -1,7 +1,7 @@
 """Creates jobs with all that they need: claims, files on those, and a project's ConfigMaps.
 
 All that can be refused is tried first, and what a refusal leaves behind is removed. An interruption or an outage leaves
-what is done, so that the same command goes on from there.
+what is done, so that the same command resumes.
 """
 
 import base64
@@ -50,22 +50,7 @@ class Submission:
             for job in jobs:
                 self._post_job(job, dryRun="All")
         try:
-            parts = inputs.project.parts if inputs.project else {}
-            if parts:
-                self._require({"configmaps": ("create", "patch", "delete")}, "a project folder")
-                path, (name, content) = f"/api/v1/namespaces/{self.namespace}/configmaps", next(iter(parts.items()))
-                with contextlib.suppress(AlreadyExists):
-                    self.api.call("POST", path, _config_map(name, content, []), dryRun="All")
-            if inputs.folders or inputs.tables or inputs.new_claims:
-                self._fill_volumes(jobs, inputs)
-            for name, content in parts.items():
-                with contextlib.suppress(AlreadyExists):
-                    self._create("configmaps", _config_map(name, content, []))
-            for job in jobs:
-                owner = owner_reference(self._post_job(job))
-                self._created.append(f"{self.jobs_path}/{job.metadata.name}")
-                for name, content in parts.items():
-                    self._add_owner(name, content, owner)
+            self._create_all(jobs, inputs)
         except Unreachable:
             raise
         except ClientError:
@@ -73,6 +58,29 @@ class Submission:
                 with contextlib.suppress(ClientError):
                     self.api.call("DELETE", path)
             raise
+
+    def _create_all(self, jobs: Sequence[FineTuneJob], inputs: Inputs) -> None:
+        parts = inputs.project.parts if inputs.project else {}
+        if parts:
+            self._dry_run_config_map(*next(iter(parts.items())))
+        if inputs.folders or inputs.tables or inputs.new_claims:
+            self._fill_volumes(jobs, inputs)
+        for name, content in parts.items():
+            with contextlib.suppress(AlreadyExists):
+                self._create("configmaps", _config_map(name, content, []))
+        for job in jobs:
+            owner = owner_reference(self._post_job(job))
+            self._created.append(f"{self.jobs_path}/{job.metadata.name}")
+            for name, content in parts.items():
+                self._add_owner(name, content, owner)
+
+    def _dry_run_config_map(self, name: str, content: bytes) -> None:
+        self._require({"configmaps": ("create", "patch", "delete")}, "a project folder")
+        with contextlib.suppress(AlreadyExists):
+            self.api.call("POST", self._path("configmaps"), _config_map(name, content, []), dryRun="All")
+
+    def _path(self, plural: str) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/{plural}"
 
     def _post_job(self, job: FineTuneJob, **query: str) -> JsonObject:
         if "namespace" in job.metadata.model_fields_set and job.metadata.namespace != self.namespace:
@@ -83,12 +91,12 @@ class Submission:
         return self.api.call("POST", self.jobs_path, body, fieldValidation="Strict", **query)
 
     def _create(self, plural: str, manifest: JsonObject) -> None:
-        self.api.call("POST", path := f"/api/v1/namespaces/{self.namespace}/{plural}", manifest)
+        self.api.call("POST", path := self._path(plural), manifest)
         self._created.append(f"{path}/{manifest['metadata']['name']}")
 
     def _add_owner(self, name: str, content: bytes, owner: JsonObject) -> None:
         """Jobs with the same code share a ConfigMap, which goes with the last of them, perhaps at this very moment."""
-        path = f"/api/v1/namespaces/{self.namespace}/configmaps"
+        path = self._path("configmaps")
         try:
             self.api.call("PATCH", f"{path}/{name}", {"metadata": {"ownerReferences": [owner]}})
         except Absent:
