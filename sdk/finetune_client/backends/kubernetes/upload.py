@@ -73,6 +73,15 @@ class Upload:
     def unsent_bytes(self) -> int:
         return sum(self.files[name].size - staged for name, (_, staged) in self.lacking.items())
 
+    @property
+    def lacking_bytes(self) -> int:
+        return sum(self.files[name].size for name in self.lacking)
+
+    @property
+    def replaced(self) -> dict[str, str]:
+        """The state of each file to be sent that has something in its place."""
+        return {name: state for name, (state, _) in self.lacking.items() if state != "missing"}
+
     def on_claim(self, name: str) -> PurePosixPath:
         return PurePosixPath(self.volume.sub_path or "", self.folder, name)
 
@@ -99,28 +108,31 @@ def upload(access: VolumeAccess, uploads: Sequence[Upload], list_jobs: Callable[
     for one in changing:
         _request(access, one, "commit")
     for one in uploads:
-        sent, count = byte_count(sum(one.files[name].size for name in one.lacking)), len(one.lacking)
-        skipped = f", which had {len(one.files) - count:,} already" * (count < len(one.files))
-        Display().line(
-            f"Uploaded {count:,} file{'s' * (count != 1)} ({sent}) to the claim {one.volume.claim_name}{skipped}."
-        )
-        if replaced := [name for name, (state, _) in one.lacking.items() if state != "missing"]:
-            Display().line(f"Replaced there: {listed(replaced)}")
+        _report(one)
+
+
+def _report(one: Upload) -> None:
+    sent, count = byte_count(one.lacking_bytes), len(one.lacking)
+    skipped = f", which had {len(one.files) - count:,} already" if count < len(one.files) else ""
+    claim = one.volume.claim_name
+    Display().line(f"Uploaded {count:,} file{'s' * (count != 1)} ({sent}) to the claim {claim}{skipped}.")
+    if one.replaced:
+        Display().line(f"Replaced there: {listed(list(one.replaced))}")
 
 
 def _inspect(agent: AgentConnection, one: Upload) -> int:
-    """Returns the free bytes."""
+    """Updates `one.lacking`, and returns the free bytes."""
     found = agent.call("inspect", one.root, {name: (file.size, file.digest) for name, file in one.files.items()})
     one.lacking = found["files"]
     return int(found["free"])
 
 
 def _stage(access: VolumeAccess, one: Upload) -> None:
-    total = sum(one.files[name].size for name in one.lacking)
+    total = one.lacking_bytes
 
     def send(agent: AgentConnection) -> None:
         unsent = one.unsent_bytes
-        _inspect(agent, one)
+        _inspect(agent, one)  # after a lost connection, only the volume knows how much has arrived
         if one.unsent_bytes < unsent:
             access.note_progress()
         bar.advance(total - one.unsent_bytes - bar.done)
@@ -187,7 +199,7 @@ def _explained(error: VolumeError, volume: Volume) -> ClusterError:
 
 
 def _refuse_replacements(uploads: Sequence[Upload], list_jobs: Callable[[], list[Job]], *, force: bool) -> None:
-    taken = [(one, name, state) for one in uploads for name, (state, _) in one.lacking.items() if state != "missing"]
+    taken = [(one, name, state) for one in uploads for name, state in one.replaced.items()]
     jobs = [job for job in list_jobs() if not job.finished] if taken else []
     readers = [(job.name, reads(job)) for job in jobs]
     for one, name, state in taken:
