@@ -68,4 +68,5 @@ def as_rows(curves: Curves) -> list[dict[str, float]]:
     for name, points in curves.items():
         for step, value in points:
             rows[step][name] = value
+    # `step` is the first column, and a metric of that name does not replace it.
     return [{"step": step} | rows[step] | {"step": step} for step in sorted(rows)]

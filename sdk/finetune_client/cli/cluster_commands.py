@@ -142,7 +142,8 @@ def logs(client: "Client", name: str, node: str | None, follow: bool, run: str |
         origin, _, text = line.removeprefix("[").partition("] ")
         click.echo(json.dumps({"node": origin, "text": text}) if as_json else line)
     if run is not None:
-        click.echo(f"The output holds no log of the run {run}.\n" * is_empty, err=True, nl=False)
+        if is_empty:
+            click.echo(f"The output holds no log of the run {run}.", err=True)
     elif is_empty:
         job = client.get_job(name)
         click.echo(f"There is no log. {name} is {job.status}. {job.message}", err=True)

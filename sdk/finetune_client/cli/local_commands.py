@@ -244,7 +244,8 @@ def render(given: GivenJob, runtime_files: tuple[BinaryIO, ...], output: Path | 
     if output and (as_json or not given.grid):
         raise click.UsageError("--output is for a --grid, and writes YAML.")
     files, _ = given.read(runtime_files, is_local=False)
-    job, pod_spec = files[0].job, next(iter([resolved(file) for file in files]))
+    pod_specs = [resolved(file) for file in files]  # raises for any of a grid's jobs
+    job, pod_spec = files[0].job, pod_specs[0]
     for refusal in dict.fromkeys(filter(None, map(refusal_of, files))):
         click.echo(f"Warning: {refusal}", err=True)
     if given.grid:

@@ -151,7 +151,9 @@ def _named_metric(wanted: str, runs: Sequence[ComparedRun]) -> tuple[str, Direct
         raise Unusable(one_line(f"No run has the score {name}. They have {', '.join(sorted(reported))}."))
     if not (end or name in METRICS):
         raise Unusable(one_line(f"Say whether {name} is better low or high, with {name}:min or {name}:max."))
-    return name, "min" if end == "min" else "max" if end else METRICS[name]
+    if not end:
+        return name, METRICS[name]
+    return name, "min" if end == "min" else "max"
 
 
 def _usual_metric(runs: Sequence[ComparedRun]) -> tuple[str | None, Direction]:
@@ -201,11 +203,18 @@ def _notes(runs: Sequence[ComparedRun], ranked: Sequence[ComparedRun], metric: s
         yield "the runs share no known score, so they are not ranked. Choose one with --metric NAME:max or NAME:min."
     elif ties := [run.name for run in ranked[1:] if run.metrics.get(metric) == ranked[0].metrics[metric]]:
         yield f"the best {metric} is also that of {', '.join(ties[:5])}{' and others' * bool(ties[5:])}."
-    digests = {run.evaluated_on for run in scored}
-    if len(digests) > 1 if None not in digests else len({_evaluation_settings(run) for run in scored}) > 1:
+    if _were_evaluated_differently(scored):
         yield "the runs were not evaluated on the same examples, so their scores do not say which is better."
     if scored and (waiting := sum(run.status not in ("Complete", "Failed") for run in runs)):
         yield f"{waiting} of the {len(runs)} runs {'has' if waiting == 1 else 'have'} not finished."
+
+
+def _were_evaluated_differently(runs: Sequence[ComparedRun]) -> bool:
+    """By the digests of their examples if all have one, and otherwise by their settings."""
+    digests = {run.evaluated_on for run in runs}
+    if None not in digests:
+        return len(digests) > 1
+    return len({_evaluation_settings(run) for run in runs}) > 1
 
 
 def _evaluation_settings(run: ComparedRun) -> str:
