@@ -1,4 +1,4 @@
-"""`finetune check`: what a cluster would say of a job, and a trial of its recipe on this machine."""
+"""`finetune check`: what a cluster would say of a job, and a dry run of its recipe on this machine."""
 
 import os
 import tempfile
@@ -80,7 +80,7 @@ def check(file: JobFile, inputs: Inputs, start_time: float, *, uses_gpus: bool) 
             processes=processes,
             uses_accelerator=bool(accelerator),
         )
-        report = _trial(local, request, inputs.tables)
+        report = _dry_run(local, request, inputs.tables)
     notes = list(report.notes)
     if not is_here:
         wanted = f"{processes} of {accelerator}" if accelerator else f"{processes} processes"
@@ -105,7 +105,7 @@ def _changed(file: JobFile, changes: Mapping[str, object]) -> JobFile:
     return replace(file, job=parse(FineTuneJob, file.job.as_written() | {"spec": spec}))
 
 
-def _trial(local: LocalJob, request: CheckRequest, tables: Mapping[str, Path]) -> CheckReport:
+def _dry_run(local: LocalJob, request: CheckRequest, tables: Mapping[str, Path]) -> CheckReport:
     """The job has no output and no tracker, so it leaves nothing behind."""
     assert local.job.spec.recipe
     changes: dict[str, object] = {"output": None, "tracking": None, "discardOutput": True, "backoffLimit": 0}

@@ -53,25 +53,25 @@ def _in_order(parts: Mapping[str, Part]) -> Iterator[str]:
     # Constants read best at the top.
     waiting = dict(sorted(parts.items(), key=lambda item: bool(item[1].now) or not item[1].text.startswith(item[0])))
     # What a statement names, it may call: a decorator needs its own helpers at once.
-    reach = {name: _reach(part.now, parts) - {name} for name, part in parts.items()}
+    dependencies = {name: _dependencies(part.now, parts) - {name} for name, part in parts.items()}
     while waiting:
         possible = [name for name, part in waiting.items() if not part.now & waiting.keys()]
         if not possible:
             raise Unportable(
                 f"{', '.join(waiting)} each need another to be defined first. Define them in the function."
             )
-        name = next((name for name in possible if not reach[name] & waiting.keys()), possible[0])
-        for early in sorted(reach[name] & waiting.keys()):
+        name = next((name for name in possible if not dependencies[name] & waiting.keys()), possible[0])
+        for early in sorted(dependencies[name] & waiting.keys()):
             if empty := waiting[early].empty:
                 yield f"{early} = {empty}"
                 waiting[early] = Part(waiting[early].text, waiting[early].now)
         yield waiting.pop(name).text
 
 
-def _reach(names: set[str], parts: Mapping[str, Part]) -> set[str]:
+def _dependencies(names: set[str], parts: Mapping[str, Part]) -> set[str]:
     found = names & parts.keys()
     wider = found.union(*(parts[name].now | parts[name].later for name in found)) & parts.keys()
-    return found if wider == found else _reach(wider, parts)
+    return found if wider == found else _dependencies(wider, parts)
 
 
 class Program:

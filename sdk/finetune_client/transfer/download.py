@@ -102,13 +102,15 @@ def copies(folder: Folder, files: Mapping[str, Entry]) -> Iterator[dict[str, Pat
     """Yields temporary copies of small files."""
     with tempfile.TemporaryDirectory(prefix="finetune-") as scratch:
         with _writing(Path(scratch)):
-            parts = {name: _fetch_one(folder, name, entry, Path(scratch), _unshown) for name, entry in files.items()}
+            parts = {
+                name: _fetch_one(folder, name, entry, Path(scratch), _no_progress) for name, entry in files.items()
+            }
         if changing := [name for name, part in parts.items() if not part]:
             raise FileChanged(f"{one_line(changing[0])} in {folder} kept changing while it was read. Try again.")
         yield {name: part[1] for name, part in parts.items() if part}
 
 
-def _unshown(_: int) -> None:
+def _no_progress(_: int) -> None:
     pass
 
 

@@ -104,7 +104,7 @@ class _Walk:
     """Real paths."""
     _own_rules: GitIgnoreSpec = field(default_factory=lambda: _rules([]))
     _rules_beyond_git: GitIgnoreSpec = field(default_factory=lambda: _rules([]))
-    """Of .gitignore files, for what Git does not look at: a linked folder, or a project that it ignores whole."""
+    """Of .gitignore files, for what Git does not look at: a linked folder, or a project that it ignores entirely."""
     _above_named: set[Path] = field(default_factory=set)
     _is_beyond_git: bool = False
 
@@ -195,7 +195,7 @@ def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[bytes]:
 
 
 def _is_in_repository(folder: Path) -> bool:
-    """False also for a folder that its repository ignores whole."""
+    """False also for a folder that its repository ignores entirely."""
     return _git(folder, "check-ignore", "--quiet", str(folder)).returncode == 1 or (
         _git(folder, "rev-parse", "--show-prefix").stdout == b"\n"
     )

@@ -68,7 +68,7 @@ class _PodCommand:
     """Each message of the exec protocol begins with the number of its stream."""
 
     def __init__(self, connection: websocket.WebSocket) -> None:
-        self._connection, self._complaint = connection, b""
+        self._connection, self._stderr = connection, b""
 
     def write(self, content: bytes) -> None:
         with self._explained():
@@ -80,8 +80,8 @@ class _PodCommand:
             while isinstance(message := self._connection.recv(), bytes) and message:
                 if message[:1] == _STDOUT:
                     return message[1:]
-                if message[:1] == _STDERR or not self._complaint:
-                    self._complaint += message[1:]
+                if message[:1] == _STDERR or not self._stderr:
+                    self._stderr += message[1:]
             raise ConnectionError("it was closed")
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class _PodCommand:
         try:
             yield
         except (websocket.WebSocketException, OSError) as error:
-            cause = self._complaint.decode(errors="replace").strip().rpartition("\n")[2] or _root_cause(error)
+            cause = self._stderr.decode(errors="replace").strip().rpartition("\n")[2] or _root_cause(error)
             raise Unreachable(f"The connection to the pod broke: {one_line(cause[:300])}.") from None
 
 

@@ -11,7 +11,7 @@ from finetune_client.backends.kubernetes.api import Absent, Api
 from finetune_client.errors import ClusterError, Unreachable, Unusable
 
 _SHARED_MODES = {"ReadWriteMany", "ReadOnlyMany"}
-# Other errors of a provisioner, such as a time-out while a file server starts, pass.
+# Other errors of a provisioner, such as a time-out while a file server starts, are transient.
 _FINAL = re.compile(
     r"InvalidArgument|access ?mode|ReadWriteOnce|no storage class is set|storageclass\S* \S+ not found", re.IGNORECASE
 )
