@@ -76,6 +76,11 @@ report_result(value=total(1))
     assert (status.result.value, status.failures, status.attempts[-1].pods) == ("2", 1, ["a1-n0", "a1-n1"])
 
 
+def test_a_rank_may_work_on_after_the_other_nodes_have_finished():
+    body = "MPI.Finalize()\ntime.sleep(4 * (rank == 0))\nreport_result(value='saved')\n"
+    assert run_script(program("mpi", body), "mpi", nodes=2)[0].result.value == '"saved"'
+
+
 def test_the_ranks_agree_to_stop(launcher):
     body = """\
 import psutil

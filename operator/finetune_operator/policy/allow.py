@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from finetune_api.base import JsonObject, Model
+from finetune_api.job import MAX_NODES
 from finetune_api.names import TRAINER_CONTAINER
 from finetune_operator.pods.template import trainer_of
 from finetune_operator.policy.demands import (
@@ -48,7 +49,7 @@ class Policy(Model):
     """The capabilities that jobs may add, or `*` for any."""
     service_accounts: list[str] = Field(default_factory=list)
     """The service accounts that jobs may name besides `default`, or `*` for any."""
-    max_nodes: Annotated[int, Field(ge=1, le=4096)] = 4096
+    max_nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] = MAX_NODES
     """The most nodes that one job may ask for."""
 
 

@@ -9,7 +9,7 @@ import sys
 import time
 
 from finetune_api.names import PARENT_PID_VARIABLE
-from finetune_trainer.launcher.rendezvous import all_gather
+from finetune_trainer.launcher.rendezvous import NodeGroup
 from finetune_trainer.runtime.channel import WorkerChannel
 from finetune_trainer.runtime.logs import start_logging
 from finetune_trainer.runtime.process import exit_at_once
@@ -20,7 +20,7 @@ def main() -> int:
     channel, processes = WorkerChannel.from_environment(), int(os.environ["PET_NPROC_PER_NODE"])
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(processes)]
-        peers = all_gather([probe.getsockname()[1] for probe in probes])
+        peers = NodeGroup([probe.getsockname()[1] for probe in probes]).peers
     hostfile = channel.folder / "mlx-hosts.json"
     hostfile.write_text(json.dumps([[f"{peer.address}:{port}"] for peer in peers for port in peer.value]))
     shared = {**os.environ, "LOCAL_WORLD_SIZE": str(processes), PARENT_PID_VARIABLE: str(os.getpid())}

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from finetune_api.messages import INVALID_INPUT, PEER_LOST, TRAINER_ERROR
-from finetune_trainer.launcher.rendezvous import all_gather
-from finetune_trainer.runtime.channel import CommandEnded, ProcessGroup, WorkerChannel
+from finetune_trainer.launcher.rendezvous import NodeGroup
+from finetune_trainer.runtime.channel import CommandEnded, ProcessGroup, StopRequested, WorkerChannel
 from finetune_trainer.runtime.logs import start_logging
 from finetune_trainer.runtime.process import exit_at_once
 from finetune_trainer.script import rank as script_rank
@@ -40,13 +40,16 @@ def main() -> int:
     node, streams = int(os.environ["PET_NODE_RANK"]), (os.dup(1), os.dup(2))
     with contextlib.ExitStack() as stack:
         server = None if node else stack.enter_context(_running(mpiexec, _mpiexec_arguments(), stdout=subprocess.PIPE))
-        first = all_gather(_proxy_arguments(server) if server else None)[0]
+        nodes = NodeGroup(_proxy_arguments(server) if server else None)
+        first = nodes.peers[0]
         arguments = first.value[node]
         place = arguments.index("--control-port") + 1
         arguments[place] = f"{first.address}:{arguments[place].rpartition(':')[2]}"
         environment = os.environ | {_STREAMS_VARIABLE: " ".join(map(str, streams))}
         own = stack.enter_context(_running(proxy, arguments, environment, pass_fds=streams))
-        code = _wait_for_ranks(channel, [own, server] if server else [own])
+        code = _wait_for_ranks(channel, nodes, [own, server] if server else [own])
+    if code == 0:
+        nodes.say_goodbye()
     # As Hydra would have. A rank that waits for a dead one gets no error, and so can neither save nor stop.
     for group in channel.read_all(ProcessGroup) if code else ():
         with contextlib.suppress(ProcessLookupError):
@@ -82,10 +85,10 @@ def _proxy_arguments(mpiexec: subprocess.Popen[bytes]) -> list[list[str]]:
     return [words[words.index("--control-port") :] for words in commands]
 
 
-def _wait_for_ranks(channel: WorkerChannel, hydra: Sequence[subprocess.Popen[bytes]]) -> int:
-    """Hydra ends when all ranks of all nodes have, or when one has aborted."""
+def _wait_for_ranks(channel: WorkerChannel, nodes: NodeGroup, hydra: Sequence[subprocess.Popen[bytes]]) -> int:
+    """Hydra ends when all ranks of all nodes have, or when one has aborted. It can overlook a lost node."""
     processes = int(os.environ["PET_NPROC_PER_NODE"])
-    while any(process.poll() is None for process in hydra):
+    while any(process.poll() is None for process in hydra) and not nodes.has_lost_peer():
         if channel.first_fault() and not channel.has(StopRequested):  # ranks that are saving still need it
             break
         time.sleep(0.05)

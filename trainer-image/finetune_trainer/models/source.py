@@ -224,8 +224,8 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
     config = location.fetch(AutoConfig.from_pretrained)
     if getattr(config, "quantization_config", None):
         raise InvalidInput(
-            f"The model {name} is stored quantized, and cannot be trained. Give the model that it was made from. "
-            "recipe.quantization holds that in 4 bits."
+            f"The model {name} is stored quantized, which is not supported. Give the model that it was made from. "
+            "A job can hold that in 4 bits, with recipe.quantization."
         )
     own = location
     if location.adapter and (location.adapter / "tokenizer_config.json").exists():
@@ -235,8 +235,8 @@ def open_source(location: ModelLocation, *, legacy: bool = False) -> ModelSource
         raise InvalidInput(f"The {SETTINGS_FILE} of {own.name} cannot be read: it is not an object.")
     if head := export.get(HEAD_CONFIG):
         config = type(config).from_dict(config.to_dict() | head)
-    tokenizer = _adjusted_tokenizer(tokenizer, location, own, config, may_restore_case=not (legacy or export))
-    return ModelSource(location, config, tokenizer, export)
+    adjusted = _adjusted_tokenizer(tokenizer, location, own, config, may_restore_case=not (legacy or export))
+    return ModelSource(location, config, adjusted, export)
 
 
 def _adjusted_tokenizer(
