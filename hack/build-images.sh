@@ -41,7 +41,7 @@ build() {
 
 mkdir -p "$cache/wheels"
 # Each change to the source leaves layers behind, and a failed build a container that holds some.
-if (($(du -sm "$cache" | cut -f1) > 8000)); then { buildah rm --all && buildah rmi --prune; } >/dev/null; fi
+if (($(du -sm "$cache" | cut -f1) > 14000)); then { buildah rm --all && buildah rmi --prune; } >/dev/null; fi
 if ! buildah inspect finetune-base &>/dev/null; then
   echo "Building a Debian base image with Python"
   # The machine's own mirror, if it serves the same release.
