@@ -61,7 +61,7 @@ class Workbench(Namespace):
         """The pods of the latest attempt, by node. The list of nodes in the status is debounced."""
         attempt = self.status()["attempts"][-1]
         suffixes = attempt.get("pods") or [f"a{attempt['number']}-n{node}" for node in range(attempt["nodes"])]
-        pods = self.get("pods", _OF_JOBS)["items"]
+        pods = self.get("pods", f"{_OF_JOBS}=job")["items"]
         return [pod for suffix in suffixes for pod in pods if pod["metadata"]["name"].endswith(f"-{suffix}")]
 
     def await_attempt_end(self, number):
