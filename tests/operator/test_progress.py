@@ -1,4 +1,4 @@
-"""The poller, against servers on loopback that play a pod."""
+"""The poller and the connections to launchers, against servers on loopback that play a pod."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,11 @@ import socket
 
 import pytest
 
-from finetune_api.messages import ProgressReport
+from bucket_servers import free_ports
+from finetune_api.messages import LauncherState, Order, Outcome, ProgressReport
 from finetune_api.status import Progress
 from finetune_operator.controller import progress as progress_module
+from finetune_operator.controller.launchers import LauncherConnections
 from finetune_operator.controller.pod_http import NoAnswer
 from finetune_operator.controller.progress import (
     POLLS_AT_ONCE,
@@ -20,6 +22,9 @@ from finetune_operator.controller.progress import (
 )
 from finetune_operator.kube.client import JobKey
 from finetune_operator.planner.observation import Pod
+from finetune_trainer.launcher.orders import Orders
+from finetune_trainer.launcher.status_server import NodeCollector, serving_status
+from finetune_trainer.runtime.channel import WorkerChannel
 
 PROGRESS = Progress(step=1, total_steps=2, epoch=0.5)
 REPORT = ProgressReport(progress=PROGRESS).encode().encode()
@@ -43,7 +48,7 @@ async def pod_that_answers(parts, pause=0.0):
     async def answer(reader, writer):
         answers.add(asyncio.current_task())
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
-            assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"GET /progress ")
+            assert (await reader.readuntil(b"\r\n\r\n")).startswith((b"GET /progress ", b"POST /order "))
             for part in parts():
                 writer.write(part)
                 await writer.drain()
@@ -179,3 +184,50 @@ def test_the_silent_pods_of_one_namespace_hold_up_no_other():
             assert len(held) == POLLS_PER_NAMESPACE
 
     asyncio.run(main())
+
+
+def test_a_real_launcher_wakes_the_job_when_it_waits_and_gets_each_new_order(tmp_path):
+    orders, (port,), notified = Orders("token", 1), free_ports(1), []
+    pod = Pod("pod", 1, 0, progress_address=f"127.0.0.1:{port}", token="token")
+
+    async def main():
+        connections = LauncherConnections(notified.append)
+
+        def seen():
+            return connections.with_states(JOB, [pod])[0]
+
+        connections.give(JOB, [(pod, Order(ended=0, grace_seconds=1))])
+        await until(lambda: seen().is_unreachable)
+        with serving_status(NodeCollector(WorkerChannel(tmp_path), 1, False), orders, "127.0.0.1", port):
+            await until(lambda: seen().launcher)
+            assert (seen().is_unreachable, seen().is_waiting, notified) == (False, False, [])
+            connections.give(JOB, [(pod, Order(ended=1, grace_seconds=1))])
+            await until(lambda: orders.stop)
+            orders.begin_waiting(Outcome(attempt=1))
+            await until(lambda: notified)
+            assert seen().launcher.state.outcome == Outcome(attempt=1)
+        connections.give(JOB, [])
+        assert seen() == pod
+
+    asyncio.run(main())
+
+
+def test_a_pod_that_answers_at_once_is_asked_ever_less_often(monkeypatch):
+    attempts, pauses, sleep = itertools.count(), [], asyncio.sleep
+
+    async def noted_sleep(seconds):
+        pauses.extend([seconds] if seconds >= 0.1 else [])
+        await sleep(0)
+
+    def changing():
+        return [OK + b"\r\n" + LauncherState(attempt=next(attempts), is_waiting=True).encode().encode()]
+
+    async def main():
+        async with pod_that_answers(changing) as address:
+            pod = Pod("pod", 1, 0, progress_address=address, token="token")
+            LauncherConnections(lambda _: None).give(JOB, [(pod, Order(ended=0, grace_seconds=1))])
+            await until(lambda: len(pauses) >= 10)
+
+    monkeypatch.setattr(asyncio, "sleep", noted_sleep)
+    asyncio.run(main())
+    assert pauses[:10] == pytest.approx([0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 12.8, 15, 15])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
+from finetune_api import FineTuneJob
 from finetune_api.base import JsonObject
 from finetune_api.messages import Outcome
 from finetune_api.status import Attempt, JobStatus, Result
@@ -92,20 +93,21 @@ class _Planner:
         if status.phase == "Suspended":
             status = transitions.waiting(status, reasons.RESUMED, "The job is no longer suspended.", self.now)
         spec, pods = self.seen.job.spec, self.seen.pods
-        released, offer = release_unused(status, self.seen, self.now), [a for a in status.attempts if a.offers_pods]
-        stopping_until = in_place.stopping_until(spec, offer[-1], pods, self.now) if offer else None
+        released = release_unused(status, self.seen, self.now)
+        offering = next((attempt for attempt in status.attempts[-1:] if attempt.offers_pods), None)
+        stopping_until = in_place.stopping_until(spec, offering, pods, self.now) if offering else None
         if wake_at := earliest(released.wake_at, stopping_until):
             return replace(released, wake_at=wake_at)
         if status.retry_time and status.retry_time > self.now:
             return replace(released, wake_at=status.retry_time)
         pod_spec = self._resolve(status)
         if isinstance(pod_spec, Blocked):
-            status = transitions.with_attempt(status, offers_pods=None) if offer else status
+            status = transitions.with_attempt(status, offers_pods=None) if offering else status
             status = transitions.waiting(status, pod_spec.reason, pod_spec.message, self.now)
             return release_unused(status, self.seen, self.now)
         if spec.script and not status.completed_before:  # a recipe replaces a model only as it completes
             status = without_replaced_models(status)
-        kept = in_place.kept_pods(spec, offer[-1], pods, self.now) if offer else []
+        kept = in_place.kept_pods(spec, offering, pods, self.now) if offering else []
         status = transitions.begin_attempt(status, self.seen.job, pod_spec, kept, self.now)
         return replace(self, resolved=pod_spec)._follow(status, status.attempts[-1])
 
@@ -175,9 +177,15 @@ class _Planner:
             return self._restart(status.replace(is_queued_by_default=True), reasons.QUEUED, message)
         offer_at = pending.kueue_retry_time(attempt, pods.values())
         if offer_at and offer_at <= self.now:
-            return self._restart(
-                status, reasons.QUEUE_UNAVAILABLE, "The pods are replaced, in case Kueue takes new ones."
-            )
+            message = "The pods are replaced, in case Kueue takes new ones."
+            return self._restart(status, reasons.QUEUE_UNAVAILABLE, message)
+        decided = self._create_missing(job, status, pods, pod_spec)
+        return replace(decided, wake_at=earliest(decided.wake_at, offer_at))
+
+    def _create_missing(
+        self, job: FineTuneJob, status: JobStatus, pods: dict[int, Pod], pod_spec: ResolvedPodSpec
+    ) -> Plan:
+        attempt = status.attempts[-1]
         group = build_pod_group(job, pod_spec, attempt.group) if pending.lacks_pod_group(attempt, self.seen) else None
         if attempt.is_waiting_for_nodes:
             slots = elastic.empty_slots(job.spec, attempt, self.seen.pods)
@@ -193,7 +201,7 @@ class _Planner:
             else:
                 is_opened = attempt.number > 1
         decided = self._keep_running(status, pods, missing=[*before_pods, *missing])
-        return replace(decided, delete_network_policy=is_opened, wake_at=earliest(decided.wake_at, offer_at))
+        return replace(decided, delete_network_policy=is_opened)
 
     def _grow(self, status: JobStatus, pods: dict[int, Pod]) -> Plan:
         """For an elastic attempt that runs on fewer nodes than the job asks for."""

@@ -110,9 +110,8 @@ def _run(stop: StopSignal) -> int:
             channel.send_fault("launcher", error.reason, str(error))
             write_outcome(channel, None, has_failed=True)
             return 1
-        for number, secret in enumerate(
-            credentials_among([*(script.command or []), *(script.args or [])]) if script else ()
-        ):
+        words = [*(script.command or []), *(script.args or [])] if script else []
+        for number, secret in enumerate(credentials_among(words)):
             os.environ[f"{names.SECRET_VARIABLE_PREFIX}ARGUMENT_{number}"] = secret  # every process here then hides it
         output = os.environ["FINETUNE_OUTPUT"]
         logs = StoredLogs(output, channel) if output and assignment.run and assignment.pod else None
