@@ -130,8 +130,17 @@ class AnyOrder(RuleBasedStateMachine):
         self.sim.give(pod, order)
         self.pod_lists.append(dict(self.sim.pods))
 
+    @rule(which=ANY, is_lost=st.booleans(), rounds=st.integers(1, 6), ranks_stop=st.booleans(), quits=st.booleans())
+    def a_restart_gets_part_of_the_way(self, which, is_lost, rounds, ranks_stop, quits):
+        self.all_goes_well(rounds=6, but=())
+        if self.sim.running():
+            self.pod_vanishes(which) if is_lost else self.ranks_fail(which, "TrainerError")
+        self.all_goes_well(rounds, but=(0, 1, 2), ranks_stop=ranks_stop)
+        for pod in [pod for pod in self.sim.pods.values() if quits and pod.is_waiting and pod.active][:1]:
+            self._give_up(pod)
+
     @rule(rounds=st.sampled_from([1, 2, 6]), but=st.sampled_from([(), (), (0,), (1,)]))
-    def all_goes_well(self, rounds, but):
+    def all_goes_well(self, rounds, but, ranks_stop=True):
         """Without this, few histories would get as far as a second restart in place."""
         sim = self.sim
         for _ in range(rounds):
@@ -141,7 +150,7 @@ class AnyOrder(RuleBasedStateMachine):
                 self._give(pod, order)
                 self.no_two_attempts_have_ranks()
             for pod, attempt, rendezvous in sim.running():
-                if sim.orders[pod.token].stop:
+                if sim.orders[pod.token].stop and ranks_stop:
                     sim.end_ranks(pod)
                 elif (rendezvous or pod).node == 0:
                     step = len(self.sent) + 1
@@ -156,6 +165,7 @@ class AnyOrder(RuleBasedStateMachine):
             self.pod_lists.append(dict(sim.pods))
             self.every_attempt_is_counted_once()
             self.a_finished_job_stays_finished()
+            self.a_run_that_completed_is_never_forgotten_or_listed_twice()
 
     @rule()
     def no_node_fits(self):

@@ -1,6 +1,7 @@
 """The operator's metrics and its JSON log, and what a trainer's JSON log does to a failure's message."""
 
 import asyncio
+import itertools
 import json
 import logging
 
@@ -128,3 +129,13 @@ def test_the_last_line_of_a_launcher_that_was_killed_is_quoted_as_text():
     sim.wait(10)
     sim.step()
     assert sim.status.cause.message == "node-0 exited with code 137: 10:20:30 rank 0: step 1/4"
+
+
+def test_lost_seconds_are_counted_once_and_not_again_for_a_new_run():
+    key = JobKey("lost", "job")
+    first, second = (JobStatus(start_time=f"2026-01-0{day}T00:00:00Z") for day in (1, 2))
+    statuses = [first, *(first.replace(lost_seconds=n) for n in (2, 2, 9)), second, second.replace(lost_seconds=4)]
+    for before, after in itertools.pairwise(statuses):
+        metrics.count_job(key, before, after)
+    metrics.forget_job(key)
+    assert REGISTRY.get_sample_value("finetune_operator_lost_seconds_total", {"job_namespace": "lost"}) == 13

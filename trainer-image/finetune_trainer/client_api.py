@@ -11,8 +11,10 @@ from finetune_trainer.storage import open_storage
 from finetune_trainer.storage.bucket import Bucket
 from finetune_trainer.storage.model_download import check_copy, model_objects
 from finetune_trainer.storage.run_record import read_record
+from finetune_trainer.storage.volume import DRAFT_NAME
 
 __all__ = [
+    "DRAFT_NAME",
     "Bucket",
     "ExplainedError",
     "Given",

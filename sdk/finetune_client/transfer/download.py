@@ -26,10 +26,10 @@ from finetune_client.transfer.folders import (
     explained,
     size_of,
 )
-from finetune_trainer.client_api import Bucket, check_copy, model_objects
+from finetune_trainer.client_api import DRAFT_NAME, Bucket, check_copy, model_objects
 
 DOWNLOADED = ".finetune-download.json"
-_DRAFTS = r"(.*/)?\.export-[0-9a-f]{32}"
+_DRAFTS = f"(.*/)?{DRAFT_NAME.pattern}"
 # A recipe's checkpoints and a Hugging Face Trainer's, and what a job keeps only for its own use.
 _NOT_RESULTS = (
     rf"{_DRAFTS}|checkpoints|(.*/)?(incomplete-)?checkpoint-[0-9]+"
