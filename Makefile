@@ -97,7 +97,7 @@ endif
 
 chaos: $(CLUSTER_PARTS) ## Jobs on a throwaway cluster under FAULTS=100 faults, which SEED=0 chooses
 	$(BIN)/python tests/support/tiny_model.py
-	$(CLUSTER) env CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py -s --timeout=0
+	$(CLUSTER) env CHAOS_FAULTS=$(FAULTS) CHAOS_SEED=$(SEED) $(BIN)/pytest tests/e2e/test_chaos.py -s --timeout=0 $(ARGS)
 
 bench: $(VENV) ## Training speed beside the Hugging Face Trainer and TRL; needs FINETUNE_DATA
 	$(BIN)/python -m benchmarks.training $(ARGS)

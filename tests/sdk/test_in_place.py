@@ -174,6 +174,19 @@ if os.environ["FINETUNE_ATTEMPT"] == "1":
     assert (status.phase, status.attempts[-1].pods) == ("Complete", ["a1-n0", "a1-n1"])
 
 
+def test_stalled_nodes_that_are_not_kept_are_ended_at_once():
+    source = """\
+import os, sys, time
+from finetune_trainer import report_progress
+report_progress(0)
+attempt = os.environ["FINETUNE_ATTEMPT"]
+sys.exit(1) if attempt == "1" else time.sleep(600 * (attempt == "2"))
+"""
+    status, log = run_script({"source": source}, backoffLimit=2, restartStrategy="InPlace", stallTimeoutSeconds=1)
+    assert [attempt.reason for attempt in status.attempts] == ["TrainerError", "Stalled", "Succeeded"]
+    assert "the operator has not connected" not in str(log)
+
+
 def test_a_script_goes_on_without_node_0_and_grows_again(tmp_path):
     source = """\
 import os, time, psutil

@@ -55,10 +55,11 @@ def test_the_rank_that_fails_is_named(launcher, rank, fault):
 
 
 def test_mpi_abort_ends_its_rank_at_once():
-    body = "total(1)\nif rank == 1:\n    world.Abort(0)\n    time.sleep(0.5)\ntotal(1)\nprint('WENT ON')\n"
+    body = "total(1)\nif rank == 1:\n    print('no data', file=sys.stderr)\n    world.Abort(0)\n"
+    body += "    time.sleep(0.5)\ntotal(1)\nprint('WENT ON')\n"
     status, log = run_script(program("mpi", body), "mpi", nodes=2)
     assert (status.attempts[0].message, "WENT ON" in str(log)) == (
-        "On node-1, rank 1 called MPI_Abort with code 0.",
+        "On node-1, rank 1 called MPI_Abort with code 0: no data.",
         False,
     )
 

@@ -20,7 +20,9 @@ def in_third_step(rank, statement):
 
 
 def slow_steps_while(path):
-    return _on_event(0, "event == 'finetune_trainer.step'", f"time.sleep(0.5 * os.path.exists({path!r}))")
+    """One rank is slower still, or a job could finish while it waits to grow."""
+    seconds = "(3 if os.environ['WORLD_SIZE'] == '1' else 0.5)"
+    return _on_event(0, "event == 'finetune_trainer.step'", f"time.sleep({seconds} * os.path.exists({path!r}))")
 
 
 def rows_noted_in(folder):

@@ -80,6 +80,8 @@ def test_only_complete_checkpoints_count_and_only_the_callbacks_are_set_aside(tm
         ("python -m mpi4py train.py", None),
         ("env A=1 python -X dev -Wignore train.py", "env A=1 python -X dev -Wignore -m mpi4py train.py"),
         ("python -V", None),
+        ("python -um train", None),
+        ("python -mtrain", None),
         ("./train", None),
     ],
 )

@@ -32,7 +32,7 @@ def members(attempt: Attempt, pods: Iterable[Pod]) -> dict[int, Pod]:
 
 
 def _candidates(attempt: Attempt, pods: Iterable[Pod]) -> dict[int, Pod]:
-    """By slot. The loss of one ends no attempt, but a new one's failure does, or it would be created for ever."""
+    """By slot. A lost one is left out. A new one that has failed stays, since too many of those end the attempt."""
     return {
         pod.node: replace(pod, started=False)
         for pod in sorted(pods, key=lambda pod: pod.attempt)

@@ -34,9 +34,10 @@ def under_mpi4py(argv: Sequence[str]) -> list[str]:
     if program == len(argv) or not re.fullmatch(r"python[0-9.]*", PurePath(argv[program]).name):
         return list(argv)
     code = program + 1
-    while code < len(argv) and argv[code].startswith("-") and not argv[code].startswith(("-m", "-c")):
+    while code < len(argv) and re.fullmatch("-[WX].*|-[^mc]+", argv[code]):
         code += 2 if argv[code] in ("-W", "-X") else 1
-    if code >= len(argv) or list(argv[code : code + 2]) == ["-m", "mpi4py"]:
+    is_understood = code < len(argv) and (argv[code] in ("-m", "-c") or not argv[code].startswith("-"))
+    if not is_understood or list(argv[code : code + 2]) == ["-m", "mpi4py"]:
         return list(argv)
     return [*argv[:code], "-m", "mpi4py", *argv[code:]]
 

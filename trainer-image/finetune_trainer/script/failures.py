@@ -49,7 +49,10 @@ def parse_failure(process: str, code: int, stderr: str) -> Failure:
     if aborted := _ABORT_CODE.search(stderr):  # the process may go on, and end in any way
         code, stderr = int(aborted[1]), stderr[: aborted.start()]
         if TRACEBACK_HEADER not in stderr or code != 1:
-            return Failure(messages.TRAINER_ERROR, f"{process} called MPI_Abort with code {code}.")
+            return Failure(
+                messages.TRAINER_ERROR,
+                f"{process} called MPI_Abort with code {code}{_with_last_line(stderr.splitlines())}",
+            )
     if _MPI_LOST_PEER.search(stderr):
         return Failure(messages.PEER_LOST, f"{process} lost its connection to another rank.")
     lines = stderr.replace("\r", "\n").split("\n")
@@ -67,8 +70,7 @@ def _explain(process: str, code: int, lines: list[str]) -> Failure:
         lines = [_GROUP_MARGIN.sub("", line) for line in lines]
     raised = _last_raised(lines) if code in _CODES_AFTER_RAISING else None
     if raised is None:
-        last = next((line.strip() for line in reversed(lines) if line.strip()), "") if code > 0 else ""
-        ending = f"exited with code {code}: {last[-300:].rstrip('.')}." if last else describe_exit(code)
+        ending = f"exited with code {code}{_with_last_line(lines)}" if code > 0 else describe_exit(code)
         return Failure(messages.TRAINER_ERROR, f"{process} {ending}")
     kind = raised.exception.partition(":")[0]
     is_torchs = kind == "RuntimeError" or kind.startswith("torch.")
@@ -79,6 +81,12 @@ def _explain(process: str, code: int, lines: list[str]) -> Failure:
     said = first_line(raised.exception + raised.traceback.rpartition(raised.exception[:_LINE_CHARACTERS])[2])
     message = f"{process} raised {said[:600].rstrip('. ')}{raised.place}."
     return Failure(messages.TRAINER_ERROR, message, raised.traceback)
+
+
+def _with_last_line(lines: list[str]) -> str:
+    """The end of a sentence, which quotes what the process last printed."""
+    last = next((line.strip() for line in reversed(lines) if line.strip()), "")
+    return f": {last[-300:].rstrip('.')}." if last else "."
 
 
 def _last_raised(lines: list[str]) -> _Raised | None:

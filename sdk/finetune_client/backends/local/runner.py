@@ -251,7 +251,7 @@ def run_locally(
             watcher.update(status)
             for event in decided.events:
                 watcher.line(f"{'Warning: ' * (event.type == 'Warning')}{event.message}")
-            machine.delete(decided.delete)
+            machine.delete([*decided.delete, *decided.stop])
             machine.create([manifest for manifest in decided.create if manifest["kind"] == "Pod"])
             time.sleep(_TICK_SECONDS)
             machine.give(decided.orders)
