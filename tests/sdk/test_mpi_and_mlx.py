@@ -7,6 +7,8 @@ from safetensors.numpy import load_file
 from jobs import ROOT, reviews, write_lines
 from script_runs import run_script
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(params=["mpi", "mlx"])
 def launcher(request):
