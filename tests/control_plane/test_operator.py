@@ -39,6 +39,16 @@ def test_an_eviction_is_free(space):
     assert space.get("ftj", "job")["status"]["failures"] == 0
 
 
+def test_a_pod_whose_launcher_cannot_be_reached_is_replaced_long_before_its_grace_period_ends(space):
+    first, second = start(space, restartStrategy="InPlace", terminationGracePeriodSeconds=3600)
+    space.patch("pod", first["metadata"]["name"], {"status": {"podIP": "127.0.0.2"}}, "--subresource=status")
+    space.set_trainer(second, failed("TrainerError"))
+    eventually(lambda: "deletionTimestamp" in space.get("pod", first["metadata"]["name"])["metadata"])
+    space.kubectl("delete", "pod", first["metadata"]["name"], "--force")
+    space.await_pods(2, attempt=2)
+    assert space.get("ftj", "job")["status"]["failures"] == 1
+
+
 def test_a_killed_operator_catches_up_and_rewrites_nothing_else(space, operator):
     space.apply(document("settled", runtime="absent"))
     space.await_reason("RuntimeUnusable", "settled")

@@ -16,6 +16,8 @@ def failed(reason):
 
 
 def start(space, name="job", **spec):
+    """These pods have no launcher that could restart in place."""
+    spec = {"restartStrategy": "Recreate"} | spec
     space.apply(document(name, nodes=2, volumes=[DATA_VOLUME], output="/data/out", **spec))
     pods = space.await_pods(2)
     for pod in pods:
