@@ -31,8 +31,7 @@ def _load_device_guard():
 _load_device_guard()
 
 import torch  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes  # noqa: E402
-from torch.utils._pytree import tree_leaves, tree_map  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from finetune_trainer.models.packing.attention import has_flash_kernel  # noqa: E402
 
@@ -50,8 +49,9 @@ _recording = None
 
 def _sync(cause):
     assert _recording is None, f"{cause} waits for the device while a graph is captured"
-    ours = [frame for frame in traceback.extract_stack() if "finetune_trainer" in frame.filename][-1:]
-    syncs.append(" ".join([cause, *(f"in {frame.name}" for frame in ours)]))
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    ours = next((code.co_name for code in callers if "finetune_trainer" in code.co_filename), None)
+    syncs.append(f"{cause} in {ours}" if ours else cause)
 
 
 class GpuTensor(torch.Tensor):
@@ -90,8 +90,17 @@ def _on_host(value):
     return torch.device("cpu") if isinstance(value, torch.device) else value
 
 
+# An operation's arguments and results nest only as lists and tuples. torch's pytree would take a third of the time.
+def _leaves(value):
+    return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, list | tuple) else [value]
+
+
+def _mapped(change, value):
+    return type(value)([_mapped(change, part) for part in value]) if type(value) in (list, tuple) else change(value)
+
+
 def _dispatch(operation, args, kwargs):
-    name, leaves = operation.overloadpacket.__name__, tree_leaves((args, kwargs))
+    name, leaves = operation.overloadpacket.__name__, _leaves((*args, *kwargs.values()))
     given = {id(leaf.on_host): leaf for leaf in leaves if isinstance(leaf, GpuTensor)}
     target = next((leaf.type for leaf in leaves if isinstance(leaf, torch.device)), "cuda" if given else "cpu")
     if not given and target != "cuda":
@@ -99,8 +108,9 @@ def _dispatch(operation, args, kwargs):
     if operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         with _Mode():  # in inference mode, torch leaves such an operation whole
             return operation.decompose(*args, **kwargs)
-    _check(name, args, kwargs, target)
-    kernel, (args, kwargs) = _KERNELS.get(operation, operation), tree_map(_on_host, (args, kwargs))
+    _check(name, args, kwargs, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)], target)
+    kernel, args = _KERNELS.get(operation, operation), _mapped(_on_host, args)
+    kwargs = {key: _mapped(_on_host, value) for key, value in kwargs.items()}
     result = _compute(kernel, args, kwargs)
     if not operation.is_view:
         (launches.append(name) if _recording is None else _recording.append((kernel, args, kwargs, result)))
@@ -111,16 +121,15 @@ def _dispatch(operation, args, kwargs):
         with torch.inference_mode(value.is_inference()):
             return GpuTensor(value) if target == "cuda" else value
 
-    return tree_map(wrapped, result)
+    return _mapped(wrapped, result)
 
 
 def _compute(kernel, args, kwargs):
-    with _disable_current_modes(), torch._C._DisableAutocast():
+    with torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
         return kernel(*args, **kwargs)
 
 
-def _check(name, args, kwargs, target):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+def _check(name, args, kwargs, tensors, target):
     on_host = [tensor for tensor in tensors if not isinstance(tensor, GpuTensor)]
     if name in _MOVES and (on_host or target == "cpu"):
         is_queued = kwargs.get("non_blocking") or (name == "copy_" and True in args[2:])
@@ -207,7 +216,7 @@ class _Graph:
         launches.append("a graph")
         for kernel, args, kwargs, recorded in self._operations:
             with torch.no_grad():
-                for place, value in zip(*map(tree_leaves, (recorded, _compute(kernel, args, kwargs))), strict=True):
+                for place, value in zip(*map(_leaves, (recorded, _compute(kernel, args, kwargs))), strict=True):
                     if isinstance(place, torch.Tensor) and place.data_ptr() != value.data_ptr():
                         _compute(torch.Tensor.copy_, (place, value), {})
 
