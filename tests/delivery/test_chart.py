@@ -69,7 +69,7 @@ def test_helm_3_and_4_lint_the_chart_and_render_the_same():
         (f"images.digests.trainer={DIGEST}", ["must be one of", "finetune-trainer-cpu"]),
         ("networkPolicy.apiServerCidrs={10.0.0.1}", ["apiServerCidrs", "pattern"]),
         ("runtimes.torch-cpu.podTemplate.spec.contaners=x", ["torch-cpu", "contaners", "not allowed"]),
-        ("runtimes.own.image=x,runtimes.own.launcher=mpi", ["launcher", "torchrun", "plain"]),
+        ("runtimes.own.image=x,runtimes.own.launcher=slurm", ["launcher", "torchrun", "mpi", "mlx", "plain"]),
         ("runtimes.own.launcher=plain", ["runtimes.own needs an image", "torch-cpu, torch-cuda"]),
         ("runtimes.own.image=x,runtimes.own.default=true", ["own and torch-cpu are each the default for the CPU"]),
         ("images.registry=https://example.com/ml", ["registry", "pattern"]),
