@@ -98,7 +98,8 @@ class Trainers:
             await listener.serve_forever()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
+        # Held requests are cancelled when the benchmark ends, and Python 3.11 would log each of them.
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
             head = await reader.readuntil(b"\r\n\r\n")
             if head.startswith(b"POST"):
                 return await self._take_order(head, reader, writer)
