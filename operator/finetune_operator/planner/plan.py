@@ -157,6 +157,8 @@ class _Planner:
             if attempt.nodes < job.spec.nodes and not any(pod.exit for pod in pods.values()):
                 return self._grow(status, pods)
             return self._keep_running(status, pods)  # the common case, which needs no pod spec
+        if not (edited or self.resolved) and self._only_waits_for_start(status, pods):
+            return self._keep_running(status, pods)
         pod_spec = self.resolved or self._resolve(status)
         if isinstance(pod_spec, Blocked):
             if len(pods) < attempt.nodes or attempt.is_waiting_for_nodes:
@@ -181,6 +183,18 @@ class _Planner:
             return self._restart(status, reasons.QUEUE_UNAVAILABLE, message)
         decided = self._create_missing(job, status, pods, pod_spec)
         return replace(decided, wake_at=earliest(decided.wake_at, offer_at))
+
+    def _only_waits_for_start(self, status: JobStatus, pods: dict[int, Pod]) -> bool:
+        """Then nothing is created or replaced, which spares the pod spec, the costliest part of a plan."""
+        attempt = status.attempts[-1]
+        if len(pods) < attempt.nodes or attempt.is_waiting_for_nodes or attempt.gang_scheduling:
+            return False
+        if any(pod.queued for pod in pods.values()):
+            return False
+        try:
+            return choose_runtime(self.seen.job.spec, self.seen.runtimes, status.runtime) == status.runtime
+        except Blocked:
+            return True
 
     def _create_missing(
         self, job: FineTuneJob, status: JobStatus, pods: dict[int, Pod], pod_spec: ResolvedPodSpec
