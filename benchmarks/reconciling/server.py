@@ -6,6 +6,7 @@ import re
 import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
@@ -53,6 +54,9 @@ class Server:
         query = {"watch": "1", "resourceVersion": listed["metadata"]["resourceVersion"]}
         while True:
             async with self._session.get(path, params=query, headers={"Accept": accept}) as answer:
+                if answer.status == HTTPStatus.TOO_MANY_REQUESTS:  # while it fills its cache for a new CRD
+                    await asyncio.sleep(0.1)
+                    continue
                 answer.raise_for_status()
                 async for line in answer.content:
                     event = json.loads(line)
