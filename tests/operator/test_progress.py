@@ -212,17 +212,19 @@ def test_a_real_launcher_wakes_the_job_when_it_waits_and_gets_each_new_order(tmp
     asyncio.run(main())
 
 
-def test_a_launcher_in_its_first_attempt_costs_one_request_until_its_ranks_end(tmp_path, monkeypatch):
-    orders, (port,), notified, tags = Orders("token", 1), free_ports(1), [], []
+def test_the_first_request_is_not_held_so_a_launcher_is_known_before_an_early_fault(tmp_path, monkeypatch):
+    orders, (port,), tags = Orders("token", 1), free_ports(1), []
     pod, receive = Pod("pod", 1, 0, progress_address=f"127.0.0.1:{port}", token="token"), orders.receive
     monkeypatch.setattr(orders, "receive", lambda order, tag: tags.append(tag) or receive(order, tag))
+    running = LauncherState(attempt=1, is_waiting=False)
 
     async def main():
-        LauncherConnections(notified.append).give(JOB, [(pod, Order(ended=0, grace_seconds=1))])
-        await until(lambda: orders.has_heard)
-        assert tags == [LauncherState(attempt=1, is_waiting=False).tag]
-        orders.begin_waiting(Outcome(attempt=1))
-        await until(lambda: notified)
+        connections = LauncherConnections(lambda _: None)
+        connections.give(JOB, [(pod, Order(ended=0, grace_seconds=1))])
+        await until(lambda: len(tags) == 2)
+        assert tags == [None, running.tag]
+        assert connections.with_states(JOB, [pod])[0].launcher.state == running
+        orders.begin_waiting(Outcome(attempt=1))  # which ends the held request
 
     with serving_status(NodeCollector(WorkerChannel(tmp_path), 1, False), orders, "127.0.0.1", port):
         asyncio.run(main())

@@ -68,27 +68,21 @@ class LauncherConnections:
             self._connections[key] = after
 
     async def _keep_asking(self, key: JobKey, pod: Pod, connection: _Connection) -> None:
-        pause, expected = _FIRST_PAUSE_SECONDS, None if connection.is_unreachable else _expected(pod, connection.order)
+        pause = _FIRST_PAUSE_SECONDS
         while True:
             known, asked_at = connection.launcher.state if connection.launcher else None, time.monotonic()
             try:
-                state = await send_order(pod, connection.order, known or expected)
+                state = await send_order(pod, connection.order, known)
             except NoAnswer as error:
                 log.debug("No answer from the launcher of %s: %s", pod.name, error)
                 state = None
-            connection.is_unreachable, expected = state is None, None
+            connection.is_unreachable = state is None
             if state != known:
                 connection.launcher = Launcher.since(datetime.now(UTC), state) if state else None
                 if any(one and (one.is_waiting or one.is_setting_up) for one in (known, state)):
                     self._notify(key)
             was_held = state and time.monotonic() - asked_at > HOLD_SECONDS / 4
             await asyncio.sleep(pause := _FIRST_PAUSE_SECONDS if was_held else min(2 * pause, _LONGEST_PAUSE_SECONDS))
-
-
-def _expected(pod: Pod, order: Order) -> LauncherState | None:
-    """A pod runs the attempt that it was created for, so the first request can already be one that is held."""
-    is_first = pod.attempt == order.ended + 1 and not order.start
-    return LauncherState(attempt=pod.attempt, is_waiting=False) if is_first else None
 
 
 async def send_order(pod: Pod, order: Order, known: LauncherState | None) -> LauncherState:
