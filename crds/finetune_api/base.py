@@ -36,6 +36,8 @@ class Rule:
     cel: str
     holds: Callable[[Any], bool] | None
     """None for a rule that compares with the stored object, which only the API server has."""
+    guard: str | None = None
+    """A condition in CEL. Where it is false, the rule holds, and `cel` is not evaluated."""
 
 
 class Model(BaseModel):

@@ -1,12 +1,13 @@
 """Generates the CustomResourceDefinitions from the models."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from finetune_api import names
-from finetune_api.base import JsonObject, Model, Record
+from finetune_api.base import JsonObject, Model, Record, Rule
 from finetune_api.job import FineTuneJob, JobSpec
 from finetune_api.runtime import FineTuneRuntime, RuntimeSpec
 
@@ -14,12 +15,23 @@ from finetune_api.runtime import FineTuneRuntime, RuntimeSpec
 _STORED_DEFAULTS = (JobSpec, RuntimeSpec)
 
 
+def _validations(rules: Sequence[Rule]) -> Iterator[JsonObject]:
+    """Each write of a status evaluates every rule, so those with one guard become one, which names the first fault."""
+    yield from ({"rule": rule.cel, "message": rule.message} for rule in rules if not rule.guard)
+    for guard in dict.fromkeys(rule.guard for rule in rules if rule.guard):
+        *others, last = guarded = [rule for rule in rules if rule.guard == guard]
+        yield {
+            "rule": f"!({guard}) || " + " && ".join(f"({rule.cel})" for rule in guarded),
+            "messageExpression": "".join(f"!({r.cel}) ? {r.message!r} : " for r in others) + repr(last.message),
+        }
+
+
 class _WithRules(GenerateJsonSchema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         result = super().model_schema(schema)
         model = schema["cls"]
         if model.rules:
-            result["x-kubernetes-validations"] = [{"rule": r.cel, "message": r.message} for r in model.rules]
+            result["x-kubernetes-validations"] = list(_validations(model.rules))
         for field in result["properties"].values():
             # Only the parts of a pod go without a docstring.
             field["description"] = " ".join(field.get("description", "As in a pod.").split())

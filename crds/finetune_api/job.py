@@ -260,23 +260,27 @@ class JobSpec(Model):
         ),
         Rule(
             "minNodes cannot be more than nodes",
-            "!has(self.minNodes) || self.minNodes <= (has(self.nodes) ? self.nodes : 1)",
+            "self.minNodes <= (has(self.nodes) ? self.nodes : 1)",
             lambda spec: (spec.min_nodes or 1) <= spec.nodes,
+            guard="has(self.minNodes)",
         ),
         Rule(
             "minNodes needs output, since the job changes its size through a checkpoint",
-            "!has(self.minNodes) || has(self.output)",
+            "has(self.output)",
             lambda spec: not spec.min_nodes or bool(spec.output),
+            guard="has(self.minNodes)",
         ),
         Rule(
             "minNodes cannot be set with queue, which admits all nodes or none",
-            "!(has(self.minNodes) && has(self.queue))",
+            "!has(self.queue)",
             lambda spec: not (spec.min_nodes and spec.queue),
+            guard="has(self.minNodes)",
         ),
         Rule(
             "minNodes needs restartStrategy: InPlace, or none",
-            "!has(self.minNodes) || !has(self.restartStrategy) || self.restartStrategy == 'InPlace'",
+            "!has(self.restartStrategy) || self.restartStrategy == 'InPlace'",
             lambda spec: not (spec.min_nodes and spec.restart_strategy == "Recreate"),
+            guard="has(self.minNodes)",
         ),
         no_url("output", but=BUCKET_SCHEMES),
         Rule(

@@ -4,6 +4,7 @@ The trainer applies these defaults, not the API server. A stored job therefore h
 user wrote, and an older trainer is never sent a field that it does not know.
 """
 
+import functools
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, create_model
@@ -226,23 +227,24 @@ class Training(Model):
 
 def _only_for(path: str, tasks: list[str]) -> Rule:
     steps = path.split(".")
-    is_set = " && ".join(f"has(self.{'.'.join(steps[:depth])})" for depth in range(1, len(steps) + 1))
+    *has_parents, is_set = (f"has(self.{'.'.join(steps[:depth])})" for depth in range(1, len(steps) + 1))
+    *parents, field = map(to_snake, steps)
 
     def holds(recipe: "Recipe") -> bool:
-        written = recipe.as_written()
-        for step in steps[:-1]:
-            written = written.get(step, {})
-        return recipe.task in tasks or steps[-1] not in written
+        parent: Model = functools.reduce(getattr, parents, recipe)
+        return recipe.task in tasks or field not in parent.model_fields_set or getattr(parent, field) is None
 
-    return Rule(f"{path} is only for the task {' or '.join(tasks)}", f"self.task in {tasks} || !({is_set})", holds)
+    message = f"{path} is only for the task {' or '.join(tasks)}"
+    return Rule(message, f"!{is_set} || self.task in {tasks}", holds, guard=" && ".join(has_parents) or None)
 
 
 def _metrics_of(task: str) -> Rule:
-    metrics, is_set = ["loss", *TASKS[task].metrics], "has(self.training) && has(self.training.bestMetric)"
+    metrics = ["loss", *TASKS[task].metrics]
     return Rule(
         f"training.bestMetric for {task} must be one of {', '.join(metrics)}",
-        f"self.task != '{task}' || !({is_set}) || self.training.bestMetric in {metrics}",
+        f"self.task != '{task}' || self.training.bestMetric in {metrics}",
         lambda recipe: recipe.task != task or recipe.training.best_metric in (None, *metrics),
+        guard="has(self.training) && has(self.training.bestMetric)",
     )
 
 
