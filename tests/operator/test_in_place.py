@@ -268,6 +268,14 @@ def test_a_recipe_does_not_grow_while_it_loads():
     assert sim.run().status.restarts == 0
 
 
+def test_a_job_does_not_grow_while_its_machine_is_reported_as_silent():
+    sim = training(minNodes=1, but=[1])
+    sim.change(0, is_node_silent=True)
+    assert (ranks(sim.run()), sim.status.restarts) == ({"a1-n0": (1, 0, 1)}, 0)
+    sim.change(0, is_node_silent=False)
+    assert ranks(sim.run().run()) == {"a1-n0": (2, 0, 2), "a1-n1": (2, 1, 2)}
+
+
 def test_a_job_does_not_grow_once_a_node_has_succeeded():
     sim = training(nodes=3, minNodes=2, but=[2])
     sim.succeed(0)

@@ -53,6 +53,8 @@ def time_to_grow(
     started, progress = [pod for pod in spares(status.attempts[-1], pods) if pod.launcher], status.progress
     if not started or not all(pod.is_waiting for pod in started):
         return None
+    if any(pod.is_node_silent for pod in nodes.values()):
+        return None  # the pod may well be training, and a restart would delete it before it has saved
     if progress:
         return now if progress.has_advanced and not 0 < progress.total_steps <= progress.step else None
     began = [pod.launcher.time for pod in nodes.values() if pod.launcher and not pod.launcher.state.is_setting_up]
