@@ -77,10 +77,12 @@ def kill_operator_and_pod(bench, pod):
 
 
 def kill_api_server_and_pod(bench, pod):
+    """The controller manager restarts too. Its watches would back off until it took every node for dead."""
     delete_pod(bench, pod)
-    with killed(cluster_folder(), "kube-apiserver"):
-        time.sleep(3)
-    eventually(lambda: bench.kubectl("get", "ftj", check=False).returncode == 0, 120)
+    with killed(cluster_folder(), "kube-controller-manager"):
+        with killed(cluster_folder(), "kube-apiserver"):
+            time.sleep(3)
+        eventually(lambda: bench.kubectl("get", "ftj", check=False).returncode == 0, 120)
 
 
 # Each ends the attempt: with this reason, and these words in its message.
