@@ -16,7 +16,10 @@ _STORED_DEFAULTS = (JobSpec, RuntimeSpec)
 
 
 def _validations(rules: Sequence[Rule]) -> Iterator[JsonObject]:
-    """Each write of a status evaluates every rule, so those with one guard become one, which names the first fault."""
+    """Merges the rules that share a guard, since the API server evaluates every rule on each status update.
+
+    The message of a merged rule is that of the first one that fails.
+    """
     yield from ({"rule": rule.cel, "message": rule.message} for rule in rules if not rule.guard)
     for guard in dict.fromkeys(rule.guard for rule in rules if rule.guard):
         *others, last = guarded = [rule for rule in rules if rule.guard == guard]

@@ -268,7 +268,7 @@ def test_a_recipe_does_not_grow_while_it_loads():
     assert sim.run().status.restarts == 0
 
 
-def test_a_job_does_not_grow_while_its_machine_is_reported_as_silent():
+def test_a_job_does_not_grow_while_its_machine_is_reported_as_not_ready():
     sim = training(minNodes=1, but=[1])
     sim.change(0, is_node_silent=True)
     assert (ranks(sim.run()), sim.status.restarts) == ({"a1-n0": (1, 0, 1)}, 0)

@@ -77,7 +77,7 @@ def kill_operator_and_pod(bench, pod):
 
 
 def kill_api_server_and_pod(bench, pod):
-    """The controller manager restarts too. Its watches would back off until it took every node for dead."""
+    """The controller manager restarts too. With its watches in backoff, it would mark every node NotReady."""
     delete_pod(bench, pod)
     with killed(cluster_folder(), "kube-controller-manager"):
         with killed(cluster_folder(), "kube-apiserver"):
