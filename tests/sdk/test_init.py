@@ -18,7 +18,7 @@ from finetune_api.tasks import TASKS
 from finetune_client.backends.local.placement import adapt
 from finetune_client.cli.local_commands import init, render
 from finetune_client.job_input import read_job_file
-from finetune_trainer.data import fitness
+from finetune_trainer.data import validation
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.data.locations import find_files
 from finetune_trainer.suggest import sample
@@ -79,7 +79,7 @@ def trained_on(job):
     files = {p: find_files(getattr(recipe.data, p), p) for p in ("train", "eval") if getattr(recipe.data, p)}
     reader = sample.READERS[recipe.task]
     examples = load_examples(recipe, files, reader, Path(tempfile.mkdtemp(dir=".")))
-    fitness.check(examples.facts, reader.rules)
+    validation.check(examples.facts, reader.rules)
     return list(examples.known)
 
 

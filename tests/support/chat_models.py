@@ -1,4 +1,4 @@
-"""Small language models with random weights, a small tokenizer, and chat templates with the habits of real ones."""
+"""Small language models with random weights, a small tokenizer, and chat templates that behave like real ones."""
 
 import functools
 import json

@@ -14,7 +14,7 @@ import torch
 from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
 from finetune_trainer.checkpoints.manager import CheckpointManager
-from finetune_trainer.data import fitness
+from finetune_trainer.data import validation
 from finetune_trainer.data.examples import load_examples
 from finetune_trainer.run_recipe import RunConfig, run_recipe
 from finetune_trainer.runtime.channel import RunResult, RunWarnings, StopRequested, WorkerChannel
@@ -70,14 +70,14 @@ def examples_of(location, task="text-classification", training=None, check=True,
         files = find_files(recipe, Downloads(Cache(None)))
         examples = load_examples(recipe, files, reader, Path(scratch))
     if check:
-        fitness.check(examples.facts, lambda _: ())
+        validation.check(examples.facts, lambda _: ())
     return examples
 
 
 def problems_of(location, task, training=None, **data):
     """Applies the task's own rules too, and returns the warnings."""
     facts = examples_of(location, task, training, check=False, **data).facts
-    return fitness.check(facts, task_type(task).reader.rules)
+    return validation.check(facts, task_type(task).reader.rules)
 
 
 def warnings_of(folder, recipe, output="out"):

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from equivalence import small_model
-from finetune_trainer.data.fitness import Unfit
+from finetune_trainer.data.validation import InvalidData
 from finetune_trainer.models.packing.model import FAMILIES
 from finetune_trainer.predict import Predictor
 from finetune_trainer.runtime.errors import InvalidInput
@@ -87,7 +87,7 @@ def numbered(tmp_path_factory, small):
 
 def test_words_get_a_numbered_head_only_in_a_stated_order(numbered, tmp_path):
     rows = relabelled(reviews(20), ["weak", "fine"])
-    with pytest.raises(Unfit, match=r"(?s)labels 0, 1, and nothing says .*labelNames: \[weak, fine\]"):
+    with pytest.raises(InvalidData, match=r"(?s)labels 0, 1, and nothing says .*labelNames: \[weak, fine\]"):
         run_here(tmp_path, scoring(tmp_path, numbered, rows))
     assert (
         run_here(tmp_path, scoring(tmp_path, numbered, rows, labelNames=["weak", "fine"]), None).metrics["accuracy"]
@@ -124,12 +124,12 @@ def test_an_export_is_evaluated_with_its_own_settings(numbered, tmp_path):
     result = run_here(tmp_path, scoring(tmp_path, numbered, reviews(20)))
     settings = json.loads(Path(result.model, "finetune.json").read_text())
     assert (settings["maxLength"], result.positive_label, result.metrics["accuracy"]) == (24, "0", 1)
-    with pytest.raises(Unfit, match=r"trained on single texts, and .* has pairs"):
+    with pytest.raises(InvalidData, match=r"trained on single texts, and .* has pairs"):
         run_here(tmp_path, scoring(tmp_path, numbered, [row | {"text_b": "film"} for row in reviews(4)]), None)
 
 
 def test_an_untrained_head_is_not_evaluated(numbered, small, tmp_path):
-    with pytest.raises(Unfit, match="has no head for classification"):
+    with pytest.raises(InvalidData, match="has no head for classification"):
         run_here(tmp_path, scoring(tmp_path, small, reviews(4)))
     with pytest.raises(InvalidInput, match="no trained head for question-answering"):
         run_here(tmp_path, scoring(tmp_path, numbered, questions(4)) | {"task": "question-answering"})

@@ -8,7 +8,7 @@ from finetune_api.messages import ProgressReport
 from finetune_api.status import JobWarning, Progress
 from finetune_client.display import summary
 from finetune_operator.planner.observation import Report
-from finetune_trainer.data.fitness import Unfit
+from finetune_trainer.data.validation import InvalidData
 from finetune_trainer.launcher.status_server import with_warnings
 from finetune_trainer.runtime.channel import RunWarnings
 from jobs import distinct_reviews, questions, reviews, write_lines
@@ -47,7 +47,7 @@ def test_unknown_tokens_warn_and_past_half_are_refused(tmp_path, small):
     def recipe(words):
         return recipe_for(tmp_path, small, [r | {"text": r["text"] + " ሰላም" * words} for r in reviews(20)], maxSteps=1)
 
-    with pytest.raises(Unfit, match=r"does not know 5\d% of the tokens"):
+    with pytest.raises(InvalidData, match=r"does not know 5\d% of the tokens"):
         run_here(tmp_path, recipe(7))
     assert list(warnings_of(tmp_path, recipe(2))) == ["UnknownTokens"]
 

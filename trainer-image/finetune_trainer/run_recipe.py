@@ -18,7 +18,7 @@ from finetune_trainer.checkpoints.fingerprint import differences, fingerprint_of
 from finetune_trainer.checkpoints.manager import CheckpointManager
 from finetune_trainer.checkpoints.store import CheckpointStore
 from finetune_trainer.data.columns import shown
-from finetune_trainer.data.fitness import warning
+from finetune_trainer.data.validation import warning
 from finetune_trainer.export.checks import check_before_training
 from finetune_trainer.export.model import SCORED, exported_names, send_shards, write_export
 from finetune_trainer.export.output import RunOutput, check_output, prefixed

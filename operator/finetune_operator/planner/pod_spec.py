@@ -305,9 +305,9 @@ def _default(accelerator: str | None, runtimes: Sequence[FineTuneRuntime]) -> Fi
             f"No FineTuneRuntime is the default for {device}. Add one, or name one in spec.runtime.",
         )
     if len(defaults) > 1:
-        rivals = " and ".join(sorted(runtime.metadata.name for runtime in defaults))
+        listed = " and ".join(sorted(runtime.metadata.name for runtime in defaults))
         raise Blocked(
             RUNTIME_UNUSABLE,
-            f"The runtimes {rivals} are each the default for {device}. Name one in spec.runtime.",
+            f"The runtimes {listed} are each the default for {device}. Name one in spec.runtime.",
         )
     return defaults[0]

@@ -189,11 +189,11 @@ def test_a_lease_that_is_renewed_during_a_read_never_looks_deleted(bucket, monke
     """With latency, a heartbeat falls between any two requests. Here one comes before each."""
     name, send = ".writer-t.json", http.client.HTTPConnection.putrequest
     bucket.write(name, b"0")
-    with ThreadPoolExecutor(1) as rival:
+    with ThreadPoolExecutor(1) as other_writer:
 
         def renew_first(connection, method, url, **options):
             if threading.current_thread() is threading.main_thread():
-                rival.submit(bucket.write, name, uuid4().hex.encode()).result()
+                other_writer.submit(bucket.write, name, uuid4().hex.encode()).result()
                 # GCS no longer has the generation that was just replaced. Its emulator ignores the parameter.
                 url = url.replace("?generation=", ".replaced?generation=")
             send(connection, method, url, **options)

@@ -70,7 +70,7 @@ class ColumnSpec:
         return [choice for choice in self.chosen.values() if isinstance(choice, int)]
 
     def uncertain_role(self, found: Mapping[str, str]) -> str | None:
-        """The role whose column was chosen by a name that other columns may rival."""
+        """The role whose column was chosen by a name that may also suit other columns."""
         unchosen = (column for column in self.columns if column.certain_names and column.role not in self.chosen)
         return next((c.role for c in unchosen if c.role in found and not match(c.certain_names, [found[c.role]])), None)
 
@@ -182,7 +182,7 @@ class Record:
     fields: JsonObject
     size: int = 0
     """About how many characters it takes in memory."""
-    misfit: str | None = None
+    error: str | None = None
     """Why its cells do not match the columns, if they do not."""
     unlabelled: str | None = None
     """Completes "3 rows ...", if the file itself says that the row has no label to use."""

@@ -1,4 +1,4 @@
-"""What the readers count while they read one location. `fitness.py` decides from this alone."""
+"""What the readers count while they read one location. `validation.py` decides from this alone."""
 
 import math
 from collections import Counter
@@ -67,7 +67,7 @@ class RowCounts:
     """Of the row that is being read."""
     total: int = 0
     rows_by_file: list[int] = field(default_factory=list)
-    misfits: Tally | None = None
+    malformed: Tally | None = None
     """Rows whose cells do not match the columns."""
     unlabelled: Tallies = field(default_factory=Tallies)
     unusable: Tallies = field(default_factory=Tallies)
@@ -82,7 +82,7 @@ class RowCounts:
 
     columns: dict[str, str] = field(default_factory=dict)
     unused_columns: list[str] = field(default_factory=list)
-    rivals: dict[str, set[tuple[str, str]] | None] = field(default_factory=dict)
+    label_candidates: dict[str, set[tuple[str, str]] | None] = field(default_factory=dict)
     """While it is uncertain which column is the label: each unused one's values, paired with those of the chosen
     one. None where they are too many or too long for classes."""
 
@@ -103,7 +103,9 @@ class RowCounts:
 
     @property
     def kept(self) -> int:
-        return self.total - self.unlabelled.total - self.unusable.total - (self.misfits.count if self.misfits else 0)
+        return (
+            self.total - self.unlabelled.total - self.unusable.total - (self.malformed.count if self.malformed else 0)
+        )
 
     def note(self, what: str) -> None:
         self.noted.add(what, self.place)

@@ -1,4 +1,4 @@
-"""Reads a recipe's files into training and evaluation examples, and gathers the facts that `fitness` judges."""
+"""Reads a recipe's files into training and evaluation examples, and gathers the facts that `validation` judges."""
 
 import logging
 from collections import Counter
@@ -14,7 +14,6 @@ from finetune_trainer.data import splits
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, T
 from finetune_trainer.data.columns import shown
 from finetune_trainer.data.counts import MAX_CLASSES, RowCounts, Tally, rows
-from finetune_trainer.data.fitness import Facts
 from finetune_trainer.data.reader import (
     BadValue,
     Parsing,
@@ -25,6 +24,7 @@ from finetune_trainer.data.reader import (
     Values,
     describe_columns,
 )
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Examples(Generic[T]):
 def load_examples(
     recipe: Recipe, files: Files, reader: Reader[T], scratch: Path, *, legacy: bool = False
 ) -> Examples[T]:
-    """Refuses only what cannot be read. Pass the facts to `fitness.check` before the examples are used."""
+    """Refuses only what cannot be read. Pass the facts to `validation.check` before the examples are used."""
     data, seed, only_evaluates = recipe.data, recipe.training.seed, recipe.training.only_evaluates
     wanted = reader.spec_for(data, legacy=legacy)
     counts: dict[Purpose, RowCounts] = {

@@ -17,15 +17,15 @@ from finetune_trainer.data.arrow_dataset import T, take_chunk
 from finetune_trainer.data.columns import ID, Column, ColumnSpec, Record, Table, listed, match, normalised, shown
 from finetune_trainer.data.counts import Misplaced, RowCounts, Tally
 from finetune_trainer.data.files import is_unmarked_utf8
-from finetune_trainer.data.fitness import Facts, Finding
 from finetune_trainer.data.formats import is_text, read_table
+from finetune_trainer.data.validation import Facts, Finding
 from finetune_trainer.runtime.errors import InvalidInput
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 MAX_TEXT_CHARACTERS = 2**22
 _RECORDS_FOR_COLUMNS = 1000
 _MOST_KEYS = 1000
-_MOST_RIVAL_PAIRS = 200_000
+_MAX_CANDIDATE_PAIRS = 200_000
 _LONGEST_CLASS = 60
 
 
@@ -64,7 +64,7 @@ class Reader(Generic[T]):
     parse: Callable[[str, JsonObject, Parsing], T]
     """Takes the id as JSON, and the values by role."""
     rules: Callable[[Facts], Iterable[Finding]]
-    """The task's part of `fitness.check`."""
+    """The task's part of `validation.check`."""
     content: tuple[str, ...]
     """The fields of an example that training depends on. Checkpoints hold their digest, so this never changes."""
     inputs: tuple[str, ...]
@@ -141,9 +141,9 @@ class ValueReader:
             for record in self._records(file, counts, roles):
                 counts.total += 1
                 counts.place = prefix + record.place
-                if record.misfit:
-                    counts.misfits = counts.misfits or Tally(0, f"{counts.place}: {record.misfit}")
-                    counts.misfits.count += 1
+                if record.error:
+                    counts.malformed = counts.malformed or Tally(0, f"{counts.place}: {record.error}")
+                    counts.malformed.count += 1
                     continue
                 by_role = {role: _value(record, column) for role, column in self._columns.items()}
                 identity = _identity(by_role.pop("id", None), counts)
@@ -219,13 +219,13 @@ class ValueReader:
             first = Misplaced(0, counts.place, filled[name], self._columns[role] not in record.fields)
             counts.elsewhere.setdefault((role, name), first).count += 1
         for name, value in filled.items() if self._uncertain else ():
-            if (pairs := counts.rivals.setdefault(name, set())) is not None:
+            if (pairs := counts.label_candidates.setdefault(name, set())) is not None:
                 value = value[0] if isinstance(value, list) and len(value) == 1 else value
                 is_short = not isinstance(value, list | dict) and len(text := str(value)) <= _LONGEST_CLASS
-                if is_short and len(pairs) * len(counts.rivals) < _MOST_RIVAL_PAIRS:
+                if is_short and len(pairs) * len(counts.label_candidates) < _MAX_CANDIDATE_PAIRS:
                     pairs.add((text, str(by_role[self._uncertain or ""])[:_LONGEST_CLASS]))
                 else:
-                    counts.rivals[name] = None
+                    counts.label_candidates[name] = None
 
 
 def describe_columns(counts: RowCounts) -> str:

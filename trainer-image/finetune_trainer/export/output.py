@@ -17,7 +17,7 @@ from finetune_api.runs import RUN_VARIABLE
 from finetune_api.status import JobWarning, Result
 from finetune_trainer.checkpoints import store
 from finetune_trainer.checkpoints.fingerprint import differences
-from finetune_trainer.data.fitness import warning
+from finetune_trainer.data.validation import warning
 from finetune_trainer.export.checks import ONNX_FILE
 from finetune_trainer.export.model import CARD, HAS_RUN_RECORD, HISTORY, PLOT, PREDICTIONS, REPORT, REPORT_PAGE, SCORED
 from finetune_trainer.runtime.errors import InvalidInput

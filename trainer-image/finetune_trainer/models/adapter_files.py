@@ -32,7 +32,7 @@ class StoredAdapter:
     @torch.no_grad()
     def fill(self, model: torch.nn.Module) -> tuple[set[str], set[str]]:
         """Copies its head and its token embeddings. Returns the weights that it filled, and those of another shape."""
-        parameters, filled, misfits = dict(model.named_parameters(remove_duplicate=False)), set[str](), set[str]()
+        parameters, filled, mismatched = dict(model.named_parameters(remove_duplicate=False)), set[str](), set[str]()
         # peft may also store the whole embedding, and the trained tokens replace some of its rows.
         for name in sorted(self.weights, key=lambda name: name.endswith(_TOKENS)):
             own = name.replace(_TOKENS, ".weight").replace(".token_adapter.base_layer.", ".")
@@ -45,8 +45,8 @@ class StoredAdapter:
                 parameter.data = self.weights[name].to(torch.float32, copy=True)
                 filled.add(own)
             else:
-                misfits.add(own)
-        return filled, misfits
+                mismatched.add(own)
+        return filled, mismatched
 
     def _tokens_of(self, layer: str) -> list[int]:
         given = self.config["trainable_token_indices"]

@@ -142,8 +142,8 @@ def _with_head(
     for _, parameter in head_parameters(model, task, missing):
         parameter.data = parameter.data.to(torch.float32, copy=True)
     if adapter:
-        filled, misfits = adapter.fill(model)
-        missing, resized = missing - filled - misfits, (resized - filled) | misfits
+        filled, mismatched = adapter.fill(model)
+        missing, resized = missing - filled - mismatched, (resized - filled) | mismatched
     return model, missing, resized
 
 

@@ -21,8 +21,8 @@ from finetune_api.messages import one_line
 from finetune_api.names import SETTINGS_FILE
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.files import refuse_lfs_pointer
-from finetune_trainer.data.fitness import Facts, Pretrained
 from finetune_trainer.data.reader import Reader
+from finetune_trainer.data.validation import Facts, Pretrained
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage import hub
 from finetune_trainer.storage.manifest import file_digest, json_digest
@@ -175,7 +175,7 @@ class ModelSource:
         return names if is_unknown and names != ["LABEL_0", "LABEL_1"] else []
 
     def facts_with(self, examples: Examples[Any], reader: Reader[Any]) -> Facts:
-        """Adds what `fitness` needs to know of the model."""
+        """Adds what `validation` needs to know of the model."""
         shares = {}
         parts = {"train": examples.train, "eval": examples.eval}
         for purpose in examples.facts.counts:

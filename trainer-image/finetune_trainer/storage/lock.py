@@ -45,16 +45,16 @@ class Lease(Writer):
     state: Literal["contending", "writing", "stopping"] = "contending"
 
 
-def resolve_conflict(mine: Lease, rival: Lease | None, *, has_renewed: bool, is_silent: bool) -> Verdict:
-    """A rival is None while its lease cannot be read."""
-    if rival and rival.uid == mine.uid and rival.attempt != mine.attempt:
-        return "replace" if rival.attempt < mine.attempt else "yield"
+def resolve_conflict(mine: Lease, other: Lease | None, *, has_renewed: bool, is_silent: bool) -> Verdict:
+    """`other` is None while that lease cannot be read."""
+    if other and other.uid == mine.uid and other.attempt != mine.attempt:
+        return "replace" if other.attempt < mine.attempt else "yield"
     if is_silent:
         return "replace"
     if (
-        rival
+        other
         and has_renewed
-        and (rival.state == "writing" or (rival.state == "contending" and rival.token < mine.token))
+        and (other.state == "writing" or (other.state == "contending" and other.token < mine.token))
     ):
         return "refuse"
     return "wait"
@@ -84,8 +84,8 @@ class OutputLock:
         try:
             self._leases.write(token, self._lease.model_dump_json().encode(), is_new=True)
             renewer.start()
-            for rival in self._leases.tokens() - {token}:
-                self._wait_for(rival)
+            for other in self._leases.tokens() - {token}:
+                self._wait_for(other)
             self._lease = self._lease.replace(state="writing")
             yield
         finally:
@@ -107,19 +107,19 @@ class OutputLock:
         first = latest = self._leases.read(token)
         silent_seconds, read_at, told = 0.0, time.monotonic(), False
         while (content := self._leases.read(token)) is not None:
-            # While the storage is unreachable the rival cannot beat, so a long read counts as one beat.
+            # While the storage is unreachable no lease can be renewed, so a long read counts as one beat.
             waited, read_at = min(time.monotonic() - read_at, self._beat_seconds), time.monotonic()
             latest, silent_seconds = content, silent_seconds + waited if content == latest else 0
-            rival = _parse(content)
+            other = _parse(content)
             is_silent = silent_seconds > self._beat_seconds * _BEATS_UNTIL_EXPIRY
-            match resolve_conflict(self._lease, rival, has_renewed=content != first, is_silent=is_silent):
+            match resolve_conflict(self._lease, other, has_renewed=content != first, is_silent=is_silent):
                 case "replace":
                     self._leases.remove(token)
                 case "yield":
                     raise Fenced(f"a later attempt writes to the output {self.folder}.")
                 case "refuse":
                     raise InvalidInput(
-                        f"The job {rival and rival.job} is running and writes to {self.folder}. Choose another output."
+                        f"The job {other and other.job} is running and writes to {self.folder}. Choose another output."
                     )
                 case "wait":
                     if not told:

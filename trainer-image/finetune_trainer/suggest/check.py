@@ -11,7 +11,7 @@ from finetune_api.base import JsonObject, is_bucket_url
 from finetune_api.recipe import Recipe, TaskName
 from finetune_api.status import JobWarning
 from finetune_api.validation import InvalidResource, M, parse
-from finetune_trainer.data import fitness
+from finetune_trainer.data import validation
 from finetune_trainer.data.columns import normalised
 from finetune_trainer.data.examples import Examples, Files, load_examples
 from finetune_trainer.data.files import Undecodable, is_unmarked_utf8
@@ -30,12 +30,12 @@ _FEW_ROWS = 1000
 
 @dataclass(frozen=True)
 class Checked:
-    """Settings of `recipe.data` with which a job passes the rules of `fitness`."""
+    """Settings of `recipe.data` with which a job passes the rules of `validation`."""
 
     data: JsonObject
     examples: Examples[Any]
     warnings: Sequence[JobWarning]
-    guesses: Sequence[fitness.Problem]
+    guesses: Sequence[validation.Problem]
     """Each was settled by its first fix."""
 
 
@@ -89,25 +89,25 @@ def check_data(
             log.warning("%s is not used for evaluation. %s", candidate, error)
     try:
         checked = attempt({"evalFraction": 0.1})
-    except fitness.Unfit:  # if that is not for the split, this fails too
+    except validation.InvalidData:  # if that is not for the split, this fails too
         return attempt({})
     return checked if len(checked.examples.known) >= _FEW_ROWS else attempt({"evalFraction": 0.2})
 
 
 def _check(data: JsonObject, task: str, files: Files, source: "ModelSource | None", scratch: Path) -> Checked:
     """Reads all of the data as a job would. Where it is ambiguous, takes the likeliest meaning and reads it again."""
-    reader, guesses = READERS[task], list[fitness.Problem]()
+    reader, guesses = READERS[task], list[validation.Problem]()
     while True:
         recipe = parsed(Recipe, {"task": task, "model": "unused", "data": data})
         examples = load_examples(recipe, files, reader, Path(tempfile.mkdtemp(dir=scratch)))
         try:
-            warnings = fitness.check(source.facts_with(examples, reader) if source else examples.facts, reader.rules)
+            warnings = validation.check(source.facts_with(examples, reader) if source else examples.facts, reader.rules)
             return Checked(data, examples, warnings, guesses)
-        except fitness.Unfit as unfit:
-            if other := next((problem.task for problem in unfit.problems if problem.task), None):
-                raise OtherTask(str(unfit), other) from None
+        except validation.InvalidData as invalid:
+            if other := next((problem.task for problem in invalid.problems if problem.task), None):
+                raise OtherTask(str(invalid), other) from None
             # One at a time, since the others may only follow from it.
-            guess = next((p for p in unfit.problems if p.fixes and p.can_guess and p not in guesses), None)
+            guess = next((p for p in invalid.problems if p.fixes and p.can_guess and p not in guesses), None)
             if guess is None:
                 raise
             fields = guess.fixes[0].fields

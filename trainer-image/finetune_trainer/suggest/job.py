@@ -16,7 +16,7 @@ from finetune_api.kubectl_yaml import dump_documents, dump_line
 from finetune_api.messages import one_line
 from finetune_api.recipe import TaskName
 from finetune_api.runs import JOB_VARIABLE, RUN_VARIABLE
-from finetune_trainer.data import fitness
+from finetune_trainer.data import validation
 from finetune_trainer.data.columns import listed, shown
 from finetune_trainer.data.examples import Examples
 from finetune_trainer.data.files import Undecodable
@@ -30,7 +30,7 @@ from finetune_trainer.suggest.layout import ROLES, Given, Layout, infer_layout, 
 from finetune_trainer.suggest.roles import GENERATION
 from finetune_trainer.suggest.sample import READERS
 from finetune_trainer.tasks.labels import in_order
-from finetune_trainer.tasks.question_answering.fitness import UNANSWERABLE
+from finetune_trainer.tasks.question_answering.validation import UNANSWERABLE
 
 if TYPE_CHECKING:
     from finetune_trainer.models.source import ModelSource
@@ -215,7 +215,7 @@ def _mounts(folders: Mapping[str, Path | None]) -> dict[str, Path]:
     return mounts
 
 
-def _about_data(layout: Layout, columns: Mapping[str, object], facts: fitness.Facts) -> Iterator[str]:
+def _about_data(layout: Layout, columns: Mapping[str, object], facts: validation.Facts) -> Iterator[str]:
     counts = facts.first
     yield f"Read {counts.total:,} rows of {counts.name}" + ", which has no header" * (layout.header is False)
     is_for_pairs = layout.task == "text-regression" and "textPair" in counts.columns
@@ -228,7 +228,7 @@ def _about_data(layout: Layout, columns: Mapping[str, object], facts: fitness.Fa
         yield f"Questions with no answer: {unanswerable:,}"
 
 
-def _about_guess(problem: fitness.Problem) -> str:
+def _about_guess(problem: validation.Problem) -> str:
     first, *others = problem.fixes
     taken = f"The job assumes that {first.condition}, with {dump_line(first.fields)}"
     return "\n  ".join([f"Check this: {problem.message}", taken, *map(str, others)])

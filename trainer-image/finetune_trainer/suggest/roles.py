@@ -12,7 +12,7 @@ from finetune_trainer.data.columns import match, normalised, shown
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.suggest.sample import Survey
 from finetune_trainer.tasks.labels import label_key
-from finetune_trainer.tasks.text_classification.fitness import looks_like_score
+from finetune_trainer.tasks.text_classification.validation import looks_like_score
 from finetune_trainer.tasks.texts import UNSPACED, unwrapped
 
 MULTI_LABEL, GENERATION = "multi-label-classification", "text-generation"

@@ -141,7 +141,7 @@ def _bounded(records: Iterable[Record], most: int) -> tuple[list[JsonObject], bo
     for record in records:
         if len(taken) == most or size > MAX_CHARACTERS:
             return taken, False
-        if not (record.misfit and taken):
+        if not (record.error and taken):
             taken.append(record.fields)
         size += record.size
     return taken, True

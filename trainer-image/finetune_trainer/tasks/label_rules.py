@@ -1,4 +1,4 @@
-"""The rules of `data.fitness` that hold for every task with classes."""
+"""The rules of `data.validation` that hold for every task with classes."""
 
 import re
 import unicodedata
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from finetune_trainer.data.columns import listed, shown
 from finetune_trainer.data.counts import MAX_CLASSES
-from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, warning
+from finetune_trainer.data.validation import Facts, Finding, Fix, Problem, warning
 from finetune_trainer.tasks.labels import Classes, Label, are_integers, head_of, in_order, label_named
 
 MOST_NAMES_SHOWN = 12

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from finetune_trainer.data.fitness import Facts, Pretrained
 from finetune_trainer.data.reader import BadValue, as_text
+from finetune_trainer.data.validation import Facts, Pretrained
 
 MAX_LABEL_CHARACTERS = 1000
 _LIST_OF_ONE = re.compile(r"""\[\s*(?:'([^'\\]*)'|"([^"\\]*)"|(-?[0-9]*))\s*\]""")

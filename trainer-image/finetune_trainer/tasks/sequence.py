@@ -14,7 +14,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import T
 from finetune_trainer.data.columns import listed
-from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.batch import Row, to_device
 from finetune_trainer.tasks.labels import Classes, Label, classes_of

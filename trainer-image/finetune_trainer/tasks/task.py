@@ -14,8 +14,9 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset, T
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.fitness import Facts, Truncation
 from finetune_trainer.data.reader import Reader
+from finetune_trainer.data.truncation import Truncation
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks.analysis import Analysis, Baseline
 from finetune_trainer.tasks.batch import Batch, Row
@@ -52,7 +53,7 @@ class Task(ABC, Generic[T, Prediction]):
     @classmethod
     @abstractmethod
     def for_data(cls, facts: Facts, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Self:
-        """The facts have passed `fitness.check`."""
+        """The facts have passed `validation.check`."""
 
     @classmethod
     def head_rows(cls, facts: Facts) -> Sequence[int | None] | None:

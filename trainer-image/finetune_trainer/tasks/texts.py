@@ -11,8 +11,8 @@ from finetune_api.base import JsonObject
 from finetune_trainer.data.cells import parse_cell
 from finetune_trainer.data.columns import Column, shown
 from finetune_trainer.data.counts import rows
-from finetune_trainer.data.fitness import NO_LABEL, Facts, Fix, Problem
 from finetune_trainer.data.reader import BadValue, Parsing, UnlabelledRow, UnusableRow, as_text, is_filled
+from finetune_trainer.data.validation import NO_LABEL, Facts, Fix, Problem
 from finetune_trainer.tasks.labels import key_of_name
 
 # These scripts have no spaces between words.

@@ -4,7 +4,8 @@ import itertools
 
 from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
-from finetune_trainer.data.fitness import Facts, Truncation
+from finetune_trainer.data.truncation import Truncation
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 
 CUT = Truncation(

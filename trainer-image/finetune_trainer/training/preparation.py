@@ -25,12 +25,13 @@ from finetune_api.credentials import redacted
 from finetune_api.messages import one_line
 from finetune_api.recipe import HUB_SCHEME, Purpose, Recipe, Training
 from finetune_api.status import JobWarning
-from finetune_trainer.data import fitness, locations, remote
+from finetune_trainer.data import locations, remote, validation
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices, chunks, size_of
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.examples import Examples, Files, load_examples
 from finetune_trainer.data.files import explaining_read_errors
 from finetune_trainer.data.reader import describe_columns
+from finetune_trainer.data.truncation import Truncation, about_truncation, refuse_many_left_out
 from finetune_trainer.models.source import ModelSource
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.logs import collected_logs
@@ -228,7 +229,7 @@ def _max_length(recipe: Recipe, source: ModelSource) -> int:
     return source.fit_length(recipe.training.max_length or exported, usual)
 
 
-def _data_files(files: Files, digests: Mapping[Path, str], facts: fitness.Facts) -> Iterator[DataFile]:
+def _data_files(files: Files, digests: Mapping[Path, str], facts: validation.Facts) -> Iterator[DataFile]:
     for purpose, counts in facts.counts.items():
         paths = files[purpose]
         parent = os.path.commonpath([path.absolute().parent for path in paths])
@@ -251,10 +252,10 @@ def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, fol
     recipe = examples.facts.recipe
     kind = task_type(recipe.task)
     facts = source.facts_with(examples, kind.reader)
-    warnings = fitness.check(facts, kind.reader.rules)
+    warnings = validation.check(facts, kind.reader.rules)
     task = kind.for_data(facts, source.tokenizer, max_length)
     train = examples.train.select(slice(0)) if recipe.training.only_evaluates else examples.train
-    truncations: Counter[fitness.Truncation] = Counter()
+    truncations: Counter[Truncation] = Counter()
     train_rows = _write_rows(task, train, folder / _TRAIN_ROWS, truncations, for_training=True)
     eval_rows = _write_rows(task, examples.eval, folder / _EVAL_ROWS, truncations, for_training=False)
     if len(shown := train_rows if len(train_rows) else eval_rows) and (text := task.shown_row(shown[0])):
@@ -267,7 +268,7 @@ def _tokenise(examples: Examples[Any], source: ModelSource, max_length: int, fol
         eval_digest=digest_of(examples.eval, task.reader.content),
         tokens_digest=train_rows.digest("input_ids"),
         head_rows=kind.head_rows(facts),
-        warnings=[*warnings, *fitness.about_truncation(truncations, len(train) + len(examples.eval), max_length)],
+        warnings=[*warnings, *about_truncation(truncations, len(train) + len(examples.eval), max_length)],
         report=[],
         missing_metrics=dict(kind.missing_metrics(facts)),
         sample=list(itertools.islice(_sample_of(task, examples.known), _SAMPLED_EXAMPLES)),
@@ -301,11 +302,11 @@ def _write_rows(
     task: AnyTask,
     examples: ArrowDataset[Any],
     target: Path,
-    all_truncations: Counter[fitness.Truncation],
+    all_truncations: Counter[Truncation],
     *,
     for_training: bool,
 ) -> ArrowDataset[Row]:
-    truncations: Counter[fitness.Truncation] = Counter()
+    truncations: Counter[Truncation] = Counter()
 
     def rows() -> Iterator[Row]:
         done = 0
@@ -320,7 +321,7 @@ def _write_rows(
     stored = ArrowDataset.write(Row, rows(), target, row_schema(task.target_type))
     if len(examples):
         purpose = "training" if for_training else "evaluation"
-        fitness.refuse_many_left_out(truncations, len(examples), task.max_length, f"the {purpose} data")
+        refuse_many_left_out(truncations, len(examples), task.max_length, f"the {purpose} data")
         shares = "".join(
             f"; {count:,} {kind.what}" if kind.is_left_out else f"; {count / len(examples):.1%} {kind.what}"
             for kind, count in (+truncations).items()

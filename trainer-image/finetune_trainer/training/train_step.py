@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from finetune_api.recipe import Precision, Training
 from finetune_api.status import JobWarning
 from finetune_trainer.data.arrow_dataset import ArrowDataset, Indices
-from finetune_trainer.data.fitness import warning
+from finetune_trainer.data.validation import warning
 from finetune_trainer.models.packing.padded import BatchModel
 from finetune_trainer.models.placement import PlacedModel
 from finetune_trainer.runtime.devices import autocast, seed_generators

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from finetune_api.base import JsonObject
-from finetune_trainer.data import fitness
+from finetune_trainer.data import validation
 from finetune_trainer.data.columns import ColumnSpec
 from finetune_trainer.data.counts import RowCounts
 from finetune_trainer.data.outputs import json_line
@@ -42,7 +42,7 @@ class UnlabelledFiles:
             columns |= dict.fromkeys(row.record.fields)
             if len(columns) > MAX_COLUMNS:
                 raise InvalidInput(f"{name} has over {MAX_COLUMNS:,} columns, which is the limit.")
-        for warning in fitness.settle(list(fitness.about_cells(counts))):
+        for warning in validation.raise_problems(list(validation.about_cells(counts))):
             log.warning("Warning: %s", warning.message)
         return cls(files, wanted, counts, list(columns))
 

@@ -75,8 +75,8 @@ def _table(path: Path, wanted: ColumnSpec, batches: Callable[[IO[bytes], _Choose
         if wanted.keeps_everything:
             return list(types)
         # The other columns may hold anything, such as images.
-        rivals = [field.name for field in schema if _is_plain(field.type)] if wanted.uncertain_role(found) else []
-        return list(dict.fromkeys([*found.values(), *rivals]))
+        others = [field.name for field in schema if _is_plain(field.type)] if wanted.uncertain_role(found) else []
+        return list(dict.fromkeys([*found.values(), *others]))
 
     def records() -> Iterator[Record]:
         with _seekable(path) as file:

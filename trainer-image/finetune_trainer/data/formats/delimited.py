@@ -45,7 +45,7 @@ class Dialect:
             skipinitialspace=skips_spaces,
         )
 
-    def misfits(self, lines: Iterable[str]) -> float:
+    def count_malformed(self, lines: Iterable[str]) -> float:
         """Counts the rows whose number of cells is not the usual one."""
         try:
             widths = Counter(len(cells) for cells in self.split(lines) if not is_blank(cells))
@@ -85,7 +85,7 @@ def tabs_are_quoted(lines: Lines) -> bool:
             opens = opens or cell.startswith('"')
             stray = stray or not _WELL_QUOTED.fullmatch(cell)
     # Quotes that do not pair up within a cell are text, unless reading them as quotes evens out the rows.
-    return opens and (not stray or Dialect("\t").misfits(lines()) < plain.misfits(lines()))
+    return opens and (not stray or Dialect("\t").count_malformed(lines()) < plain.count_malformed(lines()))
 
 
 def choose_quote(head: Sequence[str], lines: Lines, usual: Dialect) -> Dialect:
@@ -98,11 +98,15 @@ def choose_quote(head: Sequence[str], lines: Lines, usual: Dialect) -> Dialect:
     if doubles > singles or not any(opens(line, "'") for line in lines()):
         return usual
     # One inside a cell is doubled, or as Python and Weka write it, follows a backslash.
-    misfits = {one: one.misfits(lines()) for one in (Dialect(usual.delimiter, "'", escape) for escape in (None, "\\"))}
-    single, theirs = min(misfits, key=lambda one: misfits[one]), usual.misfits(lines())
-    is_habit = singles > len(head) / 2
+    malformed = {
+        one: one.count_malformed(lines()) for one in (Dialect(usual.delimiter, "'", escape) for escape in (None, "\\"))
+    }
+    single, theirs = min(malformed, key=lambda one: malformed[one]), usual.count_malformed(lines())
+    is_common = singles > len(head) / 2
     # If that reading fails, its error is still better than labels with quotes around them.
-    return single if misfits[single] < theirs or (is_habit and misfits[single] in (theirs, float("inf"))) else usual
+    return (
+        single if malformed[single] < theirs or (is_common and malformed[single] in (theirs, float("inf"))) else usual
+    )
 
 
 def read_delimited(path: Path, wanted: ColumnSpec) -> Table:

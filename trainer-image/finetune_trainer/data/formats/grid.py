@@ -126,15 +126,15 @@ def read_grid(rows: Iterable[Row], path: Path, wanted: ColumnSpec, separator: st
             layout = _Layout(renamed, layout.used, texts, row, True, separator, below if renamed == names else [])
             continue
         fields = dict(itertools.zip_longest(layout.names, row.cells[: len(layout.names)]))
-        misfit = layout.misfit(row) if separator else None
+        error = layout.error_in(row) if separator else None
         if (
             start.is_header
             and not wanted.legacy
             and row.size < _LONGEST_HEADER
             and _is_other_header(row, below, wanted)
         ):
-            misfit = f"it looks like a header with other columns: {listed(row.cells)}"
-        yield Record(f"{unit} {row.number}", fields, row.size, misfit)
+            error = f"it looks like a header with other columns: {listed(row.cells)}"
+        yield Record(f"{unit} {row.number}", fields, row.size, error)
 
 
 def _is_other_header(row: Row, sample: Sequence[Row], wanted: ColumnSpec) -> bool:
@@ -159,7 +159,7 @@ class _Layout:
         separator: str | None,
         sample: Sequence[Row],
     ) -> None:
-        """`model` is the header, or else a row of the usual width. `sample` has rows that show the file's habits."""
+        """`model` is the header, or else a row of the usual width. `sample` has rows that show what is usual."""
         self.names, self.used, self._model, self._separator = names, used, model, separator
         self._spellings = {normalised(name): name for name in names}
         self._longest_name = 2 * max(map(len, names)) + _LONGEST_NAME
@@ -167,19 +167,19 @@ class _Layout:
         # Some programs end each row with a separator. In one row alone, it is the sign of a bare one in a text.
         self._most = max(len(names), min((len(row.cells) for row in sample), default=0))
 
-        def is_habit(facts: Sequence[bool]) -> bool:
+        def is_usual(facts: Sequence[bool]) -> bool:
             return len(facts) >= _ROWS_FOR_EVIDENCE and sum(facts) >= 0.9 * len(facts)
 
         places = list(map(names.index, texts))
         is_spaced = separator == "\t" or (is_header and f"{separator} " in model.line)
         self._texts = [
-            i for i in places if not (is_spaced or is_habit([self._continues_in_next_cell(row, i) for row in sample]))
+            i for i in places if not (is_spaced or is_usual([self._continues_in_next_cell(row, i) for row in sample]))
         ]
         self._unnamed = [
             i
             for i in range(min(places, default=len(names)) + 1, len(names))
             if is_header and _UNNAMED.fullmatch(model.cells[i]) and names[i] not in used
-            if not is_habit([not is_blank(row.cells[i : i + 1]) for row in sample])
+            if not is_usual([not is_blank(row.cells[i : i + 1]) for row in sample])
         ]
 
     def header_in(self, row: Row, wanted: ColumnSpec, found: Mapping[str, str]) -> list[str] | None:
@@ -197,7 +197,7 @@ class _Layout:
                 names[names.index(other)] = found[column.role]
         return _unique(names) if len(set(names) & set(self.names)) > 1 and set(names) >= set(self.used) else None
 
-    def misfit(self, row: Row) -> str | None:
+    def error_in(self, row: Row) -> str | None:
         cells, count = row.cells, len(self.names)
         if not self._needed <= len(cells) <= self._most or not is_blank(cells[count:]):
             expected = f"expected {count} cell{'s' * (count > 1)}, as on line {self._model.number}"

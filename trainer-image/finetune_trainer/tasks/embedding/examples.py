@@ -1,4 +1,4 @@
-"""Reads pairs of texts, and has the rules of `data.fitness` for them."""
+"""Reads pairs of texts, and has the rules of `data.validation` for them."""
 
 import re
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ import pyarrow as pa
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column, shown
 from finetune_trainer.data.counts import Tally
-from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, about_blank_labels
 from finetune_trainer.data.reader import Parsing, Reader, UnusableRow, as_text
+from finetune_trainer.data.validation import Facts, Finding, Fix, Problem, about_blank_labels
 from finetune_trainer.tasks.embedding.modules import read_modules
 from finetune_trainer.tasks.texts import about_numbers, number_of, texts_of
 

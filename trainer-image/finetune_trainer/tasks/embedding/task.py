@@ -16,7 +16,7 @@ from transformers import AutoModel, PreTrainedModel, PreTrainedTokenizerBase
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.runtime.heartbeat import heartbeat
 from finetune_trainer.tasks import analysis
@@ -139,16 +139,16 @@ class Embedding(WholeBatchTask[Pair, Vector]):
 
     def metrics(self, outcomes: Sequence[JsonObject]) -> dict[str, float]:
         predicted = np.array([one["prediction"] for one in outcomes])
-        if "rival" in outcomes[0]:
+        if "ranked_first" in outcomes[0]:
             return _rank_metrics(predicted)
         return analysis.correlations([one["label"] for one in outcomes], predicted)
 
     def analyse(self, outcomes: Sequence[JsonObject]) -> analysis.Analysis:
-        if "rival" in outcomes[0]:
+        if "ranked_first" in outcomes[0]:
             mistakes = analysis.worst(
                 outcomes,
                 lambda one: one["prediction"] - 1 or None,
-                lambda one: {"rank": one["prediction"], "rankedFirst": one["rival"], "score": one["score"]},
+                lambda one: {"rank": one["prediction"], "rankedFirst": one["ranked_first"], "score": one["score"]},
             )
             return analysis.Analysis(mistakes=mistakes)
         # The labels have another scale than cosines, so a mistake is a pair that the two put in different places.
@@ -235,7 +235,12 @@ def _ranked(pairs: Sequence[Pair], predictions: Sequence[Sequence[Vector]]) -> I
             own = float(row[place[(pair.text_pair or "").strip()]])
             row[[place[text] for text in belonging[pair.text.strip()] if text in place]] = -math.inf
             rank = 1 + int(np.count_nonzero(row >= own))
-            yield {"prediction": rank, "label": 1, "score": own, "rival": texts[row.argmax()] if rank > 1 else None}
+            yield {
+                "prediction": rank,
+                "label": 1,
+                "score": own,
+                "ranked_first": texts[row.argmax()] if rank > 1 else None,
+            }
 
 
 def _rank_metrics(ranks: Any) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Reads texts with several labels each, and has the rules of `data.fitness` for them."""
+"""Reads texts with several labels each, and has the rules of `data.validation` for them."""
 
 import json
 import re
@@ -11,8 +11,8 @@ import pyarrow as pa
 from finetune_api.base import JsonObject
 from finetune_trainer.data.cells import parse_cell
 from finetune_trainer.data.columns import Column, listed, shown
-from finetune_trainer.data.fitness import NO_LABEL, Facts, Finding, Fix, Problem, about_blank_lists
 from finetune_trainer.data.reader import BadValue, Parsing, Reader, UnlabelledRow, is_filled
+from finetune_trainer.data.validation import NO_LABEL, Facts, Finding, Fix, Problem, about_blank_lists
 from finetune_trainer.tasks import label_rules
 from finetune_trainer.tasks.labels import classes_of, in_order, key_of_name, label_key, read_label
 from finetune_trainer.tasks.texts import TEXT, TEXT_PAIR, about_pairs, texts_of, unwrapped

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.columns import listed
-from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, to_device
 from finetune_trainer.tasks.labels import Label, given_weights

@@ -11,7 +11,7 @@ from finetune_api.base import JsonObject
 from finetune_trainer.data.cells import parse_cell
 from finetune_trainer.data.columns import Column, normalised
 from finetune_trainer.data.reader import BadValue, Parsing, Reader, UnlabelledRow, UnusableRow, as_text
-from finetune_trainer.tasks.question_answering.fitness import BLANK, UNANSWERABLE, rules
+from finetune_trainer.tasks.question_answering.validation import BLANK, UNANSWERABLE, rules
 from finetune_trainer.tasks.texts import locate
 
 # An answer such as "[1]" or "{a}" is plain text.

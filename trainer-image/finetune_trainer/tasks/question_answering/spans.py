@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from finetune_trainer.data.fitness import Truncation
+from finetune_trainer.data.truncation import Truncation
 from finetune_trainer.tasks.batch import Row
 from finetune_trainer.tasks.question_answering.examples import Question
 from finetune_trainer.tasks.task import Encoded

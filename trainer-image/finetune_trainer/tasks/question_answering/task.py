@@ -14,12 +14,11 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer, PreTraine
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
-from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, Row
 from finetune_trainer.tasks.question_answering.examples import READER, Question
-from finetune_trainer.tasks.question_answering.fitness import may_abstain
 from finetune_trainer.tasks.question_answering.spans import (
     NO_ANSWER,
     USUAL_ANSWER_TOKENS,
@@ -29,6 +28,7 @@ from finetune_trainer.tasks.question_answering.spans import (
     encode_windows,
     squad_metrics,
 )
+from finetune_trainer.tasks.question_answering.validation import may_abstain
 from finetune_trainer.tasks.task import Encoded, Task, has_head
 from finetune_trainer.tasks.tokenising import fit_stride, stride_for
 

@@ -7,10 +7,10 @@ import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.fitness import NO_LABEL
 from finetune_trainer.data.reader import Parsing, Reader, UnlabelledRow, UnusableRow
+from finetune_trainer.data.validation import NO_LABEL
 from finetune_trainer.tasks.labels import read_label
-from finetune_trainer.tasks.text_classification.fitness import rules, unlabelled
+from finetune_trainer.tasks.text_classification.validation import rules, unlabelled
 from finetune_trainer.tasks.texts import TEXT, TEXT_PAIR, texts_of, unwrapped
 
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.columns import shown
-from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch
 from finetune_trainer.tasks.labels import Label, classes_of, given_weights, positive_class

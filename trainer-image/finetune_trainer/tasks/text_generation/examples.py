@@ -1,4 +1,4 @@
-"""Reads conversations, prompts with completions and plain texts, and has the rules of `data.fitness` for them."""
+"""Reads conversations, prompts with completions and plain texts, and has the rules of `data.validation` for them."""
 
 import json
 import re
@@ -11,7 +11,6 @@ import pyarrow as pa
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column, match, shown
 from finetune_trainer.data.counts import RowCounts
-from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem
 from finetune_trainer.data.reader import (
     MAX_TEXT_CHARACTERS,
     BadValue,
@@ -22,6 +21,7 @@ from finetune_trainer.data.reader import (
     is_filled,
     well_formed,
 )
+from finetune_trainer.data.validation import Facts, Finding, Fix, Problem
 from finetune_trainer.tasks.text_generation.messages import ASSISTANT, SYSTEM, USER, is_trained, messages_of, tools_of
 
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input")
@@ -110,7 +110,7 @@ def rules(facts: Facts) -> Iterator[Finding]:
     for purpose, own in facts.counts.items():
         has_conversations |= "messages" in own.columns or bool(own.system_prompts - {None})
         if "prompt" in own.columns:
-            yield from _about_rivals(own, recipe.data.columns.as_written())
+            yield from _about_ambiguous_columns(own, recipe.data.columns.as_written())
         if "text" not in own.columns:
             continue
         if "text" not in recipe.data.columns.as_written() and (
@@ -134,17 +134,17 @@ def rules(facts: Facts) -> Iterator[Finding]:
         )
 
 
-def _about_rivals(counts: RowCounts, chosen: JsonObject) -> Iterator[Problem]:
+def _about_ambiguous_columns(counts: RowCounts, chosen: JsonObject) -> Iterator[Problem]:
     """An unused column may be the question itself, or the fuller answer."""
     for role, names in (("prompt", (*_PROMPTS, "history")), ("completion", _COMPLETIONS)):
-        if role not in chosen and (rival := match(names, counts.unused_columns)):
-            found, is_history = counts.columns[role], bool(match(["history"], [rival]))
-            fixes = [Fix(f"{shown(name)} alone is the {role}", {"columns": {role: name}}) for name in (found, rival)]
+        if role not in chosen and (other := match(names, counts.unused_columns)):
+            found, is_history = counts.columns[role], bool(match(["history"], [other]))
+            fixes = [Fix(f"{shown(name)} alone is the {role}", {"columns": {role: name}}) for name in (found, other)]
             if role == "prompt" and "input" not in counts.columns:
-                fixes.insert(0, Fix("the prompt is both", {"columns": {"prompt": found, "input": rival}}))
+                fixes.insert(0, Fix("the prompt is both", {"columns": {"prompt": found, "input": other}}))
             advice = " To train on earlier turns, write the rows as messages." * is_history
             yield Problem(
-                f"{counts.name} has the column {shown(rival)} beside {shown(found)}, which is its {role}.{advice}",
+                f"{counts.name} has the column {shown(other)} beside {shown(found)}, which is its {role}.{advice}",
                 fixes[-2:-1] if is_history else fixes,
                 can_guess=not is_history,
             )

@@ -16,8 +16,9 @@ from finetune_api.base import JsonObject
 from finetune_api.recipe import Generation
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.fitness import Facts, Truncation
 from finetune_trainer.data.reader import BadValue, is_filled
+from finetune_trainer.data.truncation import Truncation
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.storage.manifest import json_digest
 from finetune_trainer.tasks import analysis

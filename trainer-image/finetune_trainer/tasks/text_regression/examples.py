@@ -1,4 +1,4 @@
-"""Reads texts with a number each, and has the rules of `data.fitness` for them."""
+"""Reads texts with a number each, and has the rules of `data.validation` for them."""
 
 import math
 import re
@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.columns import Column
-from finetune_trainer.data.fitness import Facts, Finding, Problem, about_blank_labels, warning
 from finetune_trainer.data.reader import Parsing, Reader, UnusableRow
+from finetune_trainer.data.validation import Facts, Finding, Problem, about_blank_labels, warning
 from finetune_trainer.tasks.texts import TEXT, TEXT_PAIR, about_numbers, about_pairs, number_of, texts_of
 
 _TOTAL = re.compile(r"(grand )?(total|sum)s?:?", re.IGNORECASE)

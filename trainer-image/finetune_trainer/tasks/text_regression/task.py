@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
-from finetune_trainer.data.fitness import Facts
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, Row, to_device
 from finetune_trainer.tasks.sequence import SequenceTask

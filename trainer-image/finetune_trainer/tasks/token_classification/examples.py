@@ -14,12 +14,12 @@ from finetune_api.base import JsonObject
 from finetune_trainer.data.cells import parse_cell
 from finetune_trainer.data.columns import Column, normalised, shown
 from finetune_trainer.data.counts import RowCounts
-from finetune_trainer.data.fitness import NO_LABEL
 from finetune_trainer.data.reader import BadValue, Parsing, Reader, UnlabelledRow, UnusableRow, as_text, is_filled
+from finetune_trainer.data.validation import NO_LABEL
 from finetune_trainer.tasks.labels import key_of_name, read_label
 from finetune_trainer.tasks.texts import UNSPACED, locate
-from finetune_trainer.tasks.token_classification.fitness import INSIDE_A_WORD, ONE_WORD, rules
 from finetune_trainer.tasks.token_classification.tags import OUTSIDE, conflict, split_tag
+from finetune_trainer.tasks.token_classification.validation import INSIDE_A_WORD, ONE_WORD, rules
 
 # All of a text is tokenised at once.
 MAX_CHARACTERS = 2**20

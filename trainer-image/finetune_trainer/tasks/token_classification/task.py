@@ -16,15 +16,15 @@ from transformers import AutoModelForTokenClassification, PreTrainedConfig, PreT
 from finetune_api.base import JsonObject
 from finetune_trainer.data.arrow_dataset import ArrowDataset
 from finetune_trainer.data.columns import Column, listed, shown
-from finetune_trainer.data.fitness import Facts
 from finetune_trainer.data.reader import BadValue
+from finetune_trainer.data.validation import Facts
 from finetune_trainer.runtime.errors import InvalidInput
 from finetune_trainer.tasks import analysis
 from finetune_trainer.tasks.batch import Batch, Row, to_device
 from finetune_trainer.tasks.task import Encoded, Task, has_head
 from finetune_trainer.tasks.token_classification.examples import READER, TaggedText, checked_length, words_of
-from finetune_trainer.tasks.token_classification.fitness import tags_for
 from finetune_trainer.tasks.token_classification.tags import OUTSIDE, Entity, as_iob, entities_of
+from finetune_trainer.tasks.token_classification.validation import tags_for
 from finetune_trainer.tasks.token_classification.windows import IGNORED, encode_windows
 from finetune_trainer.tasks.tokenising import fit_stride, stride_for
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from finetune_trainer.data.fitness import Truncation
+from finetune_trainer.data.truncation import Truncation
 from finetune_trainer.tasks.batch import Row
 from finetune_trainer.tasks.task import Encoded
 from finetune_trainer.tasks.token_classification.examples import TaggedText, are_of_one_word

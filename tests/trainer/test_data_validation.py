@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 from finetune_api.kubectl_yaml import parse_documents
-from finetune_trainer.data import fitness
+from finetune_trainer.data import validation
 from finetune_trainer.tasks import task_type
 from finetune_trainer.tasks.labels import classes_of, positive_class
-from finetune_trainer.tasks.text_classification.fitness import joined_labels
+from finetune_trainer.tasks.text_classification.validation import joined_labels
 from jobs import write_lines
 from training import examples_of
 
@@ -35,7 +35,7 @@ def judge(tmp_path, request):
         else:
             write_lines(file, rows)
         facts = examples_of(file, task, check=False, **data).facts
-        return facts, [warning.reason for warning in fitness.check(facts, task_type(task).reader.rules)]
+        return facts, [warning.reason for warning in validation.check(facts, task_type(task).reader.rules)]
 
     return judge
 
@@ -63,7 +63,7 @@ AMBIGUOUS = {
         [["false", "true"], ["None", "false", "true"]],
     ),
     "plus and minus one": (texts(["+1", "0", "-1"]), "the label -1", [["-1", "0", "+1"], ["0", "+1"]]),
-    "a rival of floats": (
+    "another label column of floats": (
         texts(["x", "y", "z"], "class", stars=[1.0, 5.0]),
         "or in stars",
         [["x", "y", "z"], ["1", "5"]],
@@ -84,12 +84,12 @@ AMBIGUOUS = {
         r"20 rows with several labels .* a\|b. For that, set task: multi-label",
         [["a", "a|b", "b"]],
     ),
-    "a rival by its name": (
+    "another label column by its name": (
         texts(["x", "y"], "category", sentiment=["up", "down", "flat"]),
         "column category, or in sentiment. data.columns.label",
         [["x", "y"], ["down", "flat", "up"]],
     ),
-    "a rival by its values": (
+    "another label column by its values": (
         texts(["x", "y", "z"], "class", is_spam=[0, 1]),
         "or in is_spam",
         [["x", "y", "z"], ["0", "1"]],
@@ -101,7 +101,7 @@ AMBIGUOUS = {
 @pytest.mark.parametrize("case", AMBIGUOUS)
 def test_ambiguous_data_is_refused_and_each_offered_line_settles_it(judge, case):
     rows, message, outcomes = AMBIGUOUS[case]
-    with pytest.raises(fitness.Unfit, match=message) as caught:
+    with pytest.raises(validation.InvalidData, match=message) as caught:
         judge(rows)
     assert [names_of(judge(rows, **fields)[0]) for fields in offered(caught.value)] == outcomes
 
@@ -139,13 +139,15 @@ WRONG = {
 @pytest.mark.parametrize("case", WRONG)
 def test_data_that_would_give_a_wrong_result_is_refused(judge, case):
     rows, data, message = WRONG[case]
-    with pytest.raises(fitness.Unfit, match=message):
+    with pytest.raises(validation.InvalidData, match=message):
         judge(rows, **data)
 
 
 def test_all_problems_are_listed_at_once(judge):
     rows = [*texts(["up", "Up", "?"], "category", target=[0, 1]), {"text": "", "category": "down"}]
-    with pytest.raises(fitness.Unfit, match=r"(?s)4 problems.*lose the class.*or in target.*label \?.*letter case"):
+    with pytest.raises(
+        validation.InvalidData, match=r"(?s)4 problems.*lose the class.*or in target.*label \?.*letter case"
+    ):
         judge(rows)
 
 
@@ -199,16 +201,16 @@ def test_a_class_label_column_indexes_its_names_and_says_that_minus_one_is_none(
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["2", "10", "0"]))
     datasets.Dataset.from_list(texts([0, 1, 2, -1]), features=features).to_parquet(tmp_path / "rows.parquet")
     facts = examples_of(tmp_path / "rows.parquet").facts
-    warnings = fitness.check(facts, task_type("text-classification").reader.rules)
+    warnings = validation.check(facts, task_type("text-classification").reader.rules)
     assert [(label.name, label.spelling) for label in classes_of(facts).labels] == [("2", 0), ("10", 1), ("0", 2)]
     assert [warning.reason for warning in warnings] == ["RowsLeftOut"]
 
 
-def test_a_rival_column_is_found_in_parquet_and_in_a_sorted_file(tmp_path):
+def test_another_label_column_is_found_in_parquet_and_in_a_sorted_file(tmp_path):
     rows = [{"text": f"text {n}", "category": "ab"[n % 2], "urgent": n > 2000} for n in range(3000)]
     pd.DataFrame(rows).to_parquet(tmp_path / "rows.parquet")
-    with pytest.raises(fitness.Unfit, match="or in urgent"):
-        fitness.check(examples_of(tmp_path / "rows.parquet").facts, task_type("text-classification").reader.rules)
+    with pytest.raises(validation.InvalidData, match="or in urgent"):
+        validation.check(examples_of(tmp_path / "rows.parquet").facts, task_type("text-classification").reader.rules)
 
 
 @pytest.mark.parametrize(
@@ -267,14 +269,14 @@ def asked(answers):
 
 
 def test_a_text_under_a_key_of_any_name_is_refused(tmp_path):
-    with pytest.raises(fitness.Unfit, match="1 row with no text but with body"):
+    with pytest.raises(validation.InvalidData, match="1 row with no text but with body"):
         examples_of(write_lines(tmp_path / "rows.jsonl", [*texts(["a", "b"]), {"body": "call me", "label": "a"}]))
 
 
 @pytest.mark.parametrize("blank", ["", " ", None, {"text": None}], ids=repr)
 def test_a_blank_answer_is_refused_until_the_job_says_what_it_means(judge, blank):
     rows = asked(["Ann"] * 30 + [blank])
-    with pytest.raises(fitness.Unfit, match="1 row with a blank answer") as caught:
+    with pytest.raises(validation.InvalidData, match="1 row with a blank answer") as caught:
         judge(rows, QA)
     settled = {fields["blankAnswers"]: judge(rows, QA, **fields)[0].train.total() for fields in offered(caught.value)}
     assert settled == {"unlabelled": 30, "unanswerable": 31}

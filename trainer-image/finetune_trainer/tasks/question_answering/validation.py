@@ -1,10 +1,10 @@
-"""The rules of `data.fitness` for question answering: what a missing answer means."""
+"""The rules of `data.validation` for question answering: what a missing answer means."""
 
 from collections.abc import Iterator
 
 from finetune_trainer.data.columns import match
 from finetune_trainer.data.counts import rows
-from finetune_trainer.data.fitness import Facts, Finding, Fix, Problem, about_offsets, warning
+from finetune_trainer.data.validation import Facts, Finding, Fix, Problem, about_offsets, warning
 
 BLANK = "with a blank answer"
 UNANSWERABLE = "with no answer in the context"

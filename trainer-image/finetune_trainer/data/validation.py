@@ -1,4 +1,4 @@
-"""Decides whether data is fit to train on. Every rule is a pure function of what the readers counted.
+"""Validates the data before training. Every rule is a pure function of what the readers counted.
 
 A rule gives a `Problem` where the result would be wrong or the data is ambiguous, and the job is then refused.
 It gives a `JobWarning` where the result will be right, but disappointing. The rules for all tasks are here, and
@@ -105,7 +105,7 @@ class Problem:
 Finding = Problem | JobWarning
 
 
-class Unfit(InvalidInput):
+class InvalidData(InvalidInput):
     def __init__(self, problems: Sequence[Problem]) -> None:
         texts = ["\n  ".join([problem.message, *map(str, problem.fixes)]) for problem in problems]
         numbered = "".join(f"\n({number}) {text}" for number, text in enumerate(texts, 1))
@@ -121,25 +121,26 @@ def warning(reason: str, message: str) -> JobWarning:
 
 
 def check(facts: Facts, task_rules: Callable[[Facts], Iterable[Finding]]) -> list[JobWarning]:
-    """Raises Unfit with all the problems at once, or returns the warnings."""
+    """Raises InvalidData with all the problems at once, or returns the warnings."""
     findings = [
         found for counts in facts.counts.values() for found in (*about_cells(counts), *_about_rows(counts, facts))
     ]
-    return settle([*findings, *task_rules(facts), *_about_sides(facts), *_about_tokens(facts)])
+    return raise_problems([*findings, *task_rules(facts), *_about_splits(facts), *_about_tokens(facts)])
 
 
-def settle(findings: Sequence[Finding]) -> list[JobWarning]:
+def raise_problems(findings: Sequence[Finding]) -> list[JobWarning]:
+    """Returns the warnings if there is no problem."""
     if problems := [found for found in findings if isinstance(found, Problem)]:
-        raise Unfit(problems)
+        raise InvalidData(problems)
     return [found for found in findings if isinstance(found, JobWarning)]
 
 
 def about_cells(counts: RowCounts) -> Iterator[Finding]:
     """The rules that also hold for a file to predict on."""
-    if counts.misfits:
+    if counts.malformed:
         yield Problem(
-            f"{counts.name} has {rows(counts.misfits.count)} whose cells do not match its columns. The first is at "
-            f"{counts.misfits.first}. A text that holds the separator or a line break needs quotes, "
+            f"{counts.name} has {rows(counts.malformed.count)} whose cells do not match its columns. The first is at "
+            f"{counts.malformed.first}. A text that holds the separator or a line break needs quotes, "
             "and a column needs a name."
         )
     if counts.utf8_files:
@@ -174,7 +175,7 @@ def _about_keys(counts: RowCounts, facts: Facts) -> Iterator[Problem]:
 def _about_rows(counts: RowCounts, facts: Facts) -> Iterator[Finding]:
     skipped = [*counts.unlabelled.described(), *counts.unusable.described()]
     yield from itertools.islice(_about_keys(counts, facts), 3)
-    if not counts.kept and not counts.misfits:
+    if not counts.kept and not counts.malformed:
         yield Problem(f"{counts.name} has no usable rows: it has {' and '.join(skipped)}.")
     elif counts.unusable.total > max(1, MAX_SKIPPED_SHARE * (counts.kept + counts.unusable.total)):
         yield Problem(
@@ -224,7 +225,7 @@ def about_offsets(facts: Facts, task: str) -> Iterator[Problem]:
         )
 
 
-def _about_sides(facts: Facts) -> Iterator[Finding]:
+def _about_splits(facts: Facts) -> Iterator[Finding]:
     data, shared, train = facts.recipe.data, facts.shared.total(), facts.first.name
     if not facts.first.kept:
         return
@@ -266,35 +267,3 @@ def _about_tokens(facts: Facts) -> Iterator[Finding]:
         )
         if share > MANY_TOKENS:
             yield Problem(message) if share > MAX_UNKNOWN_SHARE else warning("UnknownTokens", message)
-
-
-@dataclass(frozen=True)
-class Truncation:
-    """A way in which an example can lose something when it is tokenised."""
-
-    what: str
-    """Completes "12% ..."."""
-    reason: str
-    tolerated: float
-    advice: str
-    is_left_out: bool = False
-    """The example gives no row, so past the tolerated share the data is refused."""
-    is_by_length: bool = True
-
-    def at(self, max_length: int) -> str:
-        return f", at a maxLength of {max_length}" * self.is_by_length
-
-
-def refuse_many_left_out(counts: Mapping[Truncation, int], total: int, max_length: int, name: str) -> None:
-    for kind, count in counts.items():
-        if kind.is_left_out and count > kind.tolerated * total:
-            raise InvalidInput(
-                f"In {name}, {count:,} {kind.what}, of {total:,}{kind.at(max_length)}. "
-                f"That is over {kind.tolerated:.0%}. {kind.advice}"
-            )
-
-
-def about_truncation(counts: Mapping[Truncation, int], total: int, max_length: int) -> Iterator[JobWarning]:
-    for kind, count in counts.items():
-        if count > (MANY_ROWS if kind.is_left_out else kind.tolerated) * total:
-            yield warning(kind.reason, f"{count / total:.0%} {kind.what}{kind.at(max_length)}. {kind.advice}")

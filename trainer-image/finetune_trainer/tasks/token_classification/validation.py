@@ -1,10 +1,10 @@
-"""The rules of `data.fitness` for token classification, and the tags that the model gets."""
+"""The rules of `data.validation` for token classification, and the tags that the model gets."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from finetune_trainer.data.columns import listed
 from finetune_trainer.data.counts import RowCounts, rows
-from finetune_trainer.data.fitness import (
+from finetune_trainer.data.validation import (
     MAX_SKIPPED_SHARE,
     Facts,
     Finding,

@@ -1,4 +1,4 @@
-"""The rules of `data.fitness` for classification: which column is the label, and what its values mean."""
+"""The rules of `data.validation` for classification: which column is the label, and what its values mean."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from finetune_api.recipe import Data
 from finetune_trainer.data.columns import listed, match, normalised, shown
 from finetune_trainer.data.counts import RowCounts, rows
-from finetune_trainer.data.fitness import MAX_SKIPPED_SHARE, Facts, Finding, Fix, Problem, about_blank_labels
+from finetune_trainer.data.validation import MAX_SKIPPED_SHARE, Facts, Finding, Fix, Problem, about_blank_labels
 from finetune_trainer.tasks.label_rules import (
     about_coverage,
     about_head,
@@ -37,7 +37,7 @@ _METADATA = re.compile(
     r"split|fold|set|subset|partition|lang(uage)?|locale|source|(.*(date|time|year|month|day|version|batch))"
     r"|(user|author|annotator|worker|rater)(name|id)?|created(at)?|updated(at)?|notes?|comments?"
 )
-_MOST_RIVAL_CLASSES = 200
+_MAX_CANDIDATE_CLASSES = 200
 _FEW_ROWS = 20
 
 
@@ -82,11 +82,13 @@ def _about_columns(facts: Facts) -> Iterator[Problem]:
     counts, chosen = facts.first, facts.recipe.data.columns.as_written()
     text, label = counts.columns["text"], counts.columns["label"]
     usual = next(column.usual_names for column in facts.columns if column.role == "label")
-    if rivals := [name for name, pairs in counts.rivals.items() if _is_rival(name, pairs, usual, counts.total)]:
+    if others := [
+        name for name, pairs in counts.label_candidates.items() if _may_be_label(name, pairs, usual, counts.total)
+    ]:
         yield Problem(
-            f"The label of {counts.name} may be in the column {shown(label)}, or in {listed(rivals, 3)}. "
+            f"The label of {counts.name} may be in the column {shown(label)}, or in {listed(others, 3)}. "
             "data.columns.label settles it.",
-            [Fix(f"it is {shown(name)}", {"columns": {"label": name}}) for name in (label, *rivals[:3])],
+            [Fix(f"it is {shown(name)}", {"columns": {"label": name}}) for name in (label, *others[:3])],
         )
     if (
         "text" not in chosen
@@ -103,15 +105,15 @@ def _about_columns(facts: Facts) -> Iterator[Problem]:
     yield from about_pairs(facts)
 
 
-def _is_rival(name: str, pairs: Collection[tuple[str, str]] | None, usual: Sequence[str], row_count: int) -> bool:
-    """By its name, or by having a few values that recur. A column that only renames the same classes is no rival."""
+def _may_be_label(name: str, pairs: Collection[tuple[str, str]] | None, usual: Sequence[str], row_count: int) -> bool:
+    """By its name, or by having a few values that recur. A column that only renames the classes does not count."""
     pairs = {(label_key(value), label_key(label)) for value, label in pairs or ()}
     values, labels = ({pair[side] for pair in pairs} for side in (0, 1))
     if not pairs or len(values) < 2 or len(pairs) == len(values) == len(labels):
         return False
     if match(usual, [name]) or _LABEL_WORDS.search(normalised(name)):
         return True
-    are_few = len(values) <= min(_MOST_RIVAL_CLASSES, row_count / 4) and not any(map(looks_like_score, values))
+    are_few = len(values) <= min(_MAX_CANDIDATE_CLASSES, row_count / 4) and not any(map(looks_like_score, values))
     return are_few and not _METADATA.fullmatch(normalised(name))
 
 
