@@ -137,7 +137,7 @@ class Data(Model):
     def name_of(self, purpose: Purpose) -> str:
         """For messages."""
         first, *others = self.locations[purpose]
-        return first + f" and {len(others)} more" * bool(others)
+        return first + (f" and {len(others)} more" if others else "")
 
     @property
     def is_evaluated(self) -> bool:

@@ -188,7 +188,7 @@ class Client:
         selector = f"{GRID_LABEL}={jobs[0].metadata.labels[GRID_LABEL]}" if is_grid else None
         existing = {job.name: job for job in self._backend.jobs(selector=selector)} if selector else {}
         for job in (existing[one.metadata.name] for one in jobs if one.metadata.name in existing):
-            advice = " To try it again, delete it or use `finetune rerun`." * (job.status == "Failed")
+            advice = " To try it again, delete it or use `finetune rerun`." if job.status == "Failed" else ""
             Display().line(f"{job.name} exists already, and is {job.status}.{advice}")
         if new := [job for job in jobs if job.metadata.name not in existing]:
             on_volumes = {}

@@ -198,10 +198,13 @@ def _check_launcher(spec: JobSpec, runtime: str, launcher: Launcher) -> None:
     if spec.script is None:
         unmet = [] if launcher == "torchrun" else ["recipe"]
     else:
-        needs_launcher = ("source", "files", "project", "packages")
-        asked = [f"script.{field}" for field in needs_launcher if getattr(spec.script, field)]
-        asked += ["tracking"] * bool(spec.tracking) + ["minNodes"] * bool(spec.min_nodes)
-        unmet = asked + ["restartStrategy: InPlace"] * spec.restarts_in_place if launcher == "none" else []
+        needs_launcher = {
+            **{f"script.{field}": getattr(spec.script, field) for field in ("source", "files", "project", "packages")},
+            "tracking": spec.tracking,
+            "minNodes": spec.min_nodes,
+            "restartStrategy: InPlace": spec.restarts_in_place,
+        }
+        unmet = [field for field, is_set in needs_launcher.items() if is_set] if launcher == "none" else []
     if unmet:
         raise Blocked(
             RUNTIME_UNUSABLE,

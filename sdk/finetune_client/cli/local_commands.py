@@ -144,7 +144,8 @@ def run(
     from finetune_client.backends.local.runner import require_launcher
     from finetune_client.display import summary
 
-    given = dataclasses.replace(given, settings=(*given.settings, *["ifOutputExists=Overwrite"] * overwrite))
+    if overwrite:
+        given = dataclasses.replace(given, settings=(*given.settings, "ifOutputExists=Overwrite"))
     files, snapshot = given.read(runtime_files, is_local=True)
     placed = [place(file, given.folders, uses_gpus=device == "auto") for file in files]
     for local in placed:

@@ -220,6 +220,8 @@ def _were_evaluated_differently(runs: Sequence[ComparedRun]) -> bool:
 def _evaluation_settings(run: ComparedRun) -> str:
     """Those that decide which examples a recipe is scored on."""
     starts = ["recipe.task", *(f"recipe.data.{name}" for name in _OF_THE_EVALUATION)]
-    starts += ["recipe.data.train", "recipe.training.seed"] * ("recipe.data.evalFraction" in run.settings)
-    starts += ["recipe.training.seed"] * ("recipe.data.maxEvalExamples" in run.settings)
+    if "recipe.data.evalFraction" in run.settings:
+        starts += ["recipe.data.train", "recipe.training.seed"]
+    if "recipe.data.maxEvalExamples" in run.settings:
+        starts.append("recipe.training.seed")
     return json.dumps({path: value for path, value in run.settings.items() if path.startswith(tuple(starts))})

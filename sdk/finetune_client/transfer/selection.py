@@ -148,7 +148,8 @@ class _Walk:
                 raise Unusable(f"{root} has more than {MAX_FILES:,} files. List some of its folders in {IGNORE_FILE}.")
 
     def _is_ignored(self, path: Path, name: str, real_paths: set[Path], is_linked: bool) -> bool:
-        name += "/" * path.is_dir()
+        if path.is_dir():
+            name += "/"
         is_in_ignored = any(self._ignored.intersection((one, *one.parents)) for one in real_paths if one != path)
         if _JUNK.fullmatch(path.name) or path in self._ignored or is_in_ignored or self._own_rules.match_file(name):
             return True

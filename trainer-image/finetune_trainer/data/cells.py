@@ -27,7 +27,7 @@ def parse_cell(text: str) -> Any:
 
 def _with_commas(text: str) -> str:
     """NumPy prints `['a' 'b']`, which to Python is one string."""
-    return _STRING.sub(lambda match: match[1] + "," * bool(match[2]), text)
+    return _STRING.sub(lambda match: match[1] + ("," if match[2] else ""), text)
 
 
 class _AsJson(ast.NodeTransformer):

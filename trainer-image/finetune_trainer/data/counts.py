@@ -38,7 +38,9 @@ class Tallies(dict[str, Tally]):
         return sum(tally.count for tally in self.values())
 
     def described(self, unit: str = "row") -> list[str]:
-        return [f"{rows(t.count, unit)} {what}" + f" (first at {t.first})" * bool(t.first) for what, t in self.items()]
+        return [
+            f"{rows(t.count, unit)} {what}" + (f" (first at {t.first})" if t.first else "") for what, t in self.items()
+        ]
 
 
 @dataclass

@@ -22,7 +22,7 @@ class Truncation:
     is_by_length: bool = True
 
     def at(self, max_length: int) -> str:
-        return f", at a maxLength of {max_length}" * self.is_by_length
+        return f", at a maxLength of {max_length}" if self.is_by_length else ""
 
 
 def refuse_many_left_out(counts: Mapping[Truncation, int], total: int, max_length: int, name: str) -> None:

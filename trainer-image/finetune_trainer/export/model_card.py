@@ -26,7 +26,7 @@ def model_card(run: FinishedRun, adapter_of: str | None = None) -> str:
     if not (is_bucket_url(base := adapter_of or recipe.model) or Path(base).exists()):
         facts["base_model"] = base
     chosen = f", the best by `{recipe.training.best_metric}`" if recipe.training.best_metric else ""
-    trust = ", trust_remote_code=True" * recipe.trust_remote_code
+    trust = ", trust_remote_code=True" if recipe.trust_remote_code else ""
     training = recipe.training.with_defaults() | {"maxLength": task.max_length}
     # The job may have been edited since the steps were taken.
     del training["precision"]
@@ -45,13 +45,14 @@ def model_card(run: FinishedRun, adapter_of: str | None = None) -> str:
         "## Use",
         _fenced("python", _adapter_usage(run, trust) if adapter_of else task.usage(trust)),
         f"It was trained on at most {task.max_length} tokens at a time."
-        + " `finetune predict` cuts texts in the same way." * (not isinstance(task, GenerativeTask)),
+        + ("" if isinstance(task, GenerativeTask) else " `finetune predict` cuts texts in the same way."),
         "## Recipe",
         _fenced("yaml", _as_yaml(recipe.as_written() | {"training": training})),
         "## Provenance",
         _fenced("yaml", printable(_as_yaml(run.provenance | {"data": files[:_LISTED_FILES]}))),
-        *[f"`{SETTINGS_FILE}` lists all {len(files)} data files."] * (len(files) > _LISTED_FILES),
     ]
+    if len(files) > _LISTED_FILES:
+        sections.append(f"`{SETTINGS_FILE}` lists all {len(files)} data files.")
     return "\n\n".join(sections) + "\n"
 
 
@@ -59,7 +60,7 @@ def _adapter_usage(run: FinishedRun, options: str) -> str:
     task, imports = run.data.task, [run.data.task.auto_model.__name__]
     options += "".join(f", {name}={value!r}" for name, value in task.config_changes().items() if name == "id2label")
     is_generative = isinstance(task, GenerativeTask)
-    imports += ["AutoTokenizer", *["GenerationConfig"] * is_generative]
+    imports += ["AutoTokenizer", "GenerationConfig"] if is_generative else ["AutoTokenizer"]
     if run.recipe.quantization:
         imports.append("BitsAndBytesConfig")
         options += ', quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
@@ -67,7 +68,7 @@ def _adapter_usage(run: FinishedRun, options: str) -> str:
         f"from peft import PeftConfig, PeftModel\nfrom transformers import {', '.join(imports)}\n\n"
         "config = PeftConfig.from_pretrained(folder)\n"
         f"base = {imports[0]}.from_pretrained(config.base_model_name_or_path, revision=config.revision{options})\n"
-        + "base.generation_config = GenerationConfig.from_pretrained(folder)\n" * is_generative
+        + ("base.generation_config = GenerationConfig.from_pretrained(folder)\n" if is_generative else "")
         + "model, tokenizer = PeftModel.from_pretrained(base, folder), AutoTokenizer.from_pretrained(folder)\n"
     )
 
@@ -83,7 +84,7 @@ def _scores(metrics: dict[str, float], data: PreparedData) -> str:
     table = f"On {len(data.eval_examples)} evaluation examples:\n\n| metric | value |\n| --- | --- |{rows}"
     if (positive := data.task.positive_label) is None:
         return table
-    ticks, space = _backticks(positive, 1), " " * ("`" in positive)
+    ticks, space = _backticks(positive, 1), " " if "`" in positive else ""
     return f"{table}\n\nThe positive class of f1 is {ticks}{space}{one_line(positive)}{space}{ticks}."
 
 

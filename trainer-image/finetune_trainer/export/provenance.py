@@ -21,7 +21,8 @@ def provenance_of(job: JsonObject, recipe: Recipe, data: Summary, origin: Origin
         kind: {key: HIDDEN if is_credential(key, value) else value for key, value in job.get(kind, {}).items()}
         for kind in ("labels", "annotations")
     }
-    libraries = [*_LIBRARIES, *["peft"] * bool(recipe.lora), *["bitsandbytes"] * bool(recipe.quantization)]
+    optional = {"peft": recipe.lora, "bitsandbytes": recipe.quantization}
+    libraries = [*_LIBRARIES, *(name for name, is_used in optional.items() if is_used)]
     facts = {
         "job": _stated(job | metadata | {"image": None}),
         "image": job.get("image"),

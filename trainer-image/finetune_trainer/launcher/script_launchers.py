@@ -142,7 +142,7 @@ class PlainLauncher(Launcher):
             self._upload.result()
         # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
         code = code or int(was_stopped)
-        self._raise_for(REFUSED, *[ALONE] * (code == 0))
+        self._raise_for(REFUSED, *([ALONE] if code == 0 else []))
         if self._is_first_node:
             self._keep_working_folder()
         result = None

@@ -109,12 +109,12 @@ def load_model(
         kept = sum(row is not None for row in head_rows)
         trained = _with_head(location, adapter, task, source.config)[0] if resized and kept else model
         _rearrange_head(model, trained, head_rows)
-        head = "its own head" + f" for {kept} of the {len(head_rows)} classes" * (kept < len(head_rows))
+        head = "its own head" + (f" for {kept} of the {len(head_rows)} classes" if kept < len(head_rows) else "")
         head, untrained = (head, set()) if kept else ("a new head, because its own is for other labels", new)
     if model is model.base_model:
         head = "no head"
     place = f" from {location.copy}" if location.copy and not is_bucket_url(location.name) else ""
-    log.info("Loaded %s%s%s, with %s", location.name, place, " and the adapter" * bool(adapter), head)
+    log.info("Loaded %s%s%s, with %s", location.name, place, " and the adapter" if adapter else "", head)
     return LoadedModel(model, location, frozenset(new), frozenset(untrained), head_digest, adapter)
 
 

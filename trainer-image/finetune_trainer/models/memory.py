@@ -173,7 +173,7 @@ def _too_large(size: ModelSize, method: Method, hardware: Hardware, state: float
     return (
         f"{name} has {size.parameters / 1e9:.3g} billion parameters. Its {what} need {_in_gib(state)} for each {unit}, "
         f"which has {_in_gib(hardware.memory)}. "
-        + (f"It would fit with {', or with '.join(options)}. " * bool(options))
+        + (f"It would fit with {', or with '.join(options)}. " if options else "")
     ) + "Or choose a smaller model, or more memory."
 
 
@@ -184,15 +184,17 @@ def _what_would_fit(size: ModelSize, method: Method, hardware: Hardware, units: 
 
     plain = replace(method, is_quantized=False)
     if ranks := next((2**n for n in range(1, int(math.log2(_MOST_DEVICES)) + 1) if fits(plain, 2**n)), None):
-        setting = (
-            " and training.sharding: auto" * (method.sharding == "none") + " and no quantization" * method.is_quantized
-        )
-        yield f"{ranks} such {units}{setting}"
+        changes = [f"{ranks} such {units}"]
+        if method.sharding == "none":
+            changes.append("training.sharding: auto")
+        if method.is_quantized:
+            changes.append("no quantization")
+        yield " and ".join(changes)
     lora = replace(plain, has_lora=True)
     if not method.has_lora and (fits(lora, 1) or fits(lora, hardware.ranks)):
         yield "lora: {}"
     elif not method.is_quantized and fits(replace(lora, is_quantized=True), 1):
-        yield "quantization: nf4" + " and lora: {}" * (not method.has_lora)
+        yield "quantization: nf4" if method.has_lora else "quantization: nf4 and lora: {}"
 
 
 def _in_gib(count: float) -> str:

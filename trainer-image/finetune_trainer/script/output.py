@@ -295,7 +295,7 @@ class ScriptOutput:
         for top, group in itertools.groupby(sorted(names), lambda name: name.partition("/")[0]):
             files = in_write_order(group)
             others = (f"{_WORKING_FOLDER}{f'-{n}' * (n > 1)}/" for n in itertools.count(1))
-            places = itertools.chain([""] * (top[0] != "."), others)
+            places = itertools.chain([""] if top[0] != "." else [], others)
             place = next(p for p in places if not any(self._is_in_the_way(p + name, replaceable) for name in files))
             for name in files:
                 move(working_folder, name, self.folder / place)

@@ -151,8 +151,9 @@ def _suggestion(
     job = {"apiVersion": "finetune.dev/v1", "kind": "FineTuneJob", "metadata": {"name": name}, "spec": spec}
     parsed(FineTuneJob, job)
     language = "English" if english else "not plainly English"
+    on_model = f"the text is {language}" + (", and this model trains on a CPU" if method else "")
     comments = {
-        "model": "" if given.model else f"the text is {language}" + ", and this model trains on a CPU" * bool(method),
+        "model": "" if given.model else on_model,
         "lora": "trains small adapters; without this line, all weights",
         "generation": "evaluation also generates answers",
         "evalFraction": "held out from train",
@@ -164,7 +165,7 @@ def _suggestion(
     findings = [
         *_about_data(layout, columns, facts),
         f"Text: {language}; {on_length}",
-        f"Model: {model}" + " (--model chooses another)" * (not given.model),
+        f"Model: {model}" + ("" if given.model else " (--model chooses another)"),
         f"Evaluation: {held_out or (f'{fraction:.0%} of the rows' if fraction else 'none')}",
         *dict.fromkeys(notes),
         *map(_about_guess, checked.guesses),
@@ -217,9 +218,9 @@ def _mounts(folders: Mapping[str, Path | None]) -> dict[str, Path]:
 
 def _about_data(layout: Layout, columns: Mapping[str, object], facts: validation.Facts) -> Iterator[str]:
     counts = facts.first
-    yield f"Read {counts.total:,} rows of {counts.name}" + ", which has no header" * (layout.header is False)
+    yield f"Read {counts.total:,} rows of {counts.name}" + (", which has no header" if layout.header is False else "")
     is_for_pairs = layout.task == "text-regression" and "textPair" in counts.columns
-    yield f"Task: {layout.task}" + " (--task embedding learns a vector for each text instead)" * is_for_pairs
+    yield f"Task: {layout.task}" + (" (--task embedding learns a vector for each text instead)" if is_for_pairs else "")
     unused = f" (not used: {listed(counts.unused_columns)})" if counts.unused_columns else ""
     yield f"Columns: {', '.join(f'{role}={shown(str(column))}' for role, column in columns.items())}{unused}"
     if labels := counts.class_names or in_order(facts.labels_in(counts)):

@@ -174,8 +174,11 @@ def _for_labels(survey: Survey, task: TaskName, columns: dict[str, str], file: s
     if task == "text-regression":
         numbers = _numeric_columns(free, texts)
         choice = [name for name in numbers if _are_scores_or_lists(free[name])] or numbers
-    missing = ["text"] * ("text" not in columns and len(texts) not in ((1,) if "textPair" in columns else (1, 2)))
-    missing += ["label"] * ("label" not in columns and len(choice) != 1)
+    missing = []
+    if "text" not in columns and len(texts) not in ((1,) if "textPair" in columns else (1, 2)):
+        missing.append("text")
+    if "label" not in columns and len(choice) != 1:
+        missing.append("label")
     if missing == ["label"] and not choice:
         # Scores and lists of labels are named as such when the data is checked.
         choice = [name for name in free if name not in texts and _are_scores_or_lists(free[name])]

@@ -90,7 +90,7 @@ def about_missing_classes(labels: Sequence[Label], facts: Facts) -> Iterator[Fin
     sides = [evaluation] if facts.recipe.training.only_evaluates else [training, evaluation]
     for purpose, counts, effect, limit in sides:
         if counts and (missing := [label.name for label in labels if not counts[label.key]]):
-            advice = "Add examples of it" + f", or raise data.{limit}" * bool(limit)
+            advice = "Add examples of it" + (f", or raise data.{limit}" if limit else "")
             yield warning("ClassMissing", f"No {purpose} example has the class {listed(missing)}. {effect}. {advice}.")
 
 
@@ -116,7 +116,7 @@ def about_head(classes: Classes, facts: Facts) -> Iterator[Finding]:
         fixes = [Fix(f"the head's {head[0]} is {shown(order[0])}", {"labelNames": order}) for order in orders]
         advice = "If they are the same classes, list the labels in the head's order in data.labelNames."
     elif are_integers(ours) and not are_integers(head) and not classes.is_order_stated:
-        fixes = [Fix("the numbers are the head's", {"labelNames": head})] * (len(head) <= MOST_NAMES_SHOWN)
+        fixes = [Fix("the numbers are the head's", {"labelNames": head})] if len(head) <= MOST_NAMES_SHOWN else []
         advice = "If they are the same classes, give the numbers the head's names in data.labelNames."
     else:
         advice = "If they are the same classes, spell them as the head does."

@@ -198,7 +198,10 @@ def prepare(
 def _restore(cache: Cache, key: JsonObject, folder: Path, *, has_rows_to_score: bool) -> bool:
     """Whether the folder has the rows of this key now."""
     if _key_in(folder) != key and (entry := cache.get(_KIND, key)):
-        for name in (SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES, *[_ROWS_TO_SCORE] * has_rows_to_score):
+        names = [SUMMARY, _TRAIN_ROWS, _EVAL_ROWS, _EVAL_EXAMPLES]
+        if has_rows_to_score:
+            names.append(_ROWS_TO_SCORE)
+        for name in names:
             shutil.copyfile(entry / name, folder / name)
     return _key_in(folder) == key
 

@@ -66,7 +66,7 @@ class CausalLayout:
     @functools.cached_property
     def for_flash(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int, int]:
         """The places of each sequence's keys, `cu_seqlens` of the queries and the keys, and the longest of each."""
-        prefix = [self.shared] * bool(self.shared)
+        prefix = [self.shared] if self.shared else []
         queries, keys = [*prefix, *self.spans], [*prefix, *(self.shared + span for span in self.spans)]
         own = map(np.arange, self._starts, self._starts + self.spans)
         places = [np.arange(self.shared), *(part for row in own for part in (np.arange(self.shared), row))]

@@ -168,7 +168,8 @@ def disagreement(padded: PaddedDecoder, packed: PackedDecoder, dtype: torch.dtyp
     try:
         for own in dict.fromkeys([stored, dtype if model.device.type == "cuda" else stored]):
             if _differ(_probe_losses(packed, batch, own), _probe_losses(padded, batch, own), own):
-                return "this model gives other results when packed" + " in half precision" * (own != torch.float32)
+                precision = "" if own == torch.float32 else " in half precision"
+                return f"this model gives other results when packed{precision}"
     except Exception as error:
         return f"this model fails when packed, with {type(error).__name__}: {error}"
     return None

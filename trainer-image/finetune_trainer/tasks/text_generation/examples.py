@@ -142,7 +142,7 @@ def _about_ambiguous_columns(counts: RowCounts, chosen: JsonObject) -> Iterator[
             fixes = [Fix(f"{shown(name)} alone is the {role}", {"columns": {role: name}}) for name in (found, other)]
             if role == "prompt" and "input" not in counts.columns:
                 fixes.insert(0, Fix("the prompt is both", {"columns": {"prompt": found, "input": other}}))
-            advice = " To train on earlier turns, write the rows as messages." * is_history
+            advice = " To train on earlier turns, write the rows as messages." if is_history else ""
             yield Problem(
                 f"{counts.name} has the column {shown(other)} beside {shown(found)}, which is its {role}.{advice}",
                 fixes[-2:-1] if is_history else fixes,

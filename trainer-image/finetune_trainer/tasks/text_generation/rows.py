@@ -82,7 +82,7 @@ class RowBuilder:
             if rows and rows[-1].input_ids[: len(tokens)] == tokens and len(tokens) <= rows[-1].targets[0]:
                 rows[-1].targets[:0] = turn.answer_start, len(tokens)
             else:
-                offsets = [turn.answer_start] * turn.is_last
+                offsets = [turn.answer_start] if turn.is_last else []
                 rows.append(Row(example, len(tokens), tokens, None, [turn.answer_start, len(tokens)], offsets))
         return rows[::-1]
 
@@ -90,7 +90,7 @@ class RowBuilder:
         """A long text becomes several rows, which overlap by one token, so that each token is trained once."""
         start, end, rows = self._start, self.tokenizer.eos_token_id, []
         for example, own in zip(texts, self.tokens(list(texts.values())), strict=True):
-            own = self._with_start(own) + [end] * (own[-1:] != [end])
+            own = self._with_start(own) + ([end] if own[-1:] != [end] else [])
             size = self.max_length - len(start) - 1
             for first in range(1, len(own), size):
                 opening = start if first > 1 else []
@@ -107,4 +107,4 @@ class RowBuilder:
             if len(text) > 3 * _SHOWN_CHARACTERS:
                 text = f"{text[:_SHOWN_CHARACTERS]} ... {text[-_SHOWN_CHARACTERS:]}"
             parts.append(f"\u27e6{text}\u27e7" if number % 2 else text)
-        return "".join(parts) + " ..." * (edges[-1] < row.length)
+        return "".join(parts) + (" ..." if edges[-1] < row.length else "")

@@ -249,8 +249,8 @@ class TextGeneration(GenerativeTask[Conversation]):
 
     def analyse(self, outcomes: Sequence[JsonObject]) -> analysis.Analysis:
         def show(one: JsonObject) -> JsonObject:
-            keys = ["label"] * is_filled(outcomes[0]["label"]) + ["prediction"] * bool(self.max_new_tokens) + ["loss"]
-            return {key: one[key] for key in keys}
+            shown = {"label": is_filled(outcomes[0]["label"]), "prediction": self.max_new_tokens, "loss": True}
+            return {key: one[key] for key, is_shown in shown.items() if is_shown}
 
         def badness(one: JsonObject) -> float | None:
             is_right = one["prediction"] is not None and one["prediction"].strip() == one["label"].strip()

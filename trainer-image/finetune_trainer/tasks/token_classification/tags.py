@@ -43,7 +43,7 @@ def tag_set(found: Collection[str]) -> list[str]:
     labels = sorted({split_tag(tag)[1] for tag in found if tag != OUTSIDE})
     if any(split_tag(tag)[0] for tag in found):
         return [OUTSIDE, *(f"{prefix}-{label}" for label in labels for prefix in "BI")]
-    return [OUTSIDE] * (OUTSIDE in found) + labels
+    return [OUTSIDE, *labels] if OUTSIDE in found else labels
 
 
 def entities_of(tags: Sequence[str], *, joins_words: bool = True) -> list[Entity]:

@@ -64,7 +64,7 @@ class TokenClassification(Task[TaggedText, Window]):
     @classmethod
     def for_data(cls, facts: Facts, tokenizer: PreTrainedTokenizerBase, max_length: int) -> Self:
         tags = tags_for(facts)
-        note = ". BIOES is read as IOB2" * (not facts.first.labels.keys() <= {*tags})
+        note = "" if facts.first.labels.keys() <= {*tags} else ". BIOES is read as IOB2"
         log.info("Tags: %s%s", listed(tags, 20), note)
         return cls(
             tokenizer, max_length, tags, stride_for(facts, max_length, tokenizer), "tokens" in facts.first.columns
