@@ -19,8 +19,9 @@ from finetune_client.backends.base import Inputs
 from finetune_client.backends.local import devices
 from finetune_client.backends.local.placement import LocalJob, adapt, place
 from finetune_client.backends.local.runner import require_launcher, run_locally
-from finetune_client.display import Display, aligned, byte_count, duration
+from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable
+from finetune_client.formatting import aligned, byte_count, duration
 from finetune_client.job_input import JobFile
 from finetune_client.overrides import Override, overridden
 from finetune_operator import planning

@@ -35,7 +35,7 @@ from finetune_api.recipe import Recipe
 from finetune_api.validation import parse
 from finetune_client import Client, ClientError, JobFailed, JobNotFound, Runtime, Unusable, WaitTimedOut
 from finetune_client.cli import main
-from finetune_client.display import summary
+from finetune_client.formatting import summary
 from jobs import DATA_VOLUME, ROOT, document, reviews
 from local_runs import is_alive
 from waiting import eventually

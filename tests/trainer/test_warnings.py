@@ -6,7 +6,7 @@ import pytest
 
 from finetune_api.messages import ProgressReport
 from finetune_api.status import JobWarning, Progress
-from finetune_client.display import summary
+from finetune_client.formatting import summary
 from finetune_operator.planner.observation import Report
 from finetune_trainer.data.validation import InvalidData
 from finetune_trainer.launcher.status_server import with_warnings

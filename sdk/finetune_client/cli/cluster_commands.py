@@ -98,7 +98,7 @@ def _after_grid(client: "Client", first: "FineTuneJob", names: list[str], waits:
 @with_client
 def list_jobs(client: "Client", all_namespaces: bool, selector: str | None, as_json: bool) -> None:
     """List the jobs of a namespace."""
-    from finetune_client.display import job_table
+    from finetune_client.formatting import job_table
 
     jobs = client.list_jobs(all_namespaces=all_namespaces, selector=selector)
     if as_json:
@@ -116,7 +116,7 @@ def list_jobs(client: "Client", all_namespaces: bool, selector: str | None, as_j
 @with_client
 def get(client: "Client", name: str, run: str | None, as_json: bool) -> None:
     """Show a job's status, result, nodes and earlier runs."""
-    from finetune_client.display import description, run_description
+    from finetune_client.formatting import description, run_description
 
     job = client.get_job(name)
     if run is not None and (found := job.find_run(run)) in job.runs:
@@ -172,7 +172,7 @@ def wait(client: "Client", name: str, statuses: tuple["Phase", ...], timeout: fl
 
 
 def _wait(client: "Client", name: str, statuses: tuple["Phase", ...], timeout: float | None, as_json: bool) -> None:
-    from finetune_client.display import summary
+    from finetune_client.formatting import summary
 
     try:
         job = client.wait_for_job_status(name, statuses, timeout)
@@ -248,7 +248,7 @@ def download(
 @with_client
 def runtimes(client: "Client", as_json: bool) -> None:
     """List the cluster's runtimes."""
-    from finetune_client.display import runtime_table
+    from finetune_client.formatting import runtime_table
 
     found = client.list_runtimes()
     if as_json:

@@ -142,7 +142,7 @@ def run(
     """
     from finetune_client.backends.local.placement import place
     from finetune_client.backends.local.runner import require_launcher
-    from finetune_client.display import summary
+    from finetune_client.formatting import summary
 
     if overwrite:
         given = dataclasses.replace(given, settings=(*given.settings, "ifOutputExists=Overwrite"))
@@ -177,7 +177,7 @@ def _run_one(local: "LocalJob", snapshot: "Snapshot | None") -> "JobStatus":
 def _run_grid(files: list["JobFile"], placed: list["LocalJob"], snapshot: "Snapshot | None", as_json: bool) -> NoReturn:
     from finetune_client.backends.local.runner import stored_status
     from finetune_client.comparison.ranking import ComparedRun
-    from finetune_client.display import summary
+    from finetune_client.formatting import summary
 
     runs = []
     for number, (file, local) in enumerate(zip(files, placed, strict=True), 1):

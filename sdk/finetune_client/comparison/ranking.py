@@ -15,8 +15,8 @@ from finetune_api.recipe import Recipe
 from finetune_api.status import JobStatus
 from finetune_api.tasks import METRICS, TASKS, Direction
 from finetune_api.validation import InvalidResource, parse
-from finetune_client.display import aligned
 from finetune_client.errors import Unusable
+from finetune_client.formatting import aligned
 from finetune_client.transfer.folders import explained
 from finetune_trainer.client_api import open_storage, read_record
 

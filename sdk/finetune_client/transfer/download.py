@@ -13,8 +13,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from finetune_api.messages import one_line
-from finetune_client.display import Display, TransferBar, listed
+from finetune_client.display import Display, TransferBar
 from finetune_client.errors import ClientError, ClusterError, Unusable
+from finetune_client.formatting import listed
 from finetune_client.transfer.agent import BROKEN_LINK
 from finetune_client.transfer.folders import (
     BucketFolder,

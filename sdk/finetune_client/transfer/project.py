@@ -13,8 +13,8 @@ from finetune_api.base import JsonObject
 from finetune_api.credentials import credential_in, line_with_credential
 from finetune_api.job import MAX_COMMAND_WORDS, Project
 from finetune_api.messages import one_line
-from finetune_client.display import byte_count
 from finetune_client.errors import Unusable
+from finetune_client.formatting import byte_count
 from finetune_client.transfer.selection import IGNORE_FILE, KEYS, Selection, reading_files, select
 
 MAX_BYTES = 10 * 2**20

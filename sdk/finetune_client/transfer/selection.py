@@ -19,8 +19,9 @@ from finetune_api.job import JobSpec
 from finetune_api.messages import one_line
 from finetune_api.names import RECORD_FILE
 from finetune_api.runs import common_folder
-from finetune_client.display import Display, listed
+from finetune_client.display import Display
 from finetune_client.errors import Unusable
+from finetune_client.formatting import listed
 from finetune_client.job_input import folders_used_by
 
 MAX_FILES, MAX_DEPTH = 20_000, 64

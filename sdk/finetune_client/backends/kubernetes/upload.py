@@ -15,8 +15,9 @@ from finetune_api.messages import one_line
 from finetune_api.validation import InvalidResource, parse
 from finetune_client.backends.kubernetes.transfer_pod import writer_path
 from finetune_client.backends.kubernetes.volume_access import AgentConnection, VolumeAccess, VolumeError
-from finetune_client.display import Display, TransferBar, byte_count, listed
+from finetune_client.display import Display, TransferBar
 from finetune_client.errors import ClientError, ClusterError, Unreachable, Unusable
+from finetune_client.formatting import byte_count, listed
 from finetune_client.transfer.agent import BLOCK_BYTES, digest_of
 from finetune_client.transfer.selection import reading_files
 from finetune_client.types import Job
