@@ -21,7 +21,7 @@ from finetune_client.backends.local.placement import LocalJob, adapt, place
 from finetune_client.backends.local.runner import require_launcher, run_locally
 from finetune_client.display import Display
 from finetune_client.errors import ClientError, Unusable
-from finetune_client.formatting import aligned, byte_count, duration
+from finetune_client.formatting import aligned, byte_count, duration, warning_lines
 from finetune_client.job_input import JobFile
 from finetune_client.overrides import Override, overridden
 from finetune_operator import planning
@@ -179,7 +179,7 @@ def described(name: str, report: CheckReport) -> str:
         [
             f"{name} passes the check{f', with {count} warning' * bool(count)}{'s' * (count > 1)}.",
             *aligned([(label, one_line(text)) for label, text in rows.items()], indent="  "),
-            *(f"Warning ({warning.reason}): {one_line(warning.message)}" for warning in report.warnings),
+            *warning_lines(report.warnings),
             *(f"Note: {one_line(note)}" for note in report.notes),
         ]
     )

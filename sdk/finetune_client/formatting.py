@@ -5,7 +5,7 @@ from datetime import datetime
 
 from finetune_api.base import JsonObject
 from finetune_api.messages import one_line
-from finetune_api.status import EarlierRun, JobStatus, Progress, Result, metric_title
+from finetune_api.status import EarlierRun, JobStatus, JobWarning, Progress, Result, metric_title
 from finetune_client.types import Job, Runtime
 
 _MOST_LISTED = 8
@@ -16,12 +16,12 @@ def summary(name: str, status: JobStatus, spec: JsonObject) -> str:
     if status.phase != "Complete":
         cause = status.cause
         return f"{name} failed ({cause.reason}): {cause.message}" if cause else f"{name} failed."
-    rows = _result_rows(status, spec)
-    return "\n".join([f"{name} is complete.", *aligned(list(rows.items()), indent="  "), *_warnings(status)])
+    rows = aligned(list(_result_rows(status, spec).items()), indent="  ")
+    return "\n".join([f"{name} is complete.", *rows, *warning_lines(status.warnings)])
 
 
-def _warnings(status: JobStatus) -> list[str]:
-    return [f"Warning ({warning.reason}): {one_line(warning.message)}" for warning in status.warnings or []]
+def warning_lines(warnings: Sequence[JobWarning] | None) -> list[str]:
+    return [f"Warning ({warning.reason}): {one_line(warning.message)}" for warning in warnings or []]
 
 
 def description(job: Job) -> str:
@@ -34,7 +34,7 @@ def description(job: Job) -> str:
         rows |= {"loss": f"{job.progress.loss:.4f}"} if job.progress and job.progress.loss is not None else {}
         rows["restarts"] = _restarts(job.stored_status)
     lines = [f"{job.name} is {job.status}. {job.message}", *aligned(list(rows.items()), indent="  ")]
-    lines += _warnings(job.stored_status)
+    lines += warning_lines(job.stored_status.warnings)
     if job.nodes:
         nodes = [(node.name, node.status, node.device, str(node.device_count), node.pod_name) for node in job.nodes]
         lines += ["", *aligned([("NODE", "STATUS", "DEVICE", "COUNT", "POD"), *nodes])]
