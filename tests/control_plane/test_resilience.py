@@ -68,6 +68,7 @@ def test_conflicts_throttling_and_expired_watches_change_no_count(space, proxy):
     space.set_trainer(pods[0], failed("TrainerError"))
     release(space, attempt=1)
     space.await_pods(2, attempt=2)
+    eventually(lambda: not proxy.expired)  # a watch that was throttled may still be in backoff
     status = space.get("ftj", "job")["status"]
     assert (status["restarts"], status["failures"], proxy.expired) == (1, 1, set())
     assert 429 in proxy.refused
