@@ -175,9 +175,10 @@ def described(name: str, report: CheckReport) -> str:
         rows["time"] = f"about {duration(expected.total)} ({parts})"
         rows["measured on"] = f"this machine, as {report.hardware}"
     count = len(report.warnings)
+    caveat = f", with {count} warning{'s' * (count > 1)}" if count else ""
     return "\n".join(
         [
-            f"{name} passes the check{f', with {count} warning' * bool(count)}{'s' * (count > 1)}.",
+            f"{name} passes the check{caveat}.",
             *aligned([(label, one_line(text)) for label, text in rows.items()], indent="  "),
             *warning_lines(report.warnings),
             *(f"Note: {one_line(note)}" for note in report.notes),

@@ -107,7 +107,7 @@ def list_jobs(client: "Client", all_namespaces: bool, selector: str | None, as_j
         click.echo(job_table(jobs, datetime.now(UTC), with_namespaces=all_namespaces))
     else:
         place = "any namespace" if all_namespaces else f"the namespace {client.namespace}"
-        click.echo(f"There are no {'such ' * bool(selector)}jobs in {place}.", err=True)
+        click.echo(f"There are no {'such jobs' if selector else 'jobs'} in {place}.", err=True)
 
 
 @click.command()

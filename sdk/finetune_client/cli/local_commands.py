@@ -182,7 +182,8 @@ def _run_grid(files: list["JobFile"], placed: list["LocalJob"], snapshot: "Snaps
     runs = []
     for number, (file, local) in enumerate(zip(files, placed, strict=True), 1):
         name, spec, stored = file.job.metadata.name, file.job.spec.as_written(), stored_status(local)
-        click.echo(f"Job {number} of {len(files)}: {name}{', which has finished before' * bool(stored)}", err=True)
+        note = ", which has finished before" if stored else ""
+        click.echo(f"Job {number} of {len(files)}: {name}{note}", err=True)
         status = stored or _run_one(local, snapshot)
         click.echo(f"{summary(name, status, spec)}\n", err=True)
         runs.append(ComparedRun.of_job(name, spec, status))

@@ -202,7 +202,7 @@ def _notes(runs: Sequence[ComparedRun], ranked: Sequence[ComparedRun], metric: s
     elif metric is None:
         yield "the runs share no known score, so they are not ranked. Choose one with --metric NAME:max or NAME:min."
     elif ties := [run.name for run in ranked[1:] if run.metrics.get(metric) == ranked[0].metrics[metric]]:
-        yield f"the best {metric} is also that of {', '.join(ties[:5])}{' and others' * bool(ties[5:])}."
+        yield f"the best {metric} is also that of {', '.join(ties[:5])}{' and others' if ties[5:] else ''}."
     if _were_evaluated_differently(scored):
         yield "the runs were not evaluated on the same examples, so their scores do not say which is better."
     if scored and (waiting := sum(run.status not in ("Complete", "Failed") for run in runs)):

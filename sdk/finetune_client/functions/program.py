@@ -122,7 +122,8 @@ class Program:
         if found is None:
             raise not_plain(value, use)
         own = found.name if isinstance(found, Definition) else found.attribute or found.module.rpartition(".")[2]
-        names = (f"{own or 'function'}{f'_{number}' * (number > 1)}" for number in itertools.count(1))
+        base = own or "function"
+        names = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
         name = next(name for name in names if self._is_free(name, value))
         self._add(name, value, found)
         return name

@@ -105,9 +105,8 @@ class RowCounts:
 
     @property
     def kept(self) -> int:
-        return (
-            self.total - self.unlabelled.total - self.unusable.total - (self.malformed.count if self.malformed else 0)
-        )
+        malformed = self.malformed.count if self.malformed else 0
+        return self.total - self.unlabelled.total - self.unusable.total - malformed
 
     def note(self, what: str) -> None:
         self.noted.add(what, self.place)

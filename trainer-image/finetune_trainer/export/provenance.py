@@ -21,8 +21,11 @@ def provenance_of(job: JsonObject, recipe: Recipe, data: Summary, origin: Origin
         kind: {key: HIDDEN if is_credential(key, value) else value for key, value in job.get(kind, {}).items()}
         for kind in ("labels", "annotations")
     }
-    optional = {"peft": recipe.lora, "bitsandbytes": recipe.quantization}
-    libraries = [*_LIBRARIES, *(name for name, is_used in optional.items() if is_used)]
+    libraries = list(_LIBRARIES)
+    if recipe.lora:
+        libraries.append("peft")
+    if recipe.quantization:
+        libraries.append("bitsandbytes")
     facts = {
         "job": _stated(job | metadata | {"image": None}),
         "image": job.get("image"),

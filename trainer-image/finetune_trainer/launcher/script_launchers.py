@@ -142,7 +142,9 @@ class PlainLauncher(Launcher):
             self._upload.result()
         # A script that exits with 0 after it was told to stop has saved its work, but has not finished it.
         code = code or int(was_stopped)
-        self._raise_for(REFUSED, *([ALONE] if code == 0 else []))
+        self._raise_for(REFUSED)
+        if code == 0:
+            self._raise_for(ALONE)
         if self._is_first_node:
             self._keep_working_folder()
         result = None
@@ -163,18 +165,17 @@ class PlainLauncher(Launcher):
         self._processes.kill()
         self._output.close()
 
-    def _raise_for(self, *kinds: str) -> None:
+    def _raise_for(self, kind: str) -> None:
         """For a message that the hooks in the script's own processes have left."""
-        for kind in kinds:
-            left = []
-            for path in self._channel.folder.glob(f"{kind}*"):
-                with contextlib.suppress(FileNotFoundError):
-                    left.append((path.stat().st_mtime, path.read_text()))
-            if left:
-                # The earliest timestamp makes this fault precede every exit that the hooks caused.
-                at, message = min(left)
-                self._channel.send_fault("launcher", INVALID_INPUT, message, at=at)
-                raise InvalidInput(message)
+        left = []
+        for path in self._channel.folder.glob(f"{kind}*"):
+            with contextlib.suppress(FileNotFoundError):
+                left.append((path.stat().st_mtime, path.read_text()))
+        if left:
+            # The earliest timestamp makes this fault precede every exit that the hooks caused.
+            at, message = min(left)
+            self._channel.send_fault("launcher", INVALID_INPUT, message, at=at)
+            raise InvalidInput(message)
 
     def _code_files(self) -> set[tuple[str, object]]:
         return {(name, stamp_of(self._code / name)) for name in files_under(self._code)}

@@ -33,7 +33,7 @@ def with_warnings(report: M, channel: WorkerChannel) -> M:
         rest = JobWarning(
             reason="MoreWarnings", message=f"{len(warnings) - count} more are in the log and the model card."
         )
-        listed = [*warnings[:count], rest] if count < len(warnings) else warnings[:count]
+        listed = [*warnings[:count], rest] if count < len(warnings) else warnings
         if len(listed) <= MAX_WARNINGS and (full := report.replace(warnings=listed or None)).fits:
             return cast(M, full)
     return report

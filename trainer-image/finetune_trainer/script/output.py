@@ -294,8 +294,8 @@ class ScriptOutput:
         replaceable = {name for name, stamp in self._stamps.items() if stamp == stamp_of(self.folder / name)}
         for top, group in itertools.groupby(sorted(names), lambda name: name.partition("/")[0]):
             files = in_write_order(group)
-            others = (f"{_WORKING_FOLDER}{f'-{n}' * (n > 1)}/" for n in itertools.count(1))
-            places = itertools.chain([""] if top[0] != "." else [], others)
+            numbered = (f"{_WORKING_FOLDER}-{n}/" for n in itertools.count(2))
+            places = itertools.chain([] if top.startswith(".") else [""], [f"{_WORKING_FOLDER}/"], numbered)
             place = next(p for p in places if not any(self._is_in_the_way(p + name, replaceable) for name in files))
             for name in files:
                 move(working_folder, name, self.folder / place)

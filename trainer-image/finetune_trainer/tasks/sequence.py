@@ -51,7 +51,8 @@ class SequenceTask(Task[T, Prediction]):
 
     def texts_in(self, inputs: JsonObject) -> tuple[str, str | None]:
         if inputs.keys() != set(self.input_roles):
-            raise InvalidInput(f"This model is for {self.name}. Give it --text{' and --text-pair' * self.pairs} alone.")
+            options = "--text and --text-pair" if self.pairs else "--text"
+            raise InvalidInput(f"This model is for {self.name}. Give it {options} alone.")
         return inputs["text"], inputs.get("textPair")
 
     @abstractmethod

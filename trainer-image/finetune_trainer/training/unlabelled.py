@@ -56,8 +56,11 @@ class UnlabelledFiles:
 
     def added_columns(self, task: AnyTask, *, has_top: bool = False) -> dict[str, str]:
         """The column for each part of an answer. They get a prefix if the files already have such a column."""
-        parts = {"prediction": True, "score": task.has_score, "top": has_top}
-        keys, prefix = [key for key, is_given in parts.items() if is_given], ""
+        keys, prefix = ["prediction"], ""
+        if task.has_score:
+            keys.append("score")
+        if has_top:
+            keys.append("top")
         while any(prefix + key in self.columns for key in keys):
             prefix += "model_"
         return {key: prefix + key for key in keys}

@@ -250,7 +250,7 @@ def run_locally(
                 return status
             watcher.update(status)
             for event in decided.events:
-                watcher.line(f"{'Warning: ' * (event.type == 'Warning')}{event.message}")
+                watcher.line(f"Warning: {event.message}" if event.type == "Warning" else event.message)
             machine.delete([*decided.delete, *decided.stop])
             machine.create([manifest for manifest in decided.create if manifest["kind"] == "Pod"])
             time.sleep(_TICK_SECONDS)

@@ -98,15 +98,14 @@ def choose_quote(head: Sequence[str], lines: Lines, usual: Dialect) -> Dialect:
     if doubles > singles or not any(opens(line, "'") for line in lines()):
         return usual
     # One inside a cell is doubled, or as Python and Weka write it, follows a backslash.
-    malformed = {
-        one: one.count_malformed(lines()) for one in (Dialect(usual.delimiter, "'", escape) for escape in (None, "\\"))
-    }
+    candidates = [Dialect(usual.delimiter, "'", escape) for escape in (None, "\\")]
+    malformed = {one: one.count_malformed(lines()) for one in candidates}
     single, theirs = min(malformed, key=lambda one: malformed[one]), usual.count_malformed(lines())
     is_common = singles > len(head) / 2
     # If that reading fails, its error is still better than labels with quotes around them.
-    return (
-        single if malformed[single] < theirs or (is_common and malformed[single] in (theirs, float("inf"))) else usual
-    )
+    if malformed[single] < theirs or (is_common and malformed[single] in (theirs, float("inf"))):
+        return single
+    return usual
 
 
 def read_delimited(path: Path, wanted: ColumnSpec) -> Table:

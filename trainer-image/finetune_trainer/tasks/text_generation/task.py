@@ -249,8 +249,10 @@ class TextGeneration(GenerativeTask[Conversation]):
 
     def analyse(self, outcomes: Sequence[JsonObject]) -> analysis.Analysis:
         def show(one: JsonObject) -> JsonObject:
-            shown = {"label": is_filled(outcomes[0]["label"]), "prediction": self.max_new_tokens, "loss": True}
-            return {key: one[key] for key, is_shown in shown.items() if is_shown}
+            keys = ["label"] if is_filled(outcomes[0]["label"]) else []
+            if self.max_new_tokens:
+                keys.append("prediction")
+            return {key: one[key] for key in (*keys, "loss")}
 
         def badness(one: JsonObject) -> float | None:
             is_right = one["prediction"] is not None and one["prediction"].strip() == one["label"].strip()
